@@ -1,0 +1,22 @@
+# A small RAPiD-Seg on SemanticKITTI, for a CPU. It trains on sectors of scans.
+model:
+  class_path: ringvox.training.SegmentationTask
+  init_args:
+    network:
+      class_path: ringvox.models.RapidSeg
+      init_args:
+        voxel_size: 0.125
+        point_width: 16
+        autoencoder: {slots: 4, widths: [32, 24, 12], share: 0.04, anchors: 512, decoded_points: 8192}
+        unet: {stem: 24, down: [32, 48, 64, 96], down_blocks: [1, 1, 1, 1], up: [64, 48, 32, 24], up_blocks: [1, 1, 1, 1]}
+    optimiser: {learning_rate: 0.008, weight_decay: 0.05}
+data:
+  class_path: ringvox.training.SemanticKittiData
+  init_args:
+    batch_size: 4
+    epoch_size: 1000
+    augment: {sector: 45, shift: 0.1, gain: 0.1}
+trainer:
+  accelerator: cpu
+  max_epochs: 12
+  gradient_clip_val: 10

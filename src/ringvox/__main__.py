@@ -1,0 +1,4 @@
+from ringvox.cli import main
+
+if __name__ == "__main__":
+    main()

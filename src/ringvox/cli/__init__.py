@@ -1,0 +1,37 @@
+"""The `ringvox` command. Heavy imports wait until a command runs."""
+
+import sys
+from importlib import import_module
+
+from ringvox import __version__
+from ringvox.cli.recipes import recipe_names
+from ringvox.errors import RingvoxError
+
+# Each command's module and summary.
+COMMANDS = {
+    "fit": ("lightning", "train a recipe: ringvox fit -c RECIPE [--data.root DIR]"),
+    "validate": ("lightning", "score a checkpoint on the validation split"),
+    "test": ("lightning", "score a checkpoint on --data.test_split"),
+    "predict": ("lightning", "write a checkpoint's predictions in the benchmark's format"),
+    "score": ("score", "score saved predictions"),
+    "submit": ("submit", "check saved predictions and zip them for a leaderboard"),
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    recipes = "\n".join(f"  {name}" for name in recipe_names())
+    return f"usage: ringvox COMMAND [--help]\n\ncommands:\n{commands}\n\nrecipes:\n{recipes}"
+
+
+def main(argv: list[str] | None = None) -> None:
+    command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(__version__ if command == "--version" else usage())
+        return
+    if command not in COMMANDS:
+        sys.exit(f"error: there is no command '{command}'.\n\n{usage()}")
+    try:
+        import_module(f"ringvox.cli.{COMMANDS[command][0]}").run(command, args)
+    except RingvoxError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,147 @@
+"""`fit`, `validate`, `test` and `predict`, on LightningCLI."""
+
+import logging
+import warnings
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import Namespace, set_parsing_settings
+from lightning import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from ringvox.cli.arguments import expand_arguments, pin_paths
+from ringvox.errors import ConfigError
+from ringvox.structures import LabelSpace
+from ringvox.training import LidarData, Task, callbacks, checkpoint, tracking
+from ringvox.training.run_directory import RunDirectory
+from ringvox.training.trainer import suit_machine
+
+TRAINER_DEFAULTS = {
+    "devices": 1,
+    "sync_batchnorm": True,
+    "logger": False,  # W&B is added to whatever is set here
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 10,
+    "enable_model_summary": False,
+}
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """The message alone: the usage text runs to pages."""
+        raise ConfigError(message)
+
+
+class RingvoxCLI(LightningCLI):
+    model: Task
+    datamodule: LidarData
+    subcommand: str
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--run_dir", type=str | None, help="Where the run's files go.")
+        parser.add_argument(
+            "--trust_checkpoint",
+            type=bool,
+            default=False,
+            help="Let the checkpoint name classes that are not ringvox's, which imports them.",
+        )
+        parser.link_arguments("model.class_path", "data.init_args.task", _task_of)
+        parser.link_arguments("data.label_space", "model.init_args.label_space", apply_on="instantiate")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let a checkpoint's options beat typed ones; see `expand_arguments`."""
+
+    def before_instantiate_classes(self) -> None:
+        self.options: Namespace = self.config[self.subcommand]
+        if "data" not in self.options or self.options.data is None:
+            raise ConfigError("No data module was given. Start from a recipe with -c.")
+        if self.subcommand != "fit" and not self.options.ckpt_path:
+            raise ConfigError(f"{self.subcommand} needs weights. Name them with --ckpt_path.")
+        pin_paths(self.options)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        options, command, data = self.options, self.subcommand, self.datamodule
+        machine = suit_machine(dict(self.config_init[command].trainer))
+        if options.ckpt_path:
+            checkpoint.require_match(Path(options.ckpt_path), self.model)
+        data.check(command)
+
+        self.run = RunDirectory.choose(options.run_dir, command, data.task, options.ckpt_path)
+        self.reporter = callbacks.Reporter(self.run, data)
+        own = [self.reporter, callbacks.Throughput(), callbacks.PredictionWriter(self.run, data)]
+        if options.trainer.enable_checkpointing is not False:
+            description = checkpoint.describe(self.rerun_config, data)
+            own.append(callbacks.Checkpoints(self.run, description))
+        if options.trainer.enable_progress_bar is not False:
+            own.append(callbacks.ProgressBar())
+        self.trainer_defaults["callbacks"] = own
+        return super().instantiate_trainer(**machine)
+
+    @cached_property
+    def rerun_config(self) -> dict[str, Any]:
+        """The resolved options, as plain data that starts a new run and not this one again."""
+        config = yaml.safe_load(self._parser(self.subcommand).dump(self.options, skip_none=False))
+        del config["run_dir"], config["trust_checkpoint"]
+        if self.subcommand == "fit":
+            del config["ckpt_path"]
+        return config
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        if not self.trainer.is_global_zero:
+            return super()._run_subcommand(subcommand)
+        config, run = self.rerun_config, self.run
+        run.claim(subcommand, self.options.ckpt_path, config["model"])
+        run.write_config(subcommand, config)
+        print(f"Run directory: {run.path}")
+        reader = self.datamodule.reader(subcommand)
+        with tracking.wandb_run(run.path, subcommand, config, reader.synthetic) as logger:
+            self.trainer.loggers = [logger, *self.trainer.loggers]
+            super()._run_subcommand(subcommand)
+            if subcommand == "predict":
+                print(f"Predictions for the split {reader.split} are in {run.predictions}")
+            if self.reporter.report is not None:
+                self.reporter.report.print()
+
+    def validate(self, **kwargs: Any) -> None:
+        self.trainer.validate(**kwargs | {"verbose": False})
+
+    def test(self, **kwargs: Any) -> None:
+        self.trainer.test(**kwargs | {"verbose": False})
+
+    def predict(self, **kwargs: Any) -> None:
+        self.trainer.predict(**kwargs | {"return_predictions": False})
+
+
+def _task_of(class_path: str) -> str:
+    module, _, name = class_path.rpartition(".")
+    return getattr(import_module(module), name).task
+
+
+def run(command: str, args: list[str]) -> None:
+    args = expand_arguments(command, args)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
+        lambda record: "Tip:" not in record.getMessage()
+    )
+    for advice in ("does not have many workers", "smaller than the logging", "LeafSpec"):
+        warnings.filterwarnings("ignore", f".*{advice}")
+    set_parsing_settings(subclasses_enabled=[LabelSpace])  # linked whole, not field by field
+    RingvoxCLI(
+        Task,
+        LidarData,
+        subclass_mode_model=True,
+        subclass_mode_data=True,
+        args=[command, *args],
+        parser_class=Parser,
+        parser_kwargs={"prog": "ringvox"},
+        trainer_defaults=dict(TRAINER_DEFAULTS),
+        seed_everything_default=0,
+        save_config_callback=None,
+        auto_configure_optimizers=False,
+        load_from_checkpoint_support=False,
+    )

@@ -1,0 +1,107 @@
+"""What training and scoring ask of a dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from ringvox.errors import DataError
+from ringvox.metrics import Report, Scores
+from ringvox.structures import Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
+
+SYNTHETIC_MARKER = "SYNTHETIC.txt"
+"""A file that the sample generator leaves beside its data, so that its scores are marked."""
+
+PREDICT_AGAIN = "Run `ringvox predict` on this split, or name the split that was predicted."
+
+
+class Reader(ABC):
+    """The frames of one split of a dataset.
+
+    Args:
+        split: The split's name, for reports.
+        frame_ids: The frames that are on disk.
+        expected_frames: How many the whole split has.
+        folder: Where the generated sample would have left its marker.
+    """
+
+    label_space: ClassVar[LabelSpace]
+    sensor: ClassVar[Sensor]
+
+    def __init__(self, split: str, frame_ids: list[str], expected_frames: int, folder: Path) -> None:
+        self.split = split
+        self.frame_ids = frame_ids
+        self.synthetic = (folder / SYNTHETIC_MARKER).is_file()
+        self.expected_frames = len(frame_ids) if self.synthetic else expected_frames
+
+    @abstractmethod
+    def scan(self, frame_id: str) -> Scan:
+        """The model's input, without labels."""
+
+    @abstractmethod
+    def truth(self, frame_id: str) -> Labels: ...
+
+    @abstractmethod
+    def prediction_path(self, frame_id: str) -> Path:
+        """The frame's file in the benchmark's layout, relative to a predictions folder."""
+
+    @abstractmethod
+    def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None: ...
+
+    @abstractmethod
+    def read_prediction(self, folder: Path, frame_id: str) -> Labels: ...
+
+    def frame(self, frame_id: str, labelled: bool = True) -> Frame:
+        scan = self.scan(frame_id)
+        truth = self.truth(frame_id) if labelled else None
+        if isinstance(truth, Occupancy):
+            return Frame(frame_id, scan, truth)
+        return Frame(frame_id, replace(scan, labels=truth))
+
+    def report(self, scores: Scores, tta: int | None = None) -> Report:
+        benchmark = self.label_space.benchmark
+        return Report(scores, benchmark, self.split, self.expected_frames, self.synthetic, tta)
+
+    def _new_prediction_file(self, folder: Path, frame_id: str) -> Path:
+        path = folder / self.prediction_path(frame_id)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+def existing_folder(folder: str | Path) -> Path:
+    path = Path(folder).expanduser()
+    if not path.is_dir():
+        raise DataError(f"{path} is not a folder. Give the folder that the dataset unpacked into.")
+    return path.absolute()
+
+
+def read_frame_list(split: str, official: Collection[str]) -> list[str]:
+    """The ids in a text file, one a line, each once. Blank lines and # comments are skipped."""
+    path = Path(split).expanduser()
+    if not path.is_file():
+        raise DataError(
+            f"The split '{split}' is neither a file nor an official name. "
+            f"Give a text file of frame ids, or one of: {', '.join(official)}."
+        )
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8, one id a line.") from None
+    frame_ids = [frame_id for line in lines if (frame_id := line.partition("#")[0].strip())]
+    if not frame_ids:
+        raise DataError(f"{path} lists no frames. Write one frame id on each line.")
+    return list(dict.fromkeys(frame_ids))
+
+
+def existing_predictions(reader: Reader, folder: Path) -> Path:
+    """`folder`, or a run directory's predictions, once it is seen to cover the reader's split."""
+    folder = folder.expanduser()
+    folder = folder / "predictions" if (folder / "predictions").is_dir() else folder
+    paths = (folder / reader.prediction_path(frame_id) for frame_id in reader.frame_ids)
+    if missing := [path for path in paths if not path.is_file()]:
+        raise DataError(
+            f"{len(missing):,} of the {len(reader.frame_ids):,} frames of the split "
+            f"{reader.split} have no prediction, starting with {missing[0]}. {PREDICT_AGAIN}"
+        )
+    return folder

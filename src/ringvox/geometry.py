@@ -1,0 +1,61 @@
+"""Poses, angles and rings."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from scipy.spatial.transform import Rotation
+from torch import Tensor
+
+
+def pose_matrices(translations: ArrayLike, quaternions: ArrayLike) -> NDArray[np.float64]:
+    """(N, 3) translations and (N, 4) quaternions, w first, to (N, 4, 4) poses."""
+    rotations = Rotation.from_quat(np.roll(quaternions, -1, axis=1)).as_matrix()
+    poses = np.tile(np.eye(4), (len(rotations), 1, 1))
+    poses[:, :3, :3] = rotations
+    poses[:, :3, 3] = translations
+    return poses
+
+
+def apply_pose(pose: NDArray[np.float64], xyz: Tensor) -> Tensor:
+    """Move (N, 3) points by a (4, 4) pose, in float64 because poses may be kilometres long."""
+    matrix = torch.from_numpy(pose)
+    return (xyz.double() @ matrix[:3, :3].T + matrix[:3, 3]).float()
+
+
+def turn(xyz: Tensor, yaw: float, mirror: bool = False) -> Tensor:
+    """Negate y if `mirror`, then rotate (N, 3) points about z by `yaw` radians."""
+    x, y, z = xyz.unbind(1)
+    y = -y if mirror else y
+    # Not a matrix product, which autocast would round to half precision.
+    cos, sin = math.cos(yaw), math.sin(yaw)
+    return torch.stack([cos * x - sin * y, sin * x + cos * y, z], 1)
+
+
+def planar_range(xyz: Tensor) -> Tensor:
+    return torch.hypot(xyz[:, 0].contiguous(), xyz[:, 1].contiguous())
+
+
+def azimuth(xyz: Tensor) -> Tensor:
+    """Radians in [-pi, pi], anticlockwise from x."""
+    return torch.atan2(xyz[:, 1].contiguous(), xyz[:, 0].contiguous())
+
+
+def elevation(xyz: Tensor) -> Tensor:
+    """Radians above the horizon."""
+    return torch.atan2(xyz[:, 2].contiguous(), planar_range(xyz))
+
+
+def wrap_angle(angle: Tensor) -> Tensor:
+    """The same direction in [-pi, pi)."""
+    return (angle + math.pi) % math.tau - math.pi
+
+
+def rings_from_order(xyz: Tensor) -> Tensor:
+    """Rings (N,) of a scan stored ring by ring, each anticlockwise from x, as KITTI's are."""
+    share = azimuth(xyz) / math.tau
+    share = share + (share < 0)
+    starts = torch.zeros(len(xyz), dtype=torch.bool)
+    starts[1:] = (share[:-1] > 0.8) & (share[1:] < 0.2)
+    return starts.cumsum(0)

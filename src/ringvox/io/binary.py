@@ -1,0 +1,60 @@
+"""The headerless scan and label files of KITTI and nuScenes."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+from ringvox.errors import DataError
+from ringvox.structures import LabelSpace
+
+
+def count_points(path: Path, columns: int) -> int:
+    """How many float32 rows a scan file holds."""
+    if not path.is_file():
+        raise DataError(f"{path} is missing. Unpack the dataset's LiDAR download into the root.")
+    size = path.stat().st_size
+    if size % (4 * columns):
+        raise DataError(
+            f"{path} is truncated: {size:,} bytes are not a whole number of "
+            f"{4 * columns}-byte points. Unpack or download it again."
+        )
+    return size // (4 * columns)
+
+
+def read_points(path: Path, columns: int) -> Tensor:
+    """(N, columns) float32."""
+    count = count_points(path, columns)
+    points = np.fromfile(path, "<f4").reshape(count, columns)
+    if not np.isfinite(points).all():
+        raise DataError(f"{path} holds NaN or infinite values. Unpack or download it again.")
+    return torch.from_numpy(points)
+
+
+def read_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: str) -> NDArray:
+    """One id for each of the `points` of `scan`."""
+    if not path.is_file():
+        raise DataError(f"{path} is missing. {remedy}")
+    size, width = path.stat().st_size, np.dtype(dtype).itemsize
+    if size != points * width:
+        raise DataError(
+            f"{path} holds {size / width:,.10g} labels but {scan} has {points:,} points, "
+            f"so one of them is truncated or belongs to another frame. {remedy}"
+        )
+    return np.fromfile(path, dtype)
+
+
+def to_classes(raw: NDArray, label_space: LabelSpace, path: Path, remedy: str) -> Tensor:
+    """Map the 16-bit raw ids read from `path` to classes."""
+    table = np.full(2**16, -1)
+    for label, raw_ids in enumerate(label_space.raw_ids):
+        table[list(raw_ids)] = label
+    classes = table[raw]
+    if (classes < 0).any():
+        raise DataError(
+            f"{path} holds the id {raw[classes < 0][0]}, which is not one of "
+            f"{label_space.benchmark}'s raw class ids. {remedy}"
+        )
+    return torch.from_numpy(classes)

@@ -1,0 +1,6 @@
+"""The two papers' networks, as plain `nn.Module`s."""
+
+from ringvox.models.network import Network, OccupancyNetwork, SegmentationNetwork
+from ringvox.models.rapid_seg.network import RapidSeg
+
+__all__ = ["Network", "OccupancyNetwork", "RapidSeg", "SegmentationNetwork"]

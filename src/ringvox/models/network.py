@@ -1,0 +1,51 @@
+"""What training asks of a network. Subclass one of these to plug in your own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ringvox.structures import Batch, LabelSpace, Occupancy
+
+
+class Network(nn.Module, ABC):
+    """A network that knows its own losses, and may train in stages.
+
+    Args:
+        label_space: The benchmark's classes.
+        stages: Each stage's name and its share of the training steps, in order.
+    """
+
+    stage_index: Tensor
+
+    def __init__(self, label_space: LabelSpace, stages: Mapping[str, float] | None = None) -> None:
+        super().__init__()
+        self.label_space = label_space
+        self.stages = dict(stages or {"all": 1.0})
+        # A buffer, so that a checkpoint predicts with the stage that it had reached.
+        self.register_buffer("stage_index", torch.tensor(len(self.stages) - 1))
+
+    @property
+    def stage(self) -> str:
+        return list(self.stages)[int(self.stage_index)]
+
+    def begin_stage(self, stage: str) -> None:
+        """Called before the stage's first optimiser step."""
+        self.stage_index.fill_(list(self.stages).index(stage))
+
+    @abstractmethod
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """The current stage's loss terms on a labelled batch, weighted, to be summed."""
+
+
+class SegmentationNetwork(Network):
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """(N, num_classes) logits for the batch's points. Column c is class c + 1."""
+
+
+class OccupancyNetwork(Network):
+    @abstractmethod
+    def forward(self, batch: Batch) -> list[Occupancy]:
+        """Each frame's occupancy on the label space's grid."""

@@ -1,0 +1,152 @@
+"""RAPiD-Seg: its variants, and its three training stages."""
+
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ringvox.errors import ConfigError
+from ringvox.losses import cross_entropy, lovasz_softmax
+from ringvox.models.network import SegmentationNetwork
+from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
+from ringvox.models.rapid_seg.rapid import Descriptor
+from ringvox.models.rapid_seg.segmenter import Segmenter, Voxelised
+from ringvox.models.rapid_seg.unet import UNetOptions
+from ringvox.nn.pooling import group_majority
+from ringvox.structures import Batch, LabelSpace
+
+
+class RapidSeg(SegmentationNetwork):
+    """RAPiD-Seg. It trains in stages: `autoencoder`, `ring` (R), then `class` (C).
+
+    Args:
+        label_space: The benchmark's classes.
+        variant: `class` is C-RAPiD-Seg and `ring` stops at R-RAPiD-Seg. `pdd` is R with distances
+            from the whole scan and no reflectivity. `unet` is the plain U-Net.
+        voxel_size: In metres.
+        point_width: The width of the coordinate feature, and of the reflectivity feature.
+        embedding: Embed RAPiD rows with the autoencoder. Otherwise a voxel takes their mean.
+        attention: Fuse the features with channel attention. Otherwise only concatenate them.
+        class_regions: What C's regions are in training: the truth, R's pseudo labels, or either
+            at random. Outside training they are always pseudo labels.
+        class_share: The share of all training steps that go to C, which starts from R's weights.
+        class_balance: Weight the cross-entropy by a class's count in the batch to the minus this.
+        descriptor: How the RAPiD rows are made.
+        autoencoder: The nested autoencoder's sizes and training.
+        unet: The U-Net's sizes.
+    """
+
+    def __init__(
+        self,
+        label_space: LabelSpace,
+        variant: Literal["unet", "pdd", "ring", "class"] = "class",
+        voxel_size: float = 0.05,
+        point_width: int = 32,
+        embedding: bool = True,
+        attention: bool = True,
+        class_regions: Literal["pseudo", "truth", "mix"] = "pseudo",
+        class_share: float = 0.4,
+        class_balance: float = 0.0,
+        descriptor: Descriptor = Descriptor(),
+        autoencoder: AutoencoderOptions = AutoencoderOptions(),
+        unet: UNetOptions = UNetOptions(),
+    ) -> None:
+        described = variant != "unet" and (descriptor.geometry or descriptor.reflectivity)
+        embedded, two_pass = described and embedding, described and variant == "class"
+        first, last = autoencoder.share * embedded, class_share * two_pass
+        if (embedded and first <= 0) or (two_pass and last <= 0) or first + last >= 1:
+            raise ConfigError("autoencoder.share and class_share must be above 0 and sum below 1.")
+        if voxel_size <= 0:
+            raise ConfigError(f"voxel_size is {voxel_size}; give a length in metres above 0.")
+        shares = {"autoencoder": first, "ring": 1 - first - last, "class": last}
+        super().__init__(label_space, {name: share for name, share in shares.items() if share})
+
+        self.variant, self.voxel_size = variant, voxel_size
+        self.class_regions, self.class_balance = class_regions, class_balance
+        self.described = described
+        self.descriptor = replace(descriptor, reflectivity=False) if variant == "pdd" else descriptor
+        self.autoencoder = NestedAutoencoder(max(descriptor.k), autoencoder) if embedded else None
+        width = autoencoder.widths[-1] if embedded else max(descriptor.k) * described
+
+        def segmenter(rapid_channels: int) -> Segmenter:
+            if variant == "unet":
+                return Segmenter(None, 0, False, label_space.num_classes, unet)
+            return Segmenter(point_width, rapid_channels, attention, label_space.num_classes, unet)
+
+        self.ring_segmenter = segmenter(width)
+        self.class_segmenter = segmenter(2 * width) if two_pass else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = Voxelised.of(batch, self.voxel_size)
+        features = [self._embed(self._ring_rows(batch), x)] if self.described else []
+        logits = self.ring_segmenter(x, features)
+        if self.class_segmenter is not None and self.stage == "class":
+            features.append(self._embed(self._rows(batch, logits.argmax(1)[x.voxel]), x))
+            logits = self.class_segmenter(x, features)
+        return logits.index_select(0, x.voxel)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        stage, truth, autoencoder = self.stage, batch.points.labels, self.autoencoder
+        assert truth is not None
+        x = Voxelised.of(batch, self.voxel_size)
+        labels = group_majority(truth, x.voxel, len(x.voxels), self.label_space.num_classes)
+        if not self.described:
+            return self._class_losses(self.ring_segmenter(x, []), labels)
+
+        ring_rows, terms = self._ring_rows(batch), {}
+        if autoencoder is not None and self._autoencoder_trains:
+            # One autoencoder serves R and C, so it must see both kinds of rows.
+            kinds = [ring_rows, self._rows(batch, truth)] if "class" in self.stages else [ring_rows]
+            each = [autoencoder.losses(rows, x.voxel, x.voxels, labels) for rows in kinds]
+            terms = {name: torch.stack([t[name] for t in each]).mean() for name in each[0]}
+        if stage == "autoencoder":
+            return terms
+
+        features = [self._embed(ring_rows, x)]
+        if stage == "ring":
+            return terms | self._class_losses(self.ring_segmenter(x, features), labels)
+
+        assert self.class_segmenter is not None
+        regions = truth
+        if self.class_regions == "pseudo" or (self.class_regions == "mix" and torch.rand(()) < 0.5):
+            self.ring_segmenter.eval()  # R is finished, its norm statistics too
+            with torch.no_grad():
+                regions = self.ring_segmenter(x, features).argmax(1)[x.voxel]
+        features.append(self._embed(self._rows(batch, regions), x))
+        return self._class_losses(self.class_segmenter(x, features), labels)
+
+    def begin_stage(self, stage: str) -> None:
+        super().begin_stage(stage)
+        if self.class_segmenter is not None and stage == "class":
+            self.class_segmenter.start_from(self.ring_segmenter)
+
+    @property
+    def _autoencoder_trains(self) -> bool:
+        thawed = self.autoencoder is not None and not self.autoencoder.options.freeze
+        return self.stage == "autoencoder" or (self.stage == "ring" and thawed)
+
+    def _ring_rows(self, batch: Batch) -> Tensor:
+        ring = batch.points.ring
+        return self._rows(batch, torch.zeros_like(ring) if self.variant == "pdd" else ring)
+
+    def _rows(self, batch: Batch, region: Tensor) -> Tensor:
+        """(N, k) RAPiD rows, made scan by scan."""
+        columns = (batch.points.xyz, batch.points.reflectivity, region)
+        scans = zip(*(column.split(list(batch.sizes)) for column in columns), strict=True)
+        return torch.cat([self.descriptor.rows(*scan) for scan in scans])
+
+    def _embed(self, rows: Tensor, x: Voxelised) -> Tensor:
+        if self.autoencoder is None:
+            return x.mean(rows)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self._autoencoder_trains):
+            return self.autoencoder(rows, x.voxel, x.voxels)
+
+    def _class_losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        labelled = labels.nonzero()[:, 0]
+        logits, target = logits.index_select(0, labelled).float(), labels[labelled] - 1
+        counts = torch.bincount(target, minlength=logits.shape[1]).clamp(min=1)
+        return {
+            "cross_entropy": cross_entropy(logits, target, counts.float() ** -self.class_balance),
+            "lovasz": lovasz_softmax(logits.softmax(1), target),
+        }

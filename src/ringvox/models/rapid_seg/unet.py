@@ -1,0 +1,97 @@
+"""The Minkowski U-Net backbone. Its default sizes are those of OpenPCSeg's U-Net 34."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ringvox.errors import ConfigError
+from ringvox.nn.sparse_layers import SparseNorm, SparseResidual, TransposedConv, conv_norm
+from ringvox.sparse import SparseTensor
+
+
+@dataclass
+class UNetOptions:
+    """The U-Net's sizes.
+
+    Args:
+        stem: The width of the two convolutions at full resolution.
+        down: The width of each stage on the way down; each halves the resolution.
+        down_blocks: Residual blocks in each of those stages.
+        up: The width of each stage on the way up.
+        up_blocks: Residual blocks in each of those stages.
+        width: Multiplies every width. The paper's baseline score matches 1.6.
+    """
+
+    stem: int = 32
+    down: tuple[int, ...] = (32, 64, 128, 256)
+    down_blocks: tuple[int, ...] = (2, 3, 4, 6)
+    up: tuple[int, ...] = (256, 128, 96, 96)
+    up_blocks: tuple[int, ...] = (2, 2, 2, 2)
+    width: float = 1.0
+
+    def __post_init__(self) -> None:
+        lengths = {len(self.down), len(self.down_blocks), len(self.up), len(self.up_blocks)}
+        if len(lengths) > 1 or len(self.down) < 3 or min(*self.down_blocks, *self.up_blocks) < 1:
+            raise ConfigError(
+                "The U-Net's down, down_blocks, up and up_blocks need one length, 3 or more, "
+                "and a block in every stage."
+            )
+
+
+def _residual_blocks(in_channels: int, channels: int, count: int) -> nn.Sequential:
+    def block(first: int) -> SparseResidual:
+        body = nn.Sequential(conv_norm(first, channels), conv_norm(channels, channels, relu=False))
+        return SparseResidual(body, first, channels)
+
+    return nn.Sequential(block(in_channels), *(block(channels) for _ in range(count - 1)))
+
+
+class UpStage(nn.Module):
+    def __init__(self, in_channels: int, skip_channels: int, channels: int, blocks: int) -> None:
+        super().__init__()
+        self.upsample = TransposedConv(in_channels, channels)
+        self.norm = SparseNorm(channels)
+        self.blocks = _residual_blocks(channels + skip_channels, channels, blocks)
+
+    def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
+        x = self.norm(self.upsample(x, skip.voxels))
+        return self.blocks(x.with_features(torch.cat([x.features, skip.features], 1)))
+
+
+class UNet(nn.Module):
+    def __init__(self, in_channels: int, num_classes: int, options: UNetOptions) -> None:
+        super().__init__()
+        down = [int(options.width * width) for width in (options.stem, *options.down)]
+        up = [down[-1], *(int(options.width * width) for width in options.up)]
+        self.stem = nn.Sequential(conv_norm(in_channels, down[0]), conv_norm(down[0], down[0]))
+        self.down = nn.ModuleList(
+            nn.Sequential(
+                conv_norm(down[i], down[i], kernel=2, stride=2),
+                _residual_blocks(down[i], down[i + 1], blocks),
+            )
+            for i, blocks in enumerate(options.down_blocks)
+        )
+        self.up = nn.ModuleList(
+            UpStage(up[i], down[-2 - i], up[i + 1], blocks)
+            for i, blocks in enumerate(options.up_blocks)
+        )
+        # One linear head on three concatenated levels is the sum of a head on each.
+        self.bottleneck_head = nn.Linear(up[0], num_classes, bias=False)
+        self.middle_head = nn.Linear(up[2], num_classes, bias=False)
+        self.last_head = nn.Linear(up[-1], num_classes)
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        """(V, num_classes) logits."""
+        x, skips = self.stem(x), []
+        for stage in self.down:
+            skips.append(x)
+            x = stage(x)
+        logits = self.bottleneck_head(x.features)
+        for index, (stage, skip) in enumerate(zip(self.up, reversed(skips), strict=True)):
+            x = stage(x, skip)
+            _, parent = skip.voxels.coarser((2, 2, 2))
+            logits = logits.index_select(0, parent)
+            if index == 1:
+                logits = logits + self.middle_head(x.features)
+        return logits + self.last_head(x.features)

@@ -1,0 +1,34 @@
+"""Reductions of (N, C) rows over groups, such as the points of a voxel. `group` is (N,)."""
+
+import torch
+from torch import Tensor
+
+
+def group_sum(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
+    """(num_groups, C) float32: half precision would stall on a large group."""
+    rows = rows.float()
+    return rows.new_zeros(num_groups, rows.shape[1]).index_add_(0, group, rows)
+
+
+def group_mean(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
+    sizes = torch.bincount(group, minlength=num_groups).clamp(min=1)
+    return group_sum(rows, group, num_groups) / sizes[:, None]
+
+
+def group_softmax(scores: Tensor, group: Tensor, num_groups: int) -> Tensor:
+    """(N, C) weights that sum to 1 over each group, column by column."""
+    scores = scores.float()
+    peaks = scores.new_zeros(num_groups, scores.shape[1]).scatter_reduce_(
+        0, group[:, None].expand_as(scores), scores.detach(), "amax", include_self=False
+    )
+    weights = (scores - peaks.index_select(0, group)).exp()
+    return weights / group_sum(weights, group, num_groups).index_select(0, group)
+
+
+def group_majority(labels: Tensor, group: Tensor, num_groups: int, num_classes: int) -> Tensor:
+    """Each group's commonest class in 1..num_classes; 0 if it has none."""
+    columns = num_classes + 1
+    votes = torch.bincount(group * columns + labels, minlength=num_groups * columns)
+    votes = votes.view(num_groups, columns)
+    votes[:, 0] = 0
+    return votes.argmax(1)

@@ -1,0 +1,216 @@
+"""The values that pass between datasets, models and metrics.
+
+Lengths are in metres, in the LiDAR frame of the key frame. Real classes count from 1. Class 0 is
+"ignored" on a point and "free" in a voxel, where `NOISE` is the ignored one.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from math import prod
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+TaskName = Literal["seg", "occ"]
+Colour = tuple[int, int, int]
+
+FREE = 0
+NOISE = 255
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A box of cubic voxels, indexed (x, y, z)."""
+
+    shape: tuple[int, int, int]
+    origin: tuple[float, float, float]  # the outer corner of voxel (0, 0, 0)
+    voxel_size: float
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def centres(self, voxels: Tensor) -> Tensor:
+        """(M, 3) indices to (M, 3) positions."""
+        return (voxels + 0.5) * self.voxel_size + torch.tensor(self.origin, device=voxels.device)
+
+    def locate(self, xyz: Tensor) -> Tensor:
+        """(N, 3) positions to (N, 3) indices, which may lie outside the grid."""
+        return ((xyz - xyz.new_tensor(self.origin)) / self.voxel_size).floor().long()
+
+    def contains(self, voxels: Tensor) -> Tensor:
+        return ((voxels >= 0) & (voxels < voxels.new_tensor(self.shape))).all(1)
+
+    def flatten(self, voxels: Tensor) -> Tensor:
+        """(M, 3) indices to (M,) offsets in C order."""
+        return (voxels[:, 0] * self.shape[1] + voxels[:, 1]) * self.shape[2] + voxels[:, 2]
+
+    def unflatten(self, offsets: Tensor) -> Tensor:
+        _, ny, nz = self.shape
+        return torch.stack([offsets // (ny * nz), offsets // nz % ny, offsets % nz], 1)
+
+    def coarsened(self, factor: int) -> "Grid":
+        x, y, z = (n // factor for n in self.shape)
+        return Grid((x, y, z), self.origin, self.voxel_size * factor)
+
+
+@dataclass(frozen=True)
+class LabelSpace:
+    """A benchmark's classes and its rule for scoring them. Each tuple starts at class 0."""
+
+    benchmark: str
+    names: tuple[str, ...]
+    colours: tuple[Colour, ...]
+    raw_ids: tuple[tuple[int, ...], ...]  # ids in the label files; predictions use the first
+    absent_scores_zero: bool  # else a class in neither truth nor prediction leaves the mean
+    also_reported: Literal["accuracy", "fwiou", "iou"]
+    rare_objects: tuple[int, ...] = ()  # the classes that PolarMix pastes
+    grid: Grid | None = None  # occupancy only
+    voxel_counts: tuple[int, ...] = ()  # occupancy only: totals over the training split
+
+    @property
+    def num_classes(self) -> int:
+        """How many real classes there are; class 0 is not one."""
+        return len(self.names) - 1
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """The convention that a dataset's scans follow, and that a model trained on them expects."""
+
+    beams: int
+    height: float  # above the road
+    forward: Literal["x", "y"]  # z is always up
+    max_intensity: float  # the file value that is reflectivity 1
+    elevation: tuple[float, float]  # lowest and highest beam, in degrees
+
+
+@dataclass(frozen=True)
+class Scan:
+    """N points, of one turn of the sensor or of several merged."""
+
+    xyz: Tensor  # (N, 3) float32
+    reflectivity: Tensor  # (N,) float32 in [0, 1]
+    ring: Tensor  # (N,) int64; points of different turns never share a ring
+    lag: Tensor  # (N,) float32, seconds before the key frame
+    source_index: Tensor  # (N,) int64, the point's row in its file
+    labels: Tensor | None = None  # (N,) int64
+
+    @classmethod
+    def from_sensor(cls, xyz: Tensor, reflectivity: Tensor, ring: Tensor) -> Self:
+        return cls(xyz, reflectivity, ring, torch.zeros(len(xyz)), torch.arange(len(xyz)))
+
+    @classmethod
+    def concatenate(cls, scans: Sequence["Scan"]) -> Self:
+        columns = ([getattr(scan, field.name) for scan in scans] for field in fields(cls))
+        joined: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in columns]
+        return cls(*joined)
+
+    @classmethod
+    def merge(cls, scans: Sequence["Scan"]) -> Self:
+        """Concatenate into one scan in which each part keeps rings of its own."""
+        parts, first_ring = [], 0
+        for scan in scans:
+            parts.append(replace(scan, ring=scan.ring + first_ring))
+            first_ring += int(scan.ring.max()) + 1 if len(scan) else 0
+        return cls.concatenate(parts)
+
+    def __len__(self) -> int:
+        return len(self.xyz)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        columns: Mapping[str, Tensor | None] = vars(self)
+        return replace(self, **{k: function(v) for k, v in columns.items() if v is not None})
+
+    def select(self, mask: Tensor) -> Self:
+        rows = mask.nonzero()[:, 0]
+        return self.map(lambda column: column.index_select(0, rows))
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """The voxels of a grid that are not free, each listed once."""
+
+    grid: Grid
+    voxels: Tensor  # (M, 3) int64
+    labels: Tensor  # (M,) int64: a real class or NOISE
+
+    @classmethod
+    def by_majority(cls, grid: Grid, voxels: Tensor, labels: Tensor) -> Self:
+        """Settle rows that share a voxel. Ties go to the lowest class, so NOISE loses them."""
+        pairs, votes = (grid.flatten(voxels) * 256 + labels).unique(return_counts=True)
+        offsets, voxel = (pairs // 256).unique_consecutive(return_inverse=True)
+        merit = votes * 256 + (255 - pairs % 256)
+        best = torch.zeros_like(offsets).scatter_reduce(0, voxel, merit, "amax")
+        return cls(grid, grid.unflatten(offsets), 255 - best % 256)
+
+    def dense(self) -> Tensor:
+        """(X, Y, Z) uint8."""
+        flat = self.labels.new_zeros(self.grid.size, dtype=torch.uint8)
+        flat[self.grid.flatten(self.voxels)] = self.labels.byte()
+        return flat.view(self.grid.shape)
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(self, voxels=self.voxels.to(device), labels=self.labels.to(device))
+
+
+Labels = Tensor | Occupancy
+"""The truth or a prediction for one frame: (N,) classes of its points, or its occupancy."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    id: str
+    scan: Scan
+    occupancy: Occupancy | None = None
+
+    @property
+    def truth(self) -> Labels | None:
+        return self.scan.labels if self.occupancy is None else self.occupancy
+
+
+@dataclass(frozen=True)
+class Batch:
+    """B frames with their points packed end to end."""
+
+    frame_ids: tuple[str, ...]
+    sizes: tuple[int, ...]  # points in each frame
+    points: Scan
+    frame_index: Tensor  # (N,) int64 in [0, B)
+    occupancy: tuple[Occupancy, ...] | None = None
+
+    @classmethod
+    def collate(cls, frames: Sequence[Frame]) -> Self:
+        sizes = tuple(len(frame.scan) for frame in frames)
+        return cls(
+            tuple(frame.id for frame in frames),
+            sizes,
+            Scan.concatenate([frame.scan for frame in frames]),
+            torch.repeat_interleave(torch.tensor(sizes)),
+            tuple(frame.occupancy for frame in frames if frame.occupancy is not None) or None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.frame_ids)
+
+    def frames(self) -> list[Frame]:
+        return [
+            Frame(
+                frame_id,
+                self.points.select(self.frame_index == index),
+                self.occupancy[index] if self.occupancy else None,
+            )
+            for index, frame_id in enumerate(self.frame_ids)
+        ]
+
+    def without_labels(self) -> Self:
+        return replace(self, points=replace(self.points, labels=None), occupancy=None)
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(
+            self,
+            points=self.points.map(lambda column: column.to(device)),
+            frame_index=self.frame_index.to(device),
+            occupancy=self.occupancy and tuple(grid.to(device) for grid in self.occupancy),
+        )

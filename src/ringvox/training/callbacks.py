@@ -1,0 +1,154 @@
+"""What happens around the steps: checkpoints, reports, pictures and prediction files."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, cast
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
+from lightning.pytorch.loggers import WandbLogger
+
+from ringvox.metrics import Report
+from ringvox.structures import Batch, Labels
+from ringvox.training.data import LidarData
+from ringvox.training.run_directory import RunDirectory
+from ringvox.training.tasks import Task
+from ringvox.viz import prediction_beside_truth
+
+
+class Checkpoints(Checkpoint):
+    """`last.ckpt` after every epoch, and `best.ckpt` at the final stage's highest mIoU."""
+
+    def __init__(self, run: RunDirectory, description: dict[str, Any]) -> None:
+        self.run, self.description = run, description
+        self.best = -math.inf
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.run = trainer.strategy.broadcast(self.run)  # rank 0 named it
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        task = cast(Task, pl_module)
+        if trainer.state.fn != "fit" or trainer.sanity_checking or task.scores is None:
+            return
+        miou = task.scores.summary["miou"] or 0.0
+        if task.network.stage == list(task.network.stages)[-1] and miou > self.best:
+            self.best = miou
+            trainer.save_checkpoint(self.run.checkpoints / "best.ckpt", weights_only=False)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(self.run.checkpoints / "last.ckpt", weights_only=False)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint["ringvox"] = self.description
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # A run resumed in a new directory has no best.ckpt to beat.
+        if (self.run.checkpoints / "best.ckpt").exists():
+            self.best = state_dict["best"]
+
+
+class Reporter(Callback):
+    """Writes metrics.json after each evaluation, and logs a picture of its first frame."""
+
+    def __init__(self, run: RunDirectory, data: LidarData) -> None:
+        self.run, self.data = run, data
+        self.report: Report | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Validate after the last step, wherever it falls, so the report is that of last.ckpt.
+        if trainer.global_step >= trainer.estimated_stepping_batches:
+            trainer.check_val_every_n_epoch = 1
+            trainer.should_stop = True
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Batch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if batch_idx or trainer.sanity_checking or not isinstance(trainer.logger, WandbLogger):
+            return
+        frame = batch.frames()[0]
+        assert frame.truth is not None
+        picture = prediction_beside_truth(frame.scan, outputs[0], frame.truth, self.data.label_space)
+        command, prefix = ("test", "test") if trainer.testing else ("validate", "val")
+        caption = frame.id + (" (synthetic)" if self.data.reader(command).synthetic else "")
+        step = trainer.global_step
+        trainer.logger.log_image(f"{prefix}/prediction", [picture], step, caption=[caption])
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        task = cast(Task, pl_module)
+        if trainer.is_global_zero and not trainer.sanity_checking and task.scores is not None:
+            reader = self.data.reader("test" if trainer.testing else "validate")
+            self.report = reader.report(task.scores, task.tta)
+            self.run.write_metrics(self.report.as_dict())
+
+    on_test_end = on_validation_end
+
+
+class Throughput(Callback):
+    """Logs the learning rate, and frames a second over all devices, loading included."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.since = time.perf_counter()
+
+    on_train_start = on_validation_end = on_train_epoch_start
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int
+    ) -> None:
+        rate = trainer.optimizers[0].param_groups[0]["lr"]
+        pl_module.log("train/lr", rate, batch_size=len(batch))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
+    ) -> None:
+        now = time.perf_counter()
+        speed = len(batch) * trainer.world_size / (now - self.since)
+        pl_module.log("train/frames_per_second", speed, batch_size=len(batch))
+        self.since = now
+
+
+class PredictionWriter(Callback):
+    """Writes each frame in the benchmark's own format as soon as it is predicted."""
+
+    def __init__(self, run: RunDirectory, data: LidarData) -> None:
+        self.run, self.data = run, data
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.run = trainer.strategy.broadcast(self.run)  # rank 0 named it
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Sequence[Labels],
+        batch: Batch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        for frame_id, prediction in zip(batch.frame_ids, outputs, strict=True):
+            self.data.reader("predict").write_prediction(self.run.predictions, frame_id, prediction)
+
+
+class ProgressBar(TQDMProgressBar):
+    """Shows the stage, and scores in percent."""
+
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        network = cast(Task, pl_module).network
+        shown = {
+            name: value if name.startswith("train/") else f"{100 * cast(float, value):.1f}%"
+            for name, value in trainer.progress_bar_metrics.items()
+        }
+        return ({"stage": network.stage} if len(network.stages) > 1 else {}) | shown

@@ -1,0 +1,163 @@
+"""The three data modules, which both tasks share."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from ringvox.datasets import NuScenesReader, OpenOccupancyReader, Reader, SemanticKittiReader
+from ringvox.errors import ConfigError, RingvoxError
+from ringvox.sample import resolve_root
+from ringvox.structures import Batch, TaskName
+from ringvox.training.loading import Draws, Frames, collate, split_batch
+from ringvox.transforms import Augmentation
+
+
+class LidarData(LightningDataModule):
+    """A dataset's splits as batches. A subclass names the reader for each task that it serves.
+
+    Args:
+        root: The folder that the dataset unpacked into, or `@sample` for the generated sample.
+        task: Which labels to read. The command line sets it from the model.
+        train_split: An official split's name, or a text file of frame ids.
+        val_split: The same, for validation.
+        test_split: The same, for `test`, which needs labels. By default the validation split.
+        predict_split: The same, for `predict`. By default the validation split.
+        batch_size: Frames in one optimiser step, over all devices together.
+        device_batch_size: The most frames on a device at once; gradients accumulate beyond it.
+        epoch_size: Frames drawn in an epoch. By default, as many as the training split has.
+        num_workers: Loader processes for each device.
+        augment: What is done to training frames.
+    """
+
+    readers: ClassVar[Mapping[TaskName, type[Reader]]]
+
+    def __init__(
+        self,
+        root: str | None = None,
+        task: TaskName = "seg",
+        train_split: str = "train",
+        val_split: str = "val",
+        test_split: str | None = None,
+        predict_split: str | None = None,
+        batch_size: int = 2,
+        device_batch_size: int | None = None,
+        epoch_size: int | None = None,
+        num_workers: int = 0,
+        augment: Augmentation = Augmentation(),
+    ) -> None:
+        super().__init__()
+        if task not in self.readers:
+            raise ConfigError(
+                f"{type(self).__name__} has no labels for the task '{task}'. "
+                "For occupancy, use OpenOccupancyData."
+            )
+        if any(size is not None and size < 1 for size in (batch_size, device_batch_size, epoch_size)):
+            raise ConfigError("batch_size, device_batch_size and epoch_size must be 1 or more.")
+        self.root, self.task = root, task
+        self.splits = {
+            "fit": train_split,
+            "validate": val_split,
+            "test": test_split or val_split,
+            "predict": predict_split or val_split,
+        }
+        self.batch_size, self.device_batch_size = batch_size, device_batch_size
+        self.epoch_size, self.num_workers, self.augment = epoch_size, num_workers, augment
+        self.label_space, self.sensor = self.readers[task].label_space, self.readers[task].sensor
+        self._opened: dict[str, Reader] = {}
+
+    def reader_options(self) -> dict[str, Any]:
+        """What the reader takes besides the root and the split."""
+        return {}
+
+    def reader(self, command: str) -> Reader:
+        """The split that `fit`, `validate`, `test` or `predict` goes through."""
+        if not self.root:
+            raise ConfigError("No dataset was given. Name its folder with --data.root.")
+        split = self.splits[command]
+        if split not in self._opened:
+            root = resolve_root(self.root, self.label_space.benchmark)
+            open_reader: Callable[..., Reader] = self.readers[self.task]
+            self._opened[split] = open_reader(root, split, **self.reader_options())
+        return self._opened[split]
+
+    def check(self, command: str) -> None:
+        """Open the command's splits and read a frame of each, so that a bad set-up fails early."""
+        for each in ("fit", "validate") if command == "fit" else (command,):
+            reader = self.reader(each)
+            reader.frame(reader.frame_ids[0], labelled=each != "predict")
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.trainer is not None:
+            self.trainer.accumulate_grad_batches = self._split_batch()[1]
+
+    def train_dataloader(self) -> DataLoader:
+        frames = Frames(self.reader("fit"), labelled=True, augment=self.augment)
+        steps = -(-(self.epoch_size or len(frames)) // self.batch_size)
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        sampler = Draws(len(frames), steps * self.batch_size, seed, *self._rank_and_ranks())
+        return self._loader(frames, batch_size=self._split_batch()[0], sampler=sampler)
+
+    def val_dataloader(self) -> DataLoader:
+        return self._loader(Frames(self.reader("validate"), labelled=True))
+
+    def test_dataloader(self) -> DataLoader:
+        return self._loader(Frames(self.reader("test"), labelled=True))
+
+    def predict_dataloader(self) -> DataLoader:
+        return self._loader(Frames(self.reader("predict"), labelled=False))
+
+    def on_before_batch_transfer(self, batch: Batch | RingvoxError, dataloader_idx: int) -> Batch:
+        if isinstance(batch, RingvoxError):
+            raise batch
+        return batch
+
+    def _loader(self, frames: Frames, **options: Any) -> DataLoader:
+        return DataLoader(frames, collate_fn=collate, num_workers=self.num_workers, **options)
+
+    def _rank_and_ranks(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _split_batch(self) -> tuple[int, int]:
+        return split_batch(self.batch_size, self._rank_and_ranks()[1], self.device_batch_size)
+
+
+class SemanticKittiData(LidarData):
+    """SemanticKITTI's scans and point labels."""
+
+    readers: ClassVar = {"seg": SemanticKittiReader}
+
+
+class NuScenesData(LidarData):
+    """nuScenes' key frames and their lidarseg labels."""
+
+    readers: ClassVar = {"seg": NuScenesReader}
+
+
+class OpenOccupancyData(LidarData):
+    """nuScenes with sweeps and OpenOccupancy's labels; for segmentation, its lidarseg key frames.
+
+    Args:
+        occupancy_root: The label folder. By default `nuScenes-Occupancy` beside the root.
+        sweeps: How many earlier scans are added to the key frame.
+        min_distance: Drop points this near their sensor in both x and y. The benchmark's
+            baselines keep all; the devkit's default is 1 m.
+    """
+
+    readers: ClassVar = {"seg": NuScenesReader, "occ": OpenOccupancyReader}
+
+    def __init__(
+        self,
+        occupancy_root: str | None = None,
+        sweeps: int = 10,
+        min_distance: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.occupancy_root, self.sweeps, self.min_distance = occupancy_root, sweeps, min_distance
+
+    def reader_options(self) -> dict[str, Any]:
+        names = ("occupancy_root", "sweeps", "min_distance") if self.task == "occ" else ()
+        return {name: getattr(self, name) for name in names}

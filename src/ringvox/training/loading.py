@@ -1,0 +1,78 @@
+"""Which frames each rank draws, and how they become batches."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch.utils.data import Dataset, DistributedSampler
+
+from ringvox.datasets import Reader
+from ringvox.errors import ConfigError, RingvoxError
+from ringvox.structures import Batch, Frame, Scan
+from ringvox.transforms import Augmentation
+
+Draw = tuple[int, int]
+"""A frame's index, and the seed of its augmentation."""
+
+
+class Draws(DistributedSampler):
+    """This rank's share of an epoch's draws, which depend on the seed and the epoch alone."""
+
+    def __init__(self, frames: int, epoch_size: int, seed: int, rank: int, ranks: int) -> None:
+        super().__init__(range(epoch_size), ranks, rank, seed=seed)  # type: ignore[arg-type]
+        self.frames = frames
+
+    def __iter__(self) -> Iterator[Draw]:
+        rng = np.random.default_rng([self.seed, self.epoch])
+        passes = -(-self.total_size // self.frames)
+        indices = np.concatenate([rng.permutation(self.frames) for _ in range(passes)])
+        draws = list(zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True))
+        return iter(draws[self.rank : self.total_size : self.num_replicas])
+
+
+class Frames(Dataset):
+    """A reader's frames: by index as they are, or by `Draw` when there is an augmentation.
+
+    A `RingvoxError` is returned and not raised, since a worker would bury it in a traceback.
+    """
+
+    def __init__(self, reader: Reader, labelled: bool, augment: Augmentation | None = None) -> None:
+        self.reader, self.labelled, self.augment = reader, labelled, augment
+
+    def __len__(self) -> int:
+        return len(self.reader.frame_ids)
+
+    def __getitem__(self, key: int | Draw) -> Frame | RingvoxError:
+        try:
+            return self._augmented(*key) if isinstance(key, tuple) else self._frame(key)
+        except RingvoxError as error:
+            return error
+
+    def _frame(self, index: int) -> Frame:
+        return self.reader.frame(self.reader.frame_ids[index], self.labelled)
+
+    def _augmented(self, index: int, seed: int) -> Frame:
+        assert self.augment is not None
+        rng, reader = np.random.default_rng(seed), self.reader
+
+        def draw_other() -> Scan:
+            return self._frame(int(rng.integers(len(self)))).scan
+
+        frame = self._frame(index)
+        return self.augment.apply(frame, draw_other, reader.sensor, reader.label_space, rng)
+
+
+def collate(items: Sequence[Frame | RingvoxError]) -> Batch | RingvoxError:
+    errors = [item for item in items if isinstance(item, RingvoxError)]
+    return errors[0] if errors else Batch.collate([i for i in items if isinstance(i, Frame)])
+
+
+def split_batch(total: int, ranks: int, device_limit: int | None) -> tuple[int, int]:
+    """Frames on a device at once, and how many such passes make one optimiser step."""
+    if total % ranks:
+        raise ConfigError(
+            f"The total batch of {total} does not divide among {ranks} devices. "
+            f"Set --data.batch_size {-(-total // ranks) * ranks}."
+        )
+    share = total // ranks
+    at_once = max(n for n in range(1, min(share, device_limit or share) + 1) if share % n == 0)
+    return at_once, share // at_once

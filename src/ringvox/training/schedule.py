@@ -1,0 +1,61 @@
+"""The optimiser, and how the steps are shared among a network's stages."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+from ringvox.errors import ConfigError
+
+
+@dataclass
+class Optimiser:
+    """Each stage warms up linearly to the peak rate, then follows a cosine to zero.
+
+    Args:
+        kind: AdamW, or SGD with Nesterov momentum 0.9.
+        learning_rate: The peak rate.
+        weight_decay: Applied to every weight.
+        warmup: The share of a stage's steps spent warming up.
+    """
+
+    kind: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: float = 0.008
+    weight_decay: float = 0.01
+    warmup: float = 0.05
+
+    def build(self, network: nn.Module) -> torch.optim.Optimizer:
+        weights, rate, decay = network.parameters(), self.learning_rate, self.weight_decay
+        if self.kind == "sgd":
+            return torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=decay, nesterov=True)
+        return torch.optim.AdamW(weights, rate, weight_decay=decay, foreach=True)
+
+
+class Schedule:
+    """The steps of each stage. Every stage gets at least one, the last stages first."""
+
+    def __init__(self, shares: Mapping[str, float], total_steps: float, warmup: float) -> None:
+        if not 0 <= total_steps < math.inf:
+            raise ConfigError("The schedule needs an end. Set --trainer.max_epochs or max_steps.")
+        self.warmup = warmup
+        self.spans: dict[str, range] = {}
+        stop = int(total_steps)
+        for earlier, name in reversed(list(enumerate(shares))):
+            wanted = round(total_steps * sum(list(shares.values())[:earlier]))
+            start = max(min(max(wanted, earlier), stop - 1), 0)
+            self.spans[name], stop = range(start, stop), start
+
+    def stage_starting_at(self, step: int) -> str | None:
+        return next((name for name, span in self.spans.items() if span and span[0] == step), None)
+
+    def rate_factor(self, step: int) -> float:
+        span = next((span for span in self.spans.values() if step in span), None)
+        if span is None:
+            return 0.0
+        done, warm = step - span.start, int(self.warmup * len(span))
+        if done < warm:
+            return (done + 1) / (warm + 1)
+        return (1 + math.cos(math.pi * (done - warm) / (len(span) - warm))) / 2

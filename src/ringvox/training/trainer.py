@@ -1,0 +1,47 @@
+"""Trainer settings that must suit the machine."""
+
+import ctypes
+import platform
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+
+from ringvox.errors import ConfigError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
+    """The Trainer arguments to use in place of the user's `options`."""
+    if str(options["precision"]) in ("16-true", "bf16-true"):
+        raise ConfigError(
+            f"Precision {options['precision']} would round the points' coordinates. "
+            "Use bf16-mixed, 16-mixed or 32."
+        )
+    if options["accumulate_grad_batches"] != 1:
+        raise ConfigError(
+            "Accumulation follows from the batch. Set the total with --data.batch_size, and what "
+            "fits on a device with --data.device_batch_size."
+        )
+    accelerator = options["accelerator"]
+    if accelerator == "auto":  # Lightning's choice would include Apple's MPS, which lacks float64
+        accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+    changes = {"accelerator": accelerator}
+    if accelerator == "cpu":
+        changes["sync_batchnorm"] = False  # it raises on a CPU
+        keep_freed_memory()
+    one_device = options["devices"] in (1, "1") or (accelerator, options["devices"]) == ("cpu", "auto")
+    several = not one_device or options["num_nodes"] > 1
+    if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
+        # Each stage leaves the other stages' weights unused.
+        changes["strategy"] = DDPStrategy(find_unused_parameters=True)
+    return changes
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Otherwise every big tensor is paged in afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,125 @@
+"""Training augmentation. All chance comes from the generator that is passed in."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from ringvox.errors import ConfigError
+from ringvox.geometry import azimuth, elevation, turn
+from ringvox.structures import Frame, LabelSpace, Occupancy, Scan, Sensor
+
+
+@dataclass
+class Augmentation:
+    """What is done to a training frame.
+
+    Occupancy frames take only `turn`, as flips and quarter turns, which move voxels exactly.
+
+    Args:
+        turn: Rotate about z and mirror, at random.
+        scale: The greatest change of size, as a fraction.
+        shift: The greatest shift along each axis, in metres.
+        gain: The greatest change of a scan's reflectivity, as a fraction.
+        laser_mix: The share of samples that go through LaserMix.
+        polar_mix: The share of samples that go through PolarMix instead.
+        sector: Keep a random sector of this many degrees, which makes a step cheaper.
+    """
+
+    turn: bool = True
+    scale: float = 0.05
+    shift: float = 0.0
+    gain: float = 0.0
+    laser_mix: float = 0.5
+    polar_mix: float = 0.5
+    sector: float = 360.0
+
+    def __post_init__(self) -> None:
+        if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:
+            raise ConfigError("laser_mix and polar_mix are shares: give two that sum to 1 or less.")
+        if not 0 < self.sector <= 360:
+            raise ConfigError(f"sector is {self.sector}; give degrees above 0 and up to 360.")
+
+    def apply(
+        self,
+        frame: Frame,
+        draw_other: Callable[[], Scan],
+        sensor: Sensor,
+        label_space: LabelSpace,
+        rng: Generator,
+    ) -> Frame:
+        if frame.occupancy is not None:
+            if not self.turn:
+                return frame
+            return quarter_turn(frame, int(rng.integers(4)), mirror=rng.random() < 0.5)
+
+        scan, choice = frame.scan, rng.random()
+        if choice < self.laser_mix:
+            scan = laser_mix(scan, draw_other(), sensor.elevation, bands=int(rng.integers(3, 7)))
+        elif choice < self.laser_mix + self.polar_mix:
+            scan = polar_mix(scan, draw_other(), label_space.rare_objects, rng)
+        if self.sector < 360:
+            scan = scan.select(_in_sector(scan, rng.uniform(0, math.tau), self.sector))
+
+        xyz = scan.xyz
+        if self.turn:
+            # With any yaw, one mirror covers the flips of both x and y.
+            xyz = turn(xyz, rng.uniform(0, math.tau), mirror=rng.random() < 0.5)
+        xyz = xyz * (1 + rng.uniform(-self.scale, self.scale))
+        xyz = xyz + xyz.new_tensor(rng.uniform(-self.shift, self.shift, 3))
+        reflectivity = (scan.reflectivity * (1 + rng.uniform(-self.gain, self.gain))).clamp(max=1)
+        return replace(frame, scan=replace(scan, xyz=xyz, reflectivity=reflectivity))
+
+
+def laser_mix(scan: Scan, other: Scan, degrees: tuple[float, float], bands: int) -> Scan:
+    """Cut the elevation range into bands, and take them from the two scans in turn."""
+    low, high = map(math.radians, degrees)
+
+    def in_even_band(part: Scan) -> Tensor:
+        band = ((elevation(part.xyz) - low) / (high - low) * bands).long().clamp(0, bands - 1)
+        return band % 2 == 0
+
+    return Scan.merge([scan.select(in_even_band(scan)), other.select(~in_even_band(other))])
+
+
+def polar_mix(scan: Scan, other: Scan, rare_objects: tuple[int, ...], rng: Generator) -> Scan:
+    """Half the time swap in half a turn of `other`; always paste its rare objects at 2-3 yaws."""
+    parts = [scan]
+    if rng.random() < 0.5:
+        start = rng.uniform(0, math.tau)
+        parts = [
+            scan.select(~_in_sector(scan, start, 180)),
+            other.select(_in_sector(other, start, 180)),
+        ]
+    assert other.labels is not None
+    objects = other.select(torch.isin(other.labels, torch.tensor(rare_objects, dtype=torch.long)))
+    copies = int(rng.integers(2, 4))
+    for copy in range(copies):
+        yaw = (copy + rng.random()) * math.tau / copies
+        parts.append(replace(objects, xyz=turn(objects.xyz, yaw)))
+    return Scan.merge(parts)
+
+
+def quarter_turn(frame: Frame, quarters: int, mirror: bool) -> Frame:
+    """Mirror y, then turn anticlockwise, both points and voxels. The grid is a centred square."""
+    assert frame.occupancy is not None
+    grid = frame.occupancy.grid
+    last = grid.shape[0] - 1
+    (x, y, z), (i, j, k) = frame.scan.xyz.unbind(1), frame.occupancy.voxels.unbind(1)
+    if mirror:
+        y, j = -y, last - j
+    for _ in range(quarters):
+        x, y, i, j = -y, x, last - j, i
+    return Frame(
+        frame.id,
+        replace(frame.scan, xyz=torch.stack([x, y, z], 1)),
+        Occupancy(grid, torch.stack([i, j, k], 1), frame.occupancy.labels),
+    )
+
+
+def _in_sector(scan: Scan, start: float, degrees: float) -> Tensor:
+    turns = (azimuth(scan.xyz) - start) / math.tau
+    return turns - turns.floor() < degrees / 360
