@@ -13,7 +13,7 @@ from ringvox.geometry import azimuth, elevation, turn
 from ringvox.structures import Frame, LabelSpace, Occupancy, Scan, Sensor
 
 
-@dataclass
+@dataclass(frozen=True)
 class Augmentation:
     """What is done to a training frame.
 

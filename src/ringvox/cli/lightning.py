@@ -49,7 +49,9 @@ class RingvoxCLI(LightningCLI):
             help="Let the checkpoint name classes that are not ringvox's, which imports them.",
         )
         parser.link_arguments("model.class_path", "data.init_args.task", _task_of)
-        parser.link_arguments("data.label_space", "model.init_args.label_space", apply_on="instantiate")
+        parser.link_arguments(
+            "data.label_space", "model.init_args.label_space", apply_on="instantiate"
+        )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)

@@ -47,7 +47,9 @@ class NuScenesReader(Reader):
     """On a root that has only the mini tables, `train` and `val` mean the mini splits."""
 
     label_space = NUSCENES
-    sensor = Sensor(beams=32, height=1.84, forward="y", max_intensity=255.0, elevation=(-30.0, 10.0))
+    sensor = Sensor(
+        beams=32, height=1.84, forward="y", max_intensity=255.0, elevation=(-30.0, 10.0)
+    )
 
     def __init__(self, root: str | Path, split: str = "val") -> None:
         found = find_tables(existing_folder(root))

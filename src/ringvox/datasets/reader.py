@@ -29,10 +29,13 @@ class Reader(ABC):
     label_space: ClassVar[LabelSpace]
     sensor: ClassVar[Sensor]
 
-    def __init__(self, split: str, frame_ids: list[str], expected_frames: int, folder: Path) -> None:
+    def __init__(
+        self, split: str, frame_ids: list[str], expected_frames: int, folder: Path
+    ) -> None:
         self.split = split
         self.frame_ids = frame_ids
         self.synthetic = (folder / SYNTHETIC_MARKER).is_file()
+        self.official_frames = expected_frames
         self.expected_frames = len(frame_ids) if self.synthetic else expected_frames
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """The two papers' networks, as plain `nn.Module`s."""
 
 from ringvox.models.network import Network, OccupancyNetwork, SegmentationNetwork
+from ringvox.models.pvp.network import PVP
 from ringvox.models.rapid_seg.network import RapidSeg
 
-__all__ = ["Network", "OccupancyNetwork", "RapidSeg", "SegmentationNetwork"]
+__all__ = ["PVP", "Network", "OccupancyNetwork", "RapidSeg", "SegmentationNetwork"]

@@ -116,3 +116,7 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         return SparseTensor(features, self.voxels)
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        assert other.voxels is self.voxels
+        return self.with_features(self.features + other.features)

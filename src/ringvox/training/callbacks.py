@@ -79,7 +79,9 @@ class Reporter(Callback):
             return
         frame = batch.frames()[0]
         assert frame.truth is not None
-        picture = prediction_beside_truth(frame.scan, outputs[0], frame.truth, self.data.label_space)
+        picture = prediction_beside_truth(
+            frame.scan, outputs[0], frame.truth, self.data.label_space
+        )
         command, prefix = ("test", "test") if trainer.testing else ("validate", "val")
         caption = frame.id + (" (synthetic)" if self.data.reader(command).synthetic else "")
         step = trainer.global_step
@@ -112,7 +114,12 @@ class Throughput(Callback):
         pl_module.log("train/lr", rate, batch_size=len(batch))
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Batch, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Batch,
+        batch_idx: int,
     ) -> None:
         now = time.perf_counter()
         speed = len(batch) * trainer.world_size / (now - self.since)

@@ -54,7 +54,9 @@ class LidarData(LightningDataModule):
                 f"{type(self).__name__} has no labels for the task '{task}'. "
                 "For occupancy, use OpenOccupancyData."
             )
-        if any(size is not None and size < 1 for size in (batch_size, device_batch_size, epoch_size)):
+        if any(
+            size is not None and size < 1 for size in (batch_size, device_batch_size, epoch_size)
+        ):
             raise ConfigError("batch_size, device_batch_size and epoch_size must be 1 or more.")
         self.root, self.task = root, task
         self.splits = {

@@ -25,7 +25,9 @@ class Draws(DistributedSampler):
         rng = np.random.default_rng([self.seed, self.epoch])
         passes = -(-self.total_size // self.frames)
         indices = np.concatenate([rng.permutation(self.frames) for _ in range(passes)])
-        draws = list(zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True))
+        draws = list(
+            zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True)
+        )
         return iter(draws[self.rank : self.total_size : self.num_replicas])
 
 

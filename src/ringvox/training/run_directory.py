@@ -32,7 +32,9 @@ class RunDirectory:
         if checkpoint is None or Path(checkpoint).parent.name != "checkpoints":
             return cls.fresh(Path("runs"), task if command == "fit" else command)
         run = Path(checkpoint).parents[1]
-        return cls(run) if command in ("fit", "predict") else cls.fresh(run / "evaluations", command)
+        return (
+            cls(run) if command in ("fit", "predict") else cls.fresh(run / "evaluations", command)
+        )
 
     @property
     def checkpoints(self) -> Path:
@@ -74,7 +76,11 @@ class RunDirectory:
         with checkpoint.open("rb") as file:
             source = {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "model": model}
         record = self.path / "predictions.json"
-        if self.predictions.exists() and record.exists() and json.loads(record.read_text()) != source:
+        if (
+            self.predictions.exists()
+            and record.exists()
+            and json.loads(record.read_text()) != source
+        ):
             raise ConfigError(
                 f"{self.predictions} came from another checkpoint or other model options. "
                 "Choose another --run_dir, or delete that folder."

@@ -11,7 +11,7 @@ from torch import nn
 from ringvox.errors import ConfigError
 
 
-@dataclass
+@dataclass(frozen=True)
 class Optimiser:
     """Each stage warms up linearly to the peak rate, then follows a cosine to zero.
 

@@ -64,7 +64,9 @@ class Task(LightningModule, ABC):
         predictions = self.predict(batch.without_labels())
         # Lightning pads the split to give all ranks as many frames; the repeats must not count.
         position = batch_idx * self.trainer.world_size + self.global_rank
-        loader = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        loader = (
+            self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        )
         assert loader is not None
         if position < len(loader.dataset):
             for prediction, frame in zip(predictions, batch.frames(), strict=True):

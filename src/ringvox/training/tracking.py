@@ -53,7 +53,8 @@ def wandb_run(
         "name": settings.run_name or folder.name,
         "job_type": settings.run_job_type or command,
         "tags": [*(settings.run_tags or ()), *(["synthetic"] if synthetic else [])],
-        "config": config | {"git_commit": git_commit(), "version": __version__, "synthetic": synthetic},
+        "config": config
+        | {"git_commit": git_commit(), "version": __version__, "synthetic": synthetic},
         "settings": wandb.Settings(quiet=True),
     }
     try:

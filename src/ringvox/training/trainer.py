@@ -31,7 +31,10 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     if accelerator == "cpu":
         changes["sync_batchnorm"] = False  # it raises on a CPU
         keep_freed_memory()
-    one_device = options["devices"] in (1, "1") or (accelerator, options["devices"]) == ("cpu", "auto")
+    one_device = options["devices"] in (1, "1") or (accelerator, options["devices"]) == (
+        "cpu",
+        "auto",
+    )
     several = not one_device or options["num_nodes"] > 1
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
         # Each stage leaves the other stages' weights unused.

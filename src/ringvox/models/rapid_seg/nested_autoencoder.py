@@ -16,7 +16,7 @@ from ringvox.nn.sparse_layers import DepthwiseConv
 from ringvox.sparse import SparseTensor, VoxelSet
 
 
-@dataclass
+@dataclass(frozen=True)
 class AutoencoderOptions:
     """The nested autoencoder's sizes and training.
 
@@ -73,7 +73,9 @@ class NestedAutoencoder(nn.Module):
         bottleneck = self.bottleneck(rows, voxel, voxels)
         sampled = torch.randperm(len(rows), device=rows.device)[: self.options.decoded_points]
         wanted = _centred(rows[sampled])
-        restored = self.outer_decoder(wanted, self.widen(bottleneck.index_select(0, voxel[sampled])))
+        restored = self.outer_decoder(
+            wanted, self.widen(bottleneck.index_select(0, voxel[sampled]))
+        )
         error = F.mse_loss(restored.float(), wanted, reduction="sum") / max(wanted.numel(), 1)
         contrast = class_aware_contrast(
             bottleneck.mean(1), voxel_labels, voxels.frame, self.options.anchors

@@ -65,7 +65,9 @@ class RapidSeg(SegmentationNetwork):
         self.variant, self.voxel_size = variant, voxel_size
         self.class_regions, self.class_balance = class_regions, class_balance
         self.described = described
-        self.descriptor = replace(descriptor, reflectivity=False) if variant == "pdd" else descriptor
+        self.descriptor = (
+            replace(descriptor, reflectivity=False) if variant == "pdd" else descriptor
+        )
         self.autoencoder = NestedAutoencoder(max(descriptor.k), autoencoder) if embedded else None
         width = autoencoder.widths[-1] if embedded else max(descriptor.k) * described
 

@@ -108,7 +108,7 @@ def _distance_rows(
     return rows
 
 
-@dataclass
+@dataclass(frozen=True)
 class Descriptor:
     """The RAPiD rows as the network takes them, scaled to [0, 1].
 

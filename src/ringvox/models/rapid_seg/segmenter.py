@@ -37,7 +37,9 @@ class Voxelised:
         xyz = batch.points.xyz.clamp(-_FARTHEST, _FARTHEST)
         position = [xyz[:, :2] / 50, xyz[:, 2].clamp(-20, 20) + 1, planar_range(xyz) / 20 - 1]
         coordinates = torch.column_stack([*position, scaled - corner - 0.5])
-        return cls(voxels, voxel, coordinates, 4 * batch.points.reflectivity[:, None] - 1, len(batch))
+        return cls(
+            voxels, voxel, coordinates, 4 * batch.points.reflectivity[:, None] - 1, len(batch)
+        )
 
     def mean(self, rows: Tensor) -> Tensor:
         """(N, C) to (V, C)."""
@@ -59,7 +61,9 @@ class Segmenter(nn.Module):
         self.encoders = None
         channels = 8 + rapid_channels
         if point_width is not None:
-            self.encoders = nn.ModuleList(VoxelSetAttention(n, point_width, slots=4) for n in (7, 1))
+            self.encoders = nn.ModuleList(
+                VoxelSetAttention(n, point_width, slots=4) for n in (7, 1)
+            )
             channels = 2 * point_width + rapid_channels
         self.norm = RowNorm(channels)
         self.attention = ChannelAttention(channels) if attention else None

@@ -10,7 +10,7 @@ from ringvox.nn.sparse_layers import SparseNorm, SparseResidual, TransposedConv,
 from ringvox.sparse import SparseTensor
 
 
-@dataclass
+@dataclass(frozen=True)
 class UNetOptions:
     """The U-Net's sizes.
 

@@ -1,0 +1,34 @@
+# make install | test | lint
+# make train TASK=seg|occ [DATA=dir] [RECIPE=name] [DEVICES=n] [ARGS="--any.cli.option value"]
+
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install test lint train
+install: $(READY)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+test: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# These go through the environment, so that neither make nor the shell reads what is in them.
+unexport TASK DATA RECIPE DEVICES ARGS
+train: export RINGVOX_TASK := $(value TASK)
+train: export RINGVOX_DATA := $(value DATA)
+train: export RINGVOX_DATA_ORIGIN := $(origin DATA)
+train: export RINGVOX_RECIPE := $(value RECIPE)
+train: export RINGVOX_DEVICES := $(value DEVICES)
+train: export RINGVOX_ARGS := $(value ARGS)
+train: $(READY)
+	@$(BIN)/python scripts/train.py

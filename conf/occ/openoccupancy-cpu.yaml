@@ -1,0 +1,28 @@
+# A small LiDAR PVP on OpenOccupancy, for a CPU. It predicts at the benchmark's full resolution.
+model:
+  class_path: ringvox.training.OccupancyTask
+  init_args:
+    network:
+      class_path: ringvox.models.PVP
+      init_args:
+        polar_shape: [352, 640, 40]
+        lidar_widths: [12, 16, 32, 48]
+        dense_widths: [32, 48, 64]
+        blocks: 1
+        block_depth: 1
+        grp_window: [4, 4, 1]
+        head_width: 64
+        trained_blocks: 0.4
+        trained_voxels: 49152
+    optimiser: {learning_rate: 0.008}
+data:
+  class_path: ringvox.training.OpenOccupancyData
+  init_args:
+    sweeps: 10
+    min_distance: 1.0  # drops most returns from the vehicle itself
+    batch_size: 1
+    epoch_size: 200
+trainer:
+  accelerator: cpu
+  max_epochs: 4
+  gradient_clip_val: 35

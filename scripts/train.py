@@ -1,0 +1,64 @@
+"""`make train`: choose the recipe for the task, the data and the machine, then run it."""
+
+import os
+import shlex
+import sys
+
+import torch
+
+from ringvox.datasets.nuscenes import find_tables
+from ringvox.datasets.reader import existing_folder
+from ringvox.datasets.semantickitti import find_sequences
+from ringvox.errors import ConfigError, DataError, RingvoxError
+
+
+def choose_recipe(task: str, data: str, gpu: bool) -> str:
+    if task not in ("seg", "occ"):
+        raise ConfigError("Name the task: make train TASK=seg, or make train TASK=occ.")
+    if not data:
+        print("No DATA was given, so this trains on a generated sample. Its scores are synthetic.")
+        return f"{task}/sample"
+    root = existing_folder(data)
+    if find_tables(root):
+        dataset = "nuscenes" if task == "seg" else "openoccupancy"
+    elif not find_sequences(root):
+        raise DataError(
+            f"{root} holds neither SemanticKITTI's sequences/ nor nuScenes' v1.0-* tables. "
+            "Set DATA to the folder that the dataset unpacked into."
+        )
+    elif task == "occ":
+        raise DataError(f"{root} is SemanticKITTI. For TASK=occ, set DATA to the nuScenes root.")
+    else:
+        dataset = "semantickitti"
+    print(f"Found {dataset} in {root}, and {'a' if gpu else 'no'} GPU.")
+    return f"{task}/{dataset}" + ("" if gpu else "-cpu")
+
+
+def fit_arguments(gpu: bool) -> list[str]:
+    task, data, origin, recipe, devices, extra = (
+        os.environ.get(f"RINGVOX_{name}", "")
+        for name in ("TASK", "DATA", "DATA_ORIGIN", "RECIPE", "DEVICES", "ARGS")
+    )
+    if not data and origin == "command line":
+        raise ConfigError("DATA is empty. Give a folder, or leave DATA out to use the sample.")
+    if task and recipe and not recipe.endswith((".yaml", ".yml")) and "/" not in recipe:
+        recipe = f"{task}/{recipe}"
+    if task and recipe[:4] in ("seg/", "occ/") and recipe[:3] != task:
+        raise ConfigError(f"The recipe {recipe} is not for TASK={task}. Change one of them.")
+    recipe = recipe or choose_recipe(task, data, gpu)
+    print(f"Recipe: {recipe}", flush=True)
+    args = ["fit", "-c", recipe]
+    args += [f"--data.root={existing_folder(data)}"] if data else []
+    args += [f"--trainer.devices={devices}"] if devices else []
+    try:
+        return args + shlex.split(extra)
+    except ValueError as error:
+        raise ConfigError(f"ARGS cannot be split into words: {error}. Check its quotes.") from None
+
+
+if __name__ == "__main__":
+    try:
+        arguments = fit_arguments(torch.cuda.is_available())
+    except RingvoxError as error:
+        sys.exit(f"error: {error}")
+    os.execv(sys.executable, [sys.executable, "-m", "ringvox", *arguments])

@@ -1,0 +1,123 @@
+"""Global Represent Propagation, which brings scene-wide context into the dense polar volume.
+
+Volumes here are channels-last, (B, R, A, Z, C). Position enters only as offsets between cells,
+measured in the query's own radial and tangential directions, so GRP turns with the scene.
+"""
+
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ringvox.geometry import wrap_angle
+from ringvox.models.pvp.polar_grid import PolarGrid
+from ringvox.sparse import Shape
+
+
+class OffsetAttention(nn.Module):
+    """Pre-norm multi-head attention with a learned bias for each offset between cell centres."""
+
+    def __init__(self, channels: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(channels)
+        self.query = nn.Linear(channels, channels)
+        self.key = nn.Linear(channels, channels, bias=False)
+        self.value = nn.Linear(channels, channels)
+        self.output = nn.Linear(channels, channels)
+        self.bias = nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, heads, bias=False))
+
+    def offset_bias(self, origins: Tensor, others: Tensor) -> Tensor:
+        """(..., heads, Q, K) from polar (r, theta, z) centres (..., Q, 3) and (..., K, 3)."""
+        r, theta, z = origins[..., :, None, :].unbind(-1)
+        other_r, other_theta, other_z = others[..., None, :, :].unbind(-1)
+        gap = wrap_angle(other_theta - theta)
+        # Half a turn is both -pi and pi; rounding must not choose between them.
+        gap = gap.masked_fill(gap.abs() > 3.1415, 3.1415)
+        along, across = other_r * gap.cos() - r, other_r * gap.sin()
+        offsets = [along / 10, across / 10, (other_z - z) / 2, (other_r - r) / 10, gap]
+        return self.bias(torch.stack(torch.broadcast_tensors(*offsets), -1)).movedim(-1, -3)
+
+    def forward(self, queries: Tensor, context: Tensor, bias: Tensor) -> Tensor:
+        """What (..., Q, C) `queries` take from (..., K, C) `context`."""
+        queries, context = self.norm(queries), self.norm(context)
+        q, k, v = (
+            part.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
+            for part in (self.query(queries), self.key(context), self.value(context))
+        )
+        weights = (q @ k.mT * q.shape[-1] ** -0.5 + bias).softmax(-1)
+        return self.output((weights @ v).transpose(-2, -3).flatten(-2))
+
+
+class GRP(nn.Module):
+    """Condense windows, attend along whole lines, and propagate back. `grid` is the volume's."""
+
+    def __init__(self, channels: int, grid: PolarGrid, window: Shape, heads: int = 4) -> None:
+        super().__init__()
+        self.grid, self.window = grid, window
+        self.condense = OffsetAttention(channels, heads)
+        self.lines = nn.ModuleList(OffsetAttention(channels, heads) for _ in ("r", "theta", "z"))
+        self.propagate = OffsetAttention(channels, heads)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(channels),
+            nn.Linear(channels, 2 * channels),
+            nn.GELU(),
+            nn.Linear(2 * channels, channels),
+        )
+
+    def forward(self, volume: Tensor) -> Tensor:
+        """(B, C, R, A, Z) to the same."""
+        cells = self._to_windows(volume.movedim(1, -1))  # (B, R', A', Z', W, C)
+        centres = self._to_windows(self._centres(volume.device)[None])  # (1, R', A', Z', W, 3)
+        window_centres = centres.mean(-2)
+
+        representatives = self._condense(cells, centres)  # (B, R', A', Z', C)
+        for axis, attention in enumerate(self.lines, start=1):
+            line = representatives.movedim(axis, -2)
+            # Offsets are the same at every azimuth, so one column of windows gives them all.
+            places = (window_centres if axis == 2 else window_centres[:, :, :1]).movedim(axis, -2)
+            line = line + attention(line, line, attention.offset_bias(places, places))
+            representatives = line.movedim(-2, axis)
+
+        cells = cells + self._propagate(cells, centres[:, :, :1], representatives)
+        return self._from_windows(cells + self.mlp(cells)).movedim(-1, 1)
+
+    def _condense(self, cells: Tensor, centres: Tensor) -> Tensor:
+        """The cell with the highest channel mean represents its window, and attends over it."""
+        chosen = cells.mean(-1, keepdim=True).argmax(-2, keepdim=True)
+        representative = cells.take_along_dim(chosen, -2)
+        bias = self.condense.offset_bias(centres.take_along_dim(chosen, -2), centres)
+        return (representative + self.condense(representative, cells, bias)).squeeze(-2)
+
+    def _propagate(self, cells: Tensor, centres: Tensor, representatives: Tensor) -> Tensor:
+        """Each cell attends over the 3 x 3 x 3 representatives around its window."""
+        steps = centres.new_tensor(list(product((-1, 0, 1), repeat=3)))
+        stride = centres.new_tensor(self.grid.cell) * centres.new_tensor(self.window)
+        bias = self.propagate.offset_bias(centres, centres.mean(-2, keepdim=True) + steps * stride)
+        exists = _neighbours(torch.ones_like(centres[..., 0, :1]))[..., None, None, :, 0]
+        bias = bias.masked_fill(exists == 0, -torch.inf)
+        return self.propagate(cells, _neighbours(representatives), bias)
+
+    def _centres(self, device: torch.device) -> Tensor:
+        """(R, A, Z, 3) in metres, radians and metres, each from the grid's lower edge."""
+        sizes = zip(self.grid.shape, self.grid.cell, strict=True)
+        axes = [(torch.arange(count, device=device) + 0.5) * size for count, size in sizes]
+        return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)
+
+    def _to_windows(self, volume: Tensor) -> Tensor:
+        batch, r, a, z, channels = volume.shape
+        wr, wa, wz = self.window
+        split = volume.reshape(batch, r // wr, wr, a // wa, wa, z // wz, wz, channels)
+        return split.permute(0, 1, 3, 5, 2, 4, 6, 7).flatten(4, 6)
+
+    def _from_windows(self, cells: Tensor) -> Tensor:
+        split = cells.unflatten(4, self.window).permute(0, 1, 4, 2, 5, 3, 6, 7)
+        return split.reshape(len(cells), *self.grid.shape, -1)
+
+
+def _neighbours(volume: Tensor) -> Tensor:
+    """(B, R, A, Z, C) to (B, R, A, Z, 27, C). Theta wraps; beyond r and z is zero."""
+    wrapped = torch.cat([volume[:, :, -1:], volume, volume[:, :, :1]], 2)
+    padded = F.pad(wrapped, (0, 0, 1, 1, 0, 0, 1, 1))
+    return padded.unfold(1, 3, 1).unfold(2, 3, 1).unfold(3, 3, 1).flatten(-3).mT

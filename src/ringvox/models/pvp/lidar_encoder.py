@@ -1,0 +1,72 @@
+"""The sparse LiDAR backbone: points to polar cells, then three stages down to stride 8."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ringvox.geometry import planar_range
+from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_layer
+from ringvox.models.pvp.polar_grid import PolarGrid
+from ringvox.nn.pooling import group_mean
+from ringvox.nn.sparse_layers import RowNorm, conv_norm
+from ringvox.sparse import SparseTensor, VoxelSet
+from ringvox.structures import Batch
+
+STRIDE = 8
+
+
+class CellEncoder(nn.Module):
+    """A small MLP on each point inside the grid, averaged over its cell. Nothing is capped."""
+
+    def __init__(self, grid: PolarGrid, channels: int) -> None:
+        super().__init__()
+        self.grid = grid
+        self.point = nn.Sequential(nn.Linear(9, channels), nn.ReLU(inplace=True))
+        self.cell = nn.Sequential(nn.Linear(channels + 1, channels, bias=False), RowNorm(channels))
+
+    def forward(self, batch: Batch) -> SparseTensor:
+        position = self.grid.position(batch.points.xyz)
+        inside = self.grid.contains(position)
+        points, position = batch.points.select(inside), position[inside]
+        corner = position.floor()
+        cells, cell = VoxelSet.of(batch.frame_index[inside], corner.long(), self.grid.periods)
+        features = [
+            2 * (position - corner) - 1,
+            planar_range(points.xyz) / 20 - 1,
+            points.xyz[:, :2] / 50,
+            points.xyz[:, 2] + 1,
+            4 * points.reflectivity.sqrt() - 1,  # most returns are dim
+            points.lag / 2,
+        ]
+        pooled = group_mean(self.point(torch.column_stack(features)), cell, len(cells))
+        crowd = torch.bincount(cell, minlength=len(cells)).log()
+        return SparseTensor(self.cell(torch.column_stack([pooled, crowd])), cells)
+
+
+class LidarEncoder(nn.Module):
+    def __init__(
+        self, widths: tuple[int, int, int, int], blocks: int, depth: int, stacking: Stacking
+    ) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList([PDConv(sparse_layer, widths[0], widths[0], stacking)])
+        for narrow, wide in pairwise(widths):
+            # Kernel 2 keeps each cell centred on its children, where the head samples it.
+            down = conv_norm(narrow, wide, kernel=2, stride=2)
+            residuals = (PDResidual(sparse_layer, wide, stacking, depth) for _ in range(blocks))
+            self.stages.append(nn.Sequential(down, *residuals))
+
+    def forward(self, cells: SparseTensor) -> list[SparseTensor]:
+        """The features at strides 1, 2, 4 and 8."""
+        levels = []
+        for stage in self.stages:
+            cells = stage(cells)
+            levels.append(cells)
+        return levels
+
+
+def make_dense(cells: SparseTensor, num_frames: int, grid: PolarGrid) -> Tensor:
+    """(B, C, R, A, Z), zero where there is no cell."""
+    volume = cells.features.new_zeros(num_frames, *grid.shape, cells.features.shape[1])
+    volume[cells.voxels.frame, *cells.voxels.coords.unbind(1)] = cells.features
+    return volume.movedim(-1, 1)

@@ -1,0 +1,32 @@
+"""What the head is trained towards, and its four losses."""
+
+import torch
+from torch import Tensor
+
+from ringvox.losses import cross_entropy, geometric_affinity, lovasz_softmax, semantic_affinity
+from ringvox.structures import NOISE, Occupancy
+
+
+def coarse_occupancy(fine: Occupancy, block: int) -> Occupancy:
+    """A block is free if all its voxels are; otherwise it takes its commonest other label."""
+    return Occupancy.by_majority(fine.grid.coarsened(block), fine.voxels // block, fine.labels)
+
+
+def occupancy_losses(logits: Tensor, target: Tensor, class_weights: Tensor) -> dict[str, Tensor]:
+    """For (M, 1 + classes) logits and (M,) labels, in float32, skipping noise."""
+    scored = (target != NOISE).nonzero()[:, 0]
+    logits, target = logits.index_select(0, scored).float(), target[scored].long()
+    probabilities = logits.softmax(1)
+    return {
+        "cross_entropy": cross_entropy(logits, target, class_weights),
+        "lovasz": lovasz_softmax(probabilities, target),
+        "geometric_affinity": geometric_affinity(probabilities, target),
+        "semantic_affinity": semantic_affinity(probabilities, target),
+    }
+
+
+def draw(rows: Tensor, count: int) -> Tensor:
+    """`count` of `rows` at random with replacement, in order, which keeps lookups local."""
+    if not len(rows):
+        return rows
+    return rows[torch.randint(len(rows), (count,), device=rows.device).sort().values]
