@@ -6,14 +6,15 @@ model:
       class_path: ringvox.models.PVP
       init_args:
         polar_shape: [352, 640, 40]
-        lidar_widths: [12, 16, 32, 48]
+        z_strides: [1, 1, 8]  # fine levels keep the label grid's layers
+        lidar_widths: [12, 16, 24, 48]
         dense_widths: [32, 48, 64]
         blocks: 1
         block_depth: 1
         grp_window: [4, 4, 1]
         head_width: 64
-        trained_blocks: 0.4
-        trained_voxels: 49152
+        trained_blocks: 0.25
+        trained_voxels: 32768
     optimiser: {learning_rate: 0.008}
 data:
   class_path: ringvox.training.OpenOccupancyData
@@ -22,6 +23,7 @@ data:
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
     epoch_size: 200
+    augment: {shift: 0.7}
 trainer:
   accelerator: cpu
   max_epochs: 4

@@ -6,6 +6,7 @@ model:
       class_path: ringvox.models.PVP
       init_args:
         polar_shape: [256, 384, 40]
+        z_strides: [1, 1, 8]
         lidar_widths: [12, 16, 24, 32]
         dense_widths: [16, 32]
         blocks: 1

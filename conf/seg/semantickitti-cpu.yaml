@@ -7,6 +7,7 @@ model:
       init_args:
         voxel_size: 0.125
         point_width: 16
+        class_balance: 0.5
         autoencoder: {slots: 4, widths: [32, 24, 12], share: 0.04, anchors: 512, decoded_points: 8192}
         unet: {stem: 24, down: [32, 48, 64, 96], down_blocks: [1, 1, 1, 1], up: [64, 48, 32, 24], up_blocks: [1, 1, 1, 1]}
     optimiser: {learning_rate: 0.008, weight_decay: 0.05}
@@ -15,7 +16,7 @@ data:
   init_args:
     batch_size: 4
     epoch_size: 1000
-    augment: {sector: 45, shift: 0.1, gain: 0.1}
+    augment: {sector: 45, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.3, polar_mix: 0.7}
 trainer:
   accelerator: cpu
   max_epochs: 12

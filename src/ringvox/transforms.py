@@ -17,7 +17,8 @@ from ringvox.structures import Frame, LabelSpace, Occupancy, Scan, Sensor
 class Augmentation:
     """What is done to a training frame.
 
-    Occupancy frames take only `turn`, as flips and quarter turns, which move voxels exactly.
+    Occupancy frames take only what moves voxels exactly: `turn` as flips and quarter turns, and
+    `shift` in z by whole voxels.
 
     Args:
         turn: Rotate about z and mirror, at random.
@@ -52,9 +53,9 @@ class Augmentation:
         rng: Generator,
     ) -> Frame:
         if frame.occupancy is not None:
-            if not self.turn:
-                return frame
-            return quarter_turn(frame, int(rng.integers(4)), mirror=rng.random() < 0.5)
+            if self.turn:
+                frame = quarter_turn(frame, int(rng.integers(4)), mirror=rng.random() < 0.5)
+            return lift(frame, rng.uniform(-self.shift, self.shift)) if self.shift else frame
 
         scan, choice = frame.scan, rng.random()
         if choice < self.laser_mix:
@@ -117,6 +118,23 @@ def quarter_turn(frame: Frame, quarters: int, mirror: bool) -> Frame:
         frame.id,
         replace(frame.scan, xyz=torch.stack([x, y, z], 1)),
         Occupancy(grid, torch.stack([i, j, k], 1), frame.occupancy.labels),
+    )
+
+
+def lift(frame: Frame, metres: float) -> Frame:
+    """Raise points and voxels by the nearest whole number of layers."""
+    assert frame.occupancy is not None
+    grid = frame.occupancy.grid
+    step = torch.tensor([0, 0, round(metres / grid.voxel_size)])
+    # Points beyond the grid have no labels, so they must not be moved into it.
+    layer = grid.locate(frame.scan.xyz)[:, 2]
+    scan = frame.scan.select((layer >= 0) & (layer < grid.shape[2]))
+    voxels = frame.occupancy.voxels + step
+    inside = grid.contains(voxels)
+    return Frame(
+        frame.id,
+        replace(scan, xyz=scan.xyz + step * grid.voxel_size),
+        Occupancy(grid, voxels[inside], frame.occupancy.labels[inside]),
     )
 
 

@@ -38,7 +38,7 @@ def prediction_beside_truth(
         axes.imshow(top_view(scan, labels, label_space), interpolation="nearest")
         axes.set(title=title, xticks=[], yticks=[])
     legend = [
-        Patch(color=tuple(channel / 255 for channel in colour), label=name.replace("$", r"\$"))
+        Patch(color=f"#{bytes(colour).hex()}", label=name.replace("$", r"\$"))
         for name, colour in zip(label_space.names[1:], label_space.colours[1:], strict=True)
     ]
     figure.legend(handles=legend, loc="outside lower center", ncols=7, frameon=False, fontsize=9)

@@ -13,7 +13,7 @@ from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from ringvox.cli.arguments import expand_arguments, pin_paths
-from ringvox.errors import ConfigError
+from ringvox.errors import ConfigError, RingvoxError
 from ringvox.structures import LabelSpace
 from ringvox.training import LidarData, Task, callbacks, checkpoint, tracking
 from ringvox.training.run_directory import RunDirectory
@@ -27,12 +27,25 @@ TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "enable_model_summary": False,
 }
+_PARSER_CHATTER = (
+    "Does not validate against",
+    "Subtypes:",
+    "Errors:",
+    "Given value",
+    "Expected a <class 'NoneType'>",
+)
 
 
 class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviated --ckpt_path or --config would slip past `expand_arguments`.
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """The message alone: the usage text runs to pages."""
-        raise ConfigError(message)
+        """The cause alone, without the pages of usage and of types that were tried."""
+        lines = (line.strip(" -") for line in message.splitlines())
+        causes = [line for line in lines if not line.startswith(_PARSER_CHATTER)]
+        raise ConfigError(" ".join(causes))
 
 
 class RingvoxCLI(LightningCLI):
@@ -67,6 +80,15 @@ class RingvoxCLI(LightningCLI):
             raise ConfigError(f"{self.subcommand} needs weights. Name them with --ckpt_path.")
         pin_paths(self.options)
 
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:  # the parser wraps what a constructor raises
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, RingvoxError):
+                cause = cause.__cause__
+            raise cause or error from None
+
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options, command, data = self.options, self.subcommand, self.datamodule
         machine = suit_machine(dict(self.config_init[command].trainer))
@@ -88,7 +110,7 @@ class RingvoxCLI(LightningCLI):
     @cached_property
     def rerun_config(self) -> dict[str, Any]:
         """The resolved options, as plain data that starts a new run and not this one again."""
-        config = yaml.safe_load(self._parser(self.subcommand).dump(self.options, skip_none=False))
+        config = yaml.safe_load(self._parser(self.subcommand).dump(self.options, skip_unset=False))
         del config["run_dir"], config["trust_checkpoint"]
         if self.subcommand == "fit":
             del config["ckpt_path"]
@@ -110,14 +132,10 @@ class RingvoxCLI(LightningCLI):
             if self.reporter.report is not None:
                 self.reporter.report.print()
 
-    def validate(self, **kwargs: Any) -> None:
-        self.trainer.validate(**kwargs | {"verbose": False})
-
-    def test(self, **kwargs: Any) -> None:
-        self.trainer.test(**kwargs | {"verbose": False})
-
-    def predict(self, **kwargs: Any) -> None:
-        self.trainer.predict(**kwargs | {"return_predictions": False})
+    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
+        kwargs = super()._prepare_subcommand_kwargs(subcommand) | {"weights_only": True}
+        # The callbacks print the scores and write the predictions.
+        return kwargs | dict.fromkeys({"verbose", "return_predictions"} & kwargs.keys(), False)
 
 
 def _task_of(class_path: str) -> str:

@@ -20,7 +20,7 @@ def cast(origin: NDArray, rays: NDArray, solids: NDArray, reach: float) -> Hits:
     # In each solid's own units, it is the unit cube, cylinder or sphere.
     scales = 1 / solids[:, 4:]
     starts = (origin - solids[:, 1:4]) * scales
-    return Hits(*_first_hits(starts, scales, solids[:, 0].astype(np.int64), rays, reach))
+    return Hits(*_first_hits(starts, scales, solids[:, 0].astype(np.int64), rays, float(reach)))
 
 
 @numba.njit(cache=True, error_model="numpy")

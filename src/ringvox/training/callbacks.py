@@ -36,6 +36,10 @@ class Checkpoints(Checkpoint):
             self.best = miou
             trainer.save_checkpoint(self.run.checkpoints / "best.ckpt", weights_only=False)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self.on_train_epoch_end(trainer, pl_module)  # a bad validation file must not cost it
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.save_checkpoint(self.run.checkpoints / "last.ckpt", weights_only=False)
 
@@ -80,7 +84,7 @@ class Reporter(Callback):
         frame = batch.frames()[0]
         assert frame.truth is not None
         picture = prediction_beside_truth(
-            frame.scan, outputs[0], frame.truth, self.data.label_space
+            frame.scan, outputs["predictions"][0], frame.truth, self.data.label_space
         )
         command, prefix = ("test", "test") if trainer.testing else ("validate", "val")
         caption = frame.id + (" (synthetic)" if self.data.reader(command).synthetic else "")

@@ -60,7 +60,7 @@ class Task(LightningModule, ABC):
         self.log_dict(values, batch_size=len(batch))
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> Sequence[Labels]:
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Sequence[Labels]]:
         predictions = self.predict(batch.without_labels())
         # Lightning pads the split to give all ranks as many frames; the repeats must not count.
         position = batch_idx * self.trainer.world_size + self.global_rank
@@ -70,10 +70,11 @@ class Task(LightningModule, ABC):
         assert loader is not None
         if position < len(loader.dataset):
             for prediction, frame in zip(predictions, batch.frames(), strict=True):
+                assert frame.truth is not None
                 self.confusion.update(prediction, frame.truth)
-        return predictions
+        return {"predictions": predictions}
 
-    def test_step(self, batch: Batch, batch_idx: int) -> Sequence[Labels]:
+    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Sequence[Labels]]:
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Sequence[Labels]:

@@ -13,14 +13,12 @@ from wandb.sdk.lib import wbauth
 
 from ringvox import __version__
 
-Mode = Literal["online", "offline", "shared", "disabled", "dryrun", "run"]
 
-
-def choose_mode() -> Mode:
+def choose_mode() -> Literal["online", "offline", "disabled"]:
     """Decide from the environment and stored credentials, without contacting a host."""
     settings = wandb.setup().settings
     if settings.mode in ("offline", "dryrun", "disabled"):
-        return settings.mode
+        return "disabled" if settings.mode == "disabled" else "offline"
     try:
         auth = wbauth.authenticate_session(
             host=settings.base_url, source="ringvox", prompt=False, update_session=False
@@ -28,7 +26,7 @@ def choose_mode() -> Mode:
     except wandb.errors.AuthenticationError as error:
         print(f"W&B cannot use the stored key, so this run is offline: {error}")
         return "offline"
-    return settings.mode if auth else "offline"
+    return "online" if auth else "offline"
 
 
 def git_commit() -> str | None:

@@ -74,6 +74,7 @@ class GRP(nn.Module):
 
         representatives = self._condense(cells, centres)  # (B, R', A', Z', C)
         for axis, attention in enumerate(self.lines, start=1):
+            assert isinstance(attention, OffsetAttention)
             line = representatives.movedim(axis, -2)
             # Offsets are the same at every azimuth, so one column of windows gives them all.
             places = (window_centres if axis == 2 else window_centres[:, :, :1]).movedim(axis, -2)

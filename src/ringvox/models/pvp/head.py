@@ -7,30 +7,38 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from ringvox.models.pvp.lidar_encoder import STRIDE
 from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
-from ringvox.sparse import SparseTensor
+from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Grid, Occupancy
 
 BLOCK = 4  # voxels along each edge of a coarse block
+_LAYER_CHANNELS = 8
 _CHUNK = 1024  # blocks refined at once in prediction
 
 
 @dataclass(frozen=True)
 class PolarFeatures:
-    volume: Tensor  # (B, C, R, A, Z) at stride 8
-    lidar: Sequence[SparseTensor]  # at strides 1, 2 and 4
+    """What the head samples, each at its own stride of the polar grid."""
+
+    volume: Tensor  # (B, C, R, A, Z), the dense backbone's output
+    layers: Tensor  # (B, C', R, A, Z'), the same unfolded in z to the label grid's layers
+    lidar: Sequence[SparseTensor]  # the sparse backbone's first three levels
 
 
 class CartesianHead(nn.Module):
-    """Classifies 0.8 m blocks, then each 0.2 m child of the blocks that may be occupied."""
+    """Classifies 0.8 m blocks, then each 0.2 m child of the blocks that may be occupied.
+
+    `strides` are the sparse backbone's: those of `PolarFeatures.lidar`, then the volume's.
+    """
 
     child_offsets: Tensor
+    strides: Tensor
 
     def __init__(
         self,
         polar: PolarGrid,
         grid: Grid,
+        strides: Sequence[Shape],
         volume_channels: int,
         lidar_channels: Sequence[int],
         hidden: int,
@@ -40,33 +48,47 @@ class CartesianHead(nn.Module):
         super().__init__()
         self.split_threshold = split_threshold
         self.polar, self.grid, self.blocks = polar, grid, grid.coarsened(BLOCK)
-        self.coarse = _classifier(volume_channels + 1, [hidden // 2], num_classes, free_logit=5.0)
-        fine_channels = volume_channels + sum(lidar_channels) + STRIDE + 4
+        # A road is one voxel thick, which interpolating between tall cells cannot place.
+        self.layers_per_cell = -(-grid.shape[2] * strides[-1][2] // polar.shape[2])
+        self.unfold = nn.Linear(volume_channels, self.layers_per_cell * _LAYER_CHANNELS)
+        context = volume_channels + _LAYER_CHANNELS + 2
+        self.coarse = _classifier(context, [hidden // 2], num_classes, free_logit=5.0)
+        fine_channels = context + sum(lidar_channels) + 3
         self.fine = _classifier(fine_channels, [hidden, hidden], num_classes, free_logit=3.0)
         offsets = torch.tensor(list(product(range(BLOCK), repeat=3)))
         self.register_buffer("child_offsets", offsets, persistent=False)
+        self.register_buffer("strides", torch.tensor(strides), persistent=False)
+
+    def features(self, volume: Tensor, lidar: Sequence[SparseTensor]) -> PolarFeatures:
+        layers = self.unfold(volume.movedim(1, -1))
+        layers = layers.reshape(*layers.shape[:3], -1, _LAYER_CHANNELS)
+        return PolarFeatures(volume, layers.movedim(-1, 1), lidar)
 
     def block_logits(self, features: PolarFeatures, index: int, blocks: Tensor) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) block indices of the batch's frame `index`."""
         frame = torch.full_like(blocks[:, 0], index)
         position = self.polar.position(self.blocks.centres(blocks))
-        height = position[:, 2:] / self.polar.shape[2] * 4 - 2
-        sampled = sample_dense(features.volume, frame, position / STRIDE)
-        return self.coarse(torch.cat([sampled, height], 1))
+        return self.coarse(torch.cat(self._context(features, frame, position), 1))
 
     def voxel_logits(self, features: PolarFeatures, index: int, voxels: Tensor) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) voxel indices of the batch's frame `index`."""
         frame = torch.full_like(voxels[:, 0], index)
         position = self.polar.position(self.grid.centres(voxels))
-        parts = [sample_dense(features.volume, frame, position / STRIDE)]
-        for level, cells in enumerate(features.lidar):
-            parts.append(sample_sparse(cells, frame, position / 2**level))
-        # Where the voxel lies: in its stride-8 cell, by layer there, and in range and height.
-        in_cell = position[:, :2] / STRIDE % 1 * 2 - 1
-        layer = nn.functional.one_hot(position[:, 2].long() % STRIDE, STRIDE)
-        in_grid = position[:, ::2] / position.new_tensor(self.polar.shape[::2]) * 4 - 2
-        parts += [in_cell, layer.to(position.dtype), in_grid]
-        return self.fine(torch.cat(parts, 1))
+        parts = self._context(features, frame, position)
+        for cells, stride in zip(features.lidar, self.strides[:-1], strict=True):
+            parts.append(sample_sparse(cells, frame, position / stride))
+        in_cell = position / self.strides[-1] % 1 * 2 - 1
+        return self.fine(torch.cat([*parts, in_cell], 1))
+
+    def _context(self, features: PolarFeatures, frame: Tensor, position: Tensor) -> list[Tensor]:
+        """The dense features at (Q, 3) polar positions, and their range and height."""
+        in_volume = position / self.strides[-1]
+        in_layers = in_volume * in_volume.new_tensor([1, 1, self.layers_per_cell])
+        return [
+            sample_dense(features.volume, frame, in_volume),
+            sample_dense(features.layers, frame, in_layers),
+            position[:, ::2] / position.new_tensor(self.polar.shape[::2]) * 4 - 2,
+        ]
 
     def all_blocks(self, device: torch.device) -> Tensor:
         return self.blocks.unflatten(torch.arange(self.blocks.size, device=device))

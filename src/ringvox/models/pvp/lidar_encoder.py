@@ -1,5 +1,6 @@
 """The sparse LiDAR backbone: points to polar cells, then three stages down to stride 8."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -10,10 +11,8 @@ from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_laye
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.nn.pooling import group_mean
 from ringvox.nn.sparse_layers import RowNorm, conv_norm
-from ringvox.sparse import SparseTensor, VoxelSet
+from ringvox.sparse import Shape, SparseTensor, VoxelSet
 from ringvox.structures import Batch
-
-STRIDE = 8
 
 
 class CellEncoder(nn.Module):
@@ -46,18 +45,26 @@ class CellEncoder(nn.Module):
 
 class LidarEncoder(nn.Module):
     def __init__(
-        self, widths: tuple[int, int, int, int], blocks: int, depth: int, stacking: Stacking
+        self,
+        widths: Sequence[int],
+        z_strides: Sequence[int],
+        blocks: int,
+        depth: int,
+        stacking: Stacking,
     ) -> None:
         super().__init__()
         self.stages = nn.ModuleList([PDConv(sparse_layer, widths[0], widths[0], stacking)])
-        for narrow, wide in pairwise(widths):
-            # Kernel 2 keeps each cell centred on its children, where the head samples it.
-            down = conv_norm(narrow, wide, kernel=2, stride=2)
+        self.strides: list[Shape] = [(1, 1, 1)]  # of each level, in the polar grid's cells
+        for (narrow, wide), z_stride in zip(pairwise(widths), z_strides, strict=True):
+            r, a, z = self.strides[-1]
+            self.strides.append((2 * r, 2 * a, z_stride * z))
+            # A kernel as large as the stride centres each cell where the head samples it.
+            down = conv_norm(narrow, wide, kernel=(2, 2, z_stride), stride=(2, 2, z_stride))
             residuals = (PDResidual(sparse_layer, wide, stacking, depth) for _ in range(blocks))
             self.stages.append(nn.Sequential(down, *residuals))
 
     def forward(self, cells: SparseTensor) -> list[SparseTensor]:
-        """The features at strides 1, 2, 4 and 8."""
+        """The features at each of `strides`."""
         levels = []
         for stage in self.stages:
             cells = stage(cells)

@@ -10,11 +10,11 @@ from ringvox.models.network import OccupancyNetwork
 from ringvox.models.pvp.dense_encoder import DenseEncoder
 from ringvox.models.pvp.grp import GRP
 from ringvox.models.pvp.head import BLOCK, CartesianHead, PolarFeatures
-from ringvox.models.pvp.lidar_encoder import STRIDE, CellEncoder, LidarEncoder, make_dense
+from ringvox.models.pvp.lidar_encoder import CellEncoder, LidarEncoder, make_dense
 from ringvox.models.pvp.pd_conv import Stacking
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.models.pvp.targets import coarse_occupancy, draw, occupancy_losses
-from ringvox.sparse import SparseTensor
+from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Batch, LabelSpace, Occupancy
 
 
@@ -24,6 +24,7 @@ class PVP(OccupancyNetwork):
     Args:
         label_space: The benchmark's classes and grid.
         polar_shape: Cells in r, theta and z.
+        z_strides: Each sparse stage's stride in z; in r and theta it is 2.
         stacking: How PD-Conv combines its three planes; `3d` is a plain convolution.
         lidar_widths: The sparse backbone's widths at strides 1, 2, 4 and 8.
         dense_widths: The dense backbone's widths, from stride 8 on.
@@ -43,6 +44,7 @@ class PVP(OccupancyNetwork):
         self,
         label_space: LabelSpace,
         polar_shape: tuple[int, int, int] = (1024, 1024, 80),
+        z_strides: tuple[int, int, int] = (2, 2, 2),
         stacking: Stacking = "serial",
         lidar_widths: tuple[int, int, int, int] = (16, 32, 64, 128),
         dense_widths: tuple[int, ...] = (80, 160, 320, 640),
@@ -57,21 +59,25 @@ class PVP(OccupancyNetwork):
     ) -> None:
         super().__init__(label_space)
         assert label_space.grid is not None
-        _check_sizes(polar_shape, dense_widths, grp_window if grp_blocks else (1, 1, 1))
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
         self.polar = PolarGrid.covering(label_space.grid, polar_shape)
-        channels, volume_grid = dense_widths[0], self.polar.coarsened(STRIDE)
-
         self.cell_encoder = CellEncoder(self.polar, lidar_widths[0])
-        self.lidar_encoder = LidarEncoder(lidar_widths, blocks, block_depth, stacking)
+        self.lidar_encoder = LidarEncoder(lidar_widths, z_strides, blocks, block_depth, stacking)
+
+        channels, strides = dense_widths[0], self.lidar_encoder.strides
+        _check_sizes(
+            polar_shape, strides[-1], dense_widths, grp_window if grp_blocks else (1, 1, 1)
+        )
+        self.volume_grid = self.polar.coarsened(strides[-1])
         self.to_volume = nn.Linear(lidar_widths[-1], channels)
         self.grp = nn.Sequential(
-            *(GRP(channels, volume_grid, grp_window) for _ in range(grp_blocks))
+            *(GRP(channels, self.volume_grid, grp_window) for _ in range(grp_blocks))
         )
         self.dense_encoder = DenseEncoder(dense_widths, channels, blocks, block_depth, stacking)
         self.head = CartesianHead(
             self.polar,
             label_space.grid,
+            strides,
             channels,
             lidar_widths[:3],
             head_width,
@@ -84,8 +90,8 @@ class PVP(OccupancyNetwork):
     def backbone(self, cells: SparseTensor, num_frames: int) -> PolarFeatures:
         *finer, last = self.lidar_encoder(cells)
         last = last.with_features(self.to_volume(last.features))
-        volume = make_dense(last, num_frames, self.polar.coarsened(STRIDE))
-        return PolarFeatures(self.dense_encoder(self.grp(volume)), finer)
+        volume = make_dense(last, num_frames, self.volume_grid)
+        return self.head.features(self.dense_encoder(self.grp(volume)), finer)
 
     def forward(self, batch: Batch) -> list[Occupancy]:
         features = self.backbone(self.cell_encoder(batch), len(batch))
@@ -118,14 +124,12 @@ class PVP(OccupancyNetwork):
         return {name: coarse[name] + fine[name] for name in coarse}
 
 
-def _check_sizes(
-    shape: tuple[int, int, int], dense_widths: tuple[int, ...], window: tuple[int, int, int]
-) -> None:
-    multiples = [STRIDE * size for size in window]
-    multiples[1] = math.lcm(multiples[1], STRIDE * 2 ** (len(dense_widths) - 1))
+def _check_sizes(shape: Shape, stride: Shape, dense_widths: tuple[int, ...], window: Shape) -> None:
+    multiples = [step * size for step, size in zip(stride, window, strict=True)]
+    multiples[1] = math.lcm(multiples[1], stride[1] * 2 ** (len(dense_widths) - 1))
     if any(size % multiple for size, multiple in zip(shape, multiples, strict=True)):
         raise ConfigError(
-            f"polar_shape is {list(shape)}. For these dense_widths and grp_window, "
+            f"polar_shape is {list(shape)}. For these z_strides, dense_widths and grp_window, "
             f"give multiples of {multiples}."
         )
     if dense_widths[0] % 4:

@@ -36,8 +36,8 @@ class PolarGrid:
         (r, a, z), (low, high) = self.shape, self.z_range
         return (self.radius / r, math.tau / a, (high - low) / z)
 
-    def coarsened(self, stride: int) -> "PolarGrid":
-        r, a, z = (n // stride for n in self.shape)
+    def coarsened(self, stride: Shape) -> "PolarGrid":
+        r, a, z = (n // step for n, step in zip(self.shape, stride, strict=True))
         return PolarGrid((r, a, z), self.radius, self.z_range)
 
     def position(self, xyz: Tensor) -> Tensor:

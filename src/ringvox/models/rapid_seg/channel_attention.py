@@ -11,9 +11,10 @@ class ChannelAttention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         hidden = max(channels // 8, 4)
-        self.gate = nn.Sequential(
-            nn.Linear(channels, hidden), nn.ReLU(), nn.Linear(hidden, channels), nn.Sigmoid()
-        )
+        squeeze = nn.Linear(channels, hidden)
+        # Normalised features average near 0, so a unit with a negative bias would never fire.
+        nn.init.constant_(squeeze.bias, 0.5)
+        self.gate = nn.Sequential(squeeze, nn.ReLU(), nn.Linear(hidden, channels), nn.Sigmoid())
 
     def forward(self, features: Tensor, frame: Tensor, num_frames: int) -> Tensor:
         """(V, C) to (V, C); `frame` (V,) says which scan each voxel is in."""

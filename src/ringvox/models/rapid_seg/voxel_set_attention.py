@@ -1,4 +1,4 @@
-"""Voxel set attention: from any number of points in a voxel to a fixed number of slots, and back."""
+"""Voxel set attention: from the points in a voxel to a fixed number of slots, and back."""
 
 import torch
 from torch import Tensor, nn

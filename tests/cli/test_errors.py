@@ -1,0 +1,81 @@
+"""Bad input ends in a short message, and loses nothing."""
+
+import re
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def refused(ringvox):
+    def check(message, *args):
+        with pytest.raises(SystemExit) as stopped:
+            ringvox(*args)
+        assert re.search(message, str(stopped.value), re.DOTALL)
+        assert len(str(stopped.value)) < 600
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--data.root=nowhere", "nowhere is not a folder"),
+        ("--data.root=null", "--data.root"),
+        ("--data.val_split=nothing.txt", "nothing.txt"),
+        ("--trainer.precision=bf16-true", "bf16-mixed"),
+        ("--trainer.accumulate_grad_batches=2", "device_batch_size"),
+        ("--trainer.max_epoch=2", "max_epoch"),
+        ("--model.network.voxelsize=1", "voxelsize"),
+        ("--model.network.variant=rings", "rings"),
+        ("--model.network.voxel_size=0", "voxel_size is 0"),
+        ("--data.augment.sector=0", "sector is 0"),
+    ],
+)
+def test_a_bad_option_leaves_no_run_behind(option, message, refused, options, tmp_path):
+    refused(message, "fit", *options["seg"], option)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mistyped_recipe_gets_the_near_match(refused):
+    refused(r"Did you mean seg/sample\?", "fit", "-c", "seg/sampel")
+
+
+def test_a_fault_met_in_a_worker_is_still_short(refused, options, kitti_copy):
+    scan = kitti_copy / "sequences/08/velodyne/000002.bin"
+    scan.write_bytes(scan.read_bytes()[:-3])
+    args = [f"--data.root={kitti_copy}", "--data.num_workers=1", "--trainer.max_steps=1"]
+    refused(r"^error: \S.*000002.bin is truncated", "fit", *options["seg"], *args, "--run_dir=run")
+    assert (kitti_copy.parent / "run/checkpoints/last.ckpt").exists()
+
+
+def test_a_finished_run_is_not_written_over(refused, options, trained):
+    refused("already holds a run", "fit", *options["seg"], "--run_dir", trained("seg"))
+
+
+def test_predictions_of_different_models_never_mix(ringvox, refused, trained):
+    predict = ["predict", "--ckpt_path", trained("seg") / "checkpoints/last.ckpt", "--run_dir=out"]
+    ringvox(*predict)
+    refused("another checkpoint or other model options", *predict, "--model.tta=2")
+
+
+def test_unusable_checkpoints(refused, trained, nuscenes_root, tmp_path):
+    last = trained("seg") / "checkpoints/last.ckpt"
+    refused("--ckpt_path", "validate", "-c", "seg/sample")
+    refused("does not fit", "validate", "--ckpt_path", last, "--model.network.point_width=8")
+    refused("other classes", "validate", "--ckpt_path", last, "--data=NuScenesData")
+    (tmp_path / "cut.ckpt").write_bytes(last.read_bytes()[:5000])
+    refused("cut.ckpt is damaged", "validate", "--ckpt_path", "cut.ckpt")
+
+    checkpoint = torch.load(last, weights_only=True)
+    for network in ("this.Class", {"class_path": "this.Class"}):
+        checkpoint["ringvox"]["config"]["model"]["init_args"]["network"] = network
+        torch.save(checkpoint, "foreign.ckpt")
+        refused("names this.Class.*trust_checkpoint", "validate", "--ckpt_path", "foreign.ckpt")
+    checkpoint["ringvox"]["format"] += 1
+    torch.save(checkpoint, "newer.ckpt")
+    refused("newer format", "validate", "--ckpt_path", "newer.ckpt")
+
+
+def test_scoring_refuses_missing_predictions(refused, kitti_root):
+    refused("3 of the 3 frames.*000000.label", "score", "semantickitti", kitti_root, ".")

@@ -1,0 +1,38 @@
+"""Each recipe takes optimiser steps through the real command line."""
+
+import json
+
+import pytest
+import torch
+
+from ringvox.cli.recipes import recipe_names
+from ringvox.datasets import NuScenesReader
+
+# The paper-size networks keep their depth and options here, but not their width.
+NARROWED = {
+    "seg/semantickitti": ["--model.network.unet.width=0.25"],
+    "seg/nuscenes": ["--model.network.unet.width=0.25"],
+    "occ/openoccupancy": [
+        "--model.network.polar_shape=[64, 128, 16]",
+        "--model.network.dense_widths=[8, 8, 8, 8]",
+        "--model.network.trained_voxels=1024",
+        "--model.network.trained_blocks=0.05",
+    ],
+}
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_root, tmp_path):
+    kitti = recipe == "seg/sample" or "semantickitti" in recipe
+    frame_id = "08/000000" if kitti else NuScenesReader(nuscenes_root).frame_ids[0]
+    (tmp_path / "one.txt").write_text(frame_id)
+    steps = 3 if recipe.startswith("seg") else 1  # one for each stage
+    ringvox(
+        *("fit", "-c", recipe, "--run_dir=run", *NARROWED.get(recipe, [])),
+        *("--data.root", kitti_root if kitti else nuscenes_root, "--data.val_split=one.txt"),
+        *("--data.batch_size=2", "--data.device_batch_size=1", f"--trainer.max_steps={steps}"),
+    )
+    checkpoint = torch.load(tmp_path / "run/checkpoints/last.ckpt", weights_only=True)
+    assert checkpoint["global_step"] == steps
+    assert all(weight.isfinite().all() for weight in checkpoint["state_dict"].values())
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["frames"] == 1

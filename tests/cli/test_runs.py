@@ -1,0 +1,150 @@
+"""Whole runs through the real command line, on generated files in the real formats."""
+
+import json
+import shutil
+import struct
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from wandb.proto.wandb_internal_pb2 import Record
+
+tasks = pytest.mark.parametrize("task", ["seg", "occ"])
+
+
+def metrics(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def weights(run):
+    return torch.load(run / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
+
+
+def wandb_records(run):
+    """The records of the offline run's LevelDB-style log: 32 KiB blocks of 7-byte headed parts."""
+    (path,) = run.glob("wandb/offline-run-*/*.wandb")
+    data, position, parts = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if -position % 32768 in range(1, 7):
+            position += -position % 32768
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        parts += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def as_dict(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+@tasks
+def test_the_logged_score_equals_that_of_the_written_predictions(task, trained, ringvox, capsys):
+    run = trained(task)
+    assert {path.name for path in run.glob("checkpoints/*")} == {"best.ckpt", "last.ckpt"}
+    ringvox("predict", "--ckpt_path", run / "checkpoints/last.ckpt")
+    root = yaml.safe_load((run / "config.yaml").read_text())["data"]["init_args"]["root"]
+    capsys.readouterr()
+    ringvox("score", metrics(run)["benchmark"], root, run / "predictions", "--json")
+    scored = json.loads(capsys.readouterr().out)
+    assert scored.items() <= metrics(run).items()
+    assert scored["synthetic"] and scored["miou"] > 0
+    assert ("iou" in scored) == (task == "occ")
+    shutil.rmtree(sorted(run.glob("wandb/offline-run-*"))[-1])
+
+
+@pytest.mark.parametrize(
+    ("task", "terms"),
+    [
+        ("seg", ["reconstruction", "contrast", "cross_entropy", "lovasz"]),
+        ("occ", ["cross_entropy", "lovasz", "geometric_affinity", "semantic_affinity"]),
+    ],
+)
+def test_the_offline_wandb_run_holds_what_was_logged(task, terms, trained):
+    run, logged = trained(task), {}
+    records = list(wandb_records(run))
+    for record in records:
+        logged |= as_dict(record.history.item)
+    for key in ("loss", "lr", "frames_per_second", *(f"loss_{term}" for term in terms)):
+        assert logged[f"train/{key}"] > 0
+    assert logged["val/miou"] == pytest.approx(metrics(run)["miou"])
+    assert logged["val/class_iou/car"] == pytest.approx(metrics(run)["per_class"]["car"])
+    assert logged.get("val/iou") == pytest.approx(metrics(run).get("iou"))
+    (picture,) = logged["val/prediction.filenames"]
+    assert len(list(run.glob(f"wandb/offline-run-*/files/{picture}"))) == 1
+    started = next(record.run for record in records if record.HasField("run"))
+    config = as_dict(started.config.update)
+    assert config["model"] == yaml.safe_load((run / "config.yaml").read_text())["model"]
+    assert "git_commit" in config and "synthetic" in started.tags
+
+
+def test_the_saved_config_reruns_the_run_elsewhere(trained, ringvox, tmp_path, capsys):
+    ringvox("fit", "-c", trained("seg") / "config.yaml")
+    (rerun,) = tmp_path.glob("runs/*")
+    torch.testing.assert_close(weights(rerun), weights(trained("seg")), rtol=0, atol=0)
+    printed = capsys.readouterr().out
+    assert "wandb sync" in printed and "traffic-sign" in printed and "SYNTHETIC" in printed
+
+
+@pytest.mark.parametrize("command", ["validate", "test"])
+def test_a_checkpoint_alone_gives_the_same_score(command, trained, ringvox):
+    run = trained("seg")
+    ringvox(command, "--ckpt_path", run / "checkpoints/last.ckpt")
+    (evaluation,) = run.glob(f"evaluations/*-{command}-*")
+    assert metrics(evaluation) == metrics(run)
+
+
+def test_typed_options_beat_saved_ones(trained, ringvox, tmp_path):
+    (tmp_path / "one.txt").write_text("00/000001")
+    last = trained("seg") / "checkpoints/last.ckpt"
+    ringvox(
+        "validate",
+        "--model.tta=2",
+        f"--ckpt_path={last}",
+        "--data.val_split=one.txt",
+        "--run_dir=out",
+    )
+    assert (metrics(tmp_path / "out")["tta"], metrics(tmp_path / "out")["frames"]) == (2, 1)
+
+
+def test_a_run_stopped_in_the_last_stage_resumes_there(options, ringvox, tmp_path):
+    stop = "{class_path: lightning.pytorch.callbacks.EarlyStopping, init_args: {monitor: train/stage, mode: max, stopping_threshold: 1.5}}"  # noqa: E501
+    ringvox("fit", *options["seg"], "--run_dir=run", f"--trainer.callbacks={stop}")
+    last = tmp_path / "run/checkpoints/last.ckpt"
+    stopped = torch.load(last, weights_only=True)
+    ringvox("fit", *options["seg"], "--ckpt_path", last)
+    finished = torch.load(last, weights_only=True)
+    assert (stopped["global_step"], finished["global_step"]) == (8, 10)
+    for name, value in finished["state_dict"].items():
+        if "ring_segmenter" in name or name.endswith("last_head.weight"):
+            assert torch.equal(value, stopped["state_dict"][name]) == ("ring_segmenter" in name)
+
+
+@tasks
+def test_two_processes_train_one_run_and_count_each_frame_once(task, options, ringvox, tmp_path):
+    from ringvox.datasets import NuScenesReader
+
+    extra = []
+    if task == "occ":  # three frames do not divide between two ranks
+        root = options[task][2].partition("=")[2]
+        (tmp_path / "three.txt").write_text("\n".join(NuScenesReader(root).frame_ids[:3]))
+        extra = ["--data.val_split=three.txt"]
+    command = [
+        sys.executable,
+        "-m",
+        "ringvox",
+        "fit",
+        *options[task],
+        *extra,
+        "--trainer.devices=2",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stderr
+    (run,) = tmp_path.glob("runs/*")
+    assert len(list(run.glob("wandb/offline-run-*"))) == 1
+    ringvox("validate", "--ckpt_path", run / "checkpoints/last.ckpt", "--run_dir=alone")
+    assert metrics(run)["frames"] == 3
+    assert metrics(run) == metrics(tmp_path / "alone")

@@ -1,0 +1,66 @@
+import os
+
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from ringvox.cli import main
+from ringvox.sample import nuscenes, semantickitti
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    torch.backends.cudnn.allow_tf32 = False
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def kitti_root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("velodyne data")
+    semantickitti.write(folder, columns=64)
+    return folder / "semantickitti"
+
+
+@pytest.fixture(scope="session")
+def nuscenes_root(tmp_path_factory):
+    pytest.importorskip("nuscenes")
+    folder = tmp_path_factory.mktemp("generated")
+    nuscenes.write(folder, columns=64)
+    return folder / "nuscenes"
+
+
+@pytest.fixture
+def kitti_copy(kitti_root, tmp_path):
+    """A root that the test may damage."""
+    return shutil.copytree(kitti_root, tmp_path / "semantickitti")
+
+
+@pytest.fixture
+def nuscenes_copy(nuscenes_root, tmp_path):
+    return shutil.copytree(nuscenes_root.parent, tmp_path / "copy") / "nuscenes"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("RINGVOX_REAL_DATA")):
+        pytest.skip("RINGVOX_REAL_DATA does not name a folder of real frames")
+    return Path(folder).absolute()
+
+
+@pytest.fixture(scope="session")
+def ringvox():
+    """Runs the real command line in this process."""
+    return lambda *args: main([str(arg) for arg in args])

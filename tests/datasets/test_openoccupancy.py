@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+
+from ringvox.datasets import NuScenesReader, OpenOccupancyReader
+from ringvox.datasets.openoccupancy import read_occupancy, write_occupancy
+from ringvox.errors import DataError
+from ringvox.structures import NOISE
+
+
+@pytest.fixture
+def read(tmp_path):
+    def save_and_read(rows):
+        np.save(tmp_path / "frame.npy", rows)
+        return read_occupancy(tmp_path / "frame.npy", "Remedy.")
+
+    return save_and_read
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.int64, np.float32, ">f8"])
+@pytest.mark.parametrize("row", [[30, 100, 400, 4], [30, 100, 400, 9, 8, 7, 4]])
+def test_an_off_centre_voxel_lands_on_its_point(read, row, dtype):
+    occupancy = read(np.array([row], dtype))
+    centre = occupancy.grid.centres(occupancy.voxels)
+    torch.testing.assert_close(centre, torch.tensor([[28.9, -31.1, 1.1]]))
+    assert occupancy.labels.tolist() == [4]
+
+
+def test_the_majority_wins_ties_go_low_and_noise_loses_them(read):
+    votes = [[5, 5, 2], [7, 3], [0, 9], [0, 0, 9], [0]]
+    rows = [[0, 0, x, label] for x, labels in enumerate(votes) for label in labels]
+    assert read(np.array(rows)).labels.tolist() == [5, 3, 9, NOISE, NOISE]
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 4), (0, 7)])
+def test_no_rows_is_all_free(read, shape):
+    assert not read(np.zeros(shape)).dense().any()
+
+
+def test_writing_gives_the_label_files_layout(read, tmp_path):
+    rows = np.array([[1, 2, 3, 0], [39, 0, 511, 16]])
+    write_occupancy(tmp_path / "out.npy", read(rows))
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([[150, 20, 3, 4]], "SurroundOcc"),
+        ([[1, 2, 3, 17]], "classes up to 16"),
+        ([1, 2, 3, 4], "not 4 or 7 columns"),
+        ([None], "not a numeric"),
+    ],
+)
+def test_other_layouts_are_refused(read, rows, message):
+    with pytest.raises(DataError, match=f"frame.npy.*{message}"):
+        read(np.array(rows))
+
+
+def test_labels_are_found_under_the_archives_name_or_where_named(nuscenes_copy, tmp_path):
+    token = NuScenesReader(nuscenes_copy).frame_ids[0]
+    expected = OpenOccupancyReader(nuscenes_copy).truth(token).voxels
+    folder = nuscenes_copy.parent / "nuScenes-Occupancy"
+    folder = folder.rename(f"{folder}-v0.1")
+    assert torch.equal(OpenOccupancyReader(nuscenes_copy).truth(token).voxels, expected)
+    folder = folder.rename(tmp_path / "elsewhere")
+    with pytest.raises(DataError, match=r"npy is missing.*occupancy_root"):
+        OpenOccupancyReader(nuscenes_copy).truth(token)
+    reader = OpenOccupancyReader(nuscenes_copy, occupancy_root=folder)
+    assert torch.equal(reader.truth(token).voxels, expected)
+
+
+@pytest.mark.parametrize("source", ["nuscenes_root", "real_data"])
+def test_labelled_points_lie_in_voxels_of_their_class(source, request):
+    root = request.getfixturevalue(source)  # the real folder holds nuscenes/
+    token = NuScenesReader(root).frame_ids[-1]
+    scan, truth = NuScenesReader(root).frame(token).scan, OpenOccupancyReader(root).truth(token)
+    voxels = truth.grid.locate(scan.xyz)
+    kept = truth.grid.contains(voxels) & (scan.labels > 0)
+    assert (truth.dense()[voxels[kept].unbind(1)] == scan.labels[kept]).float().mean() > 0.9

@@ -1,0 +1,53 @@
+"""Small inputs and networks that several test files use."""
+
+from dataclasses import replace
+
+import torch
+
+from ringvox.datasets.label_spaces import OPENOCCUPANCY, SEMANTICKITTI
+from ringvox.models import PVP, RapidSeg
+from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions
+from ringvox.models.rapid_seg.unet import UNetOptions
+from ringvox.structures import Frame, Grid, Occupancy, Scan
+
+SMALL_GRID = Grid((64, 64, 16), (-6.4, -6.4, -1.6), 0.2)
+SMALL_OCCUPANCY = replace(OPENOCCUPANCY, grid=SMALL_GRID)
+
+
+def random_scan(count, spread=5.0):
+    xyz = (torch.rand(count, 3) * 2 - 1) * torch.tensor([spread, spread, 1.0])
+    scan = Scan.from_sensor(xyz, torch.rand(count), torch.randint(8, (count,)))
+    return replace(scan, labels=torch.randint(6, (count,)))
+
+
+def occupancy_frame(count):
+    """Points, and an occupancy in which each point's voxel has its label."""
+    scan = random_scan(count)
+    voxels = SMALL_GRID.locate(scan.xyz)
+    labels = 1 + (voxels[:, 0] + 3 * voxels[:, 1]) % 5
+    occupancy = Occupancy.by_majority(SMALL_GRID, voxels, labels)
+    return Frame("frame", replace(scan, labels=labels), occupancy)
+
+
+def small_rapid_seg(**options):
+    sizes = {
+        "voxel_size": 0.4,
+        "point_width": 16,
+        "autoencoder": AutoencoderOptions(slots=2, widths=(12, 8, 6), anchors=64),
+        "unet": UNetOptions(8, (8, 12, 16), (1, 1, 1), (12, 8, 8), (1, 1, 1)),
+    }
+    return RapidSeg(SEMANTICKITTI, **sizes | options)
+
+
+def small_pvp(**options):
+    sizes = {
+        "polar_shape": (32, 128, 32),
+        "lidar_widths": (4, 6, 8, 8),
+        "dense_widths": (8, 12),
+        "blocks": 1,
+        "block_depth": 1,
+        "grp_window": (2, 2, 2),
+        "head_width": 16,
+        "trained_voxels": 2048,
+    }
+    return PVP(SMALL_OCCUPANCY, **sizes | options)

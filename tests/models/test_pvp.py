@@ -1,0 +1,178 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import SMALL_GRID, occupancy_frame, small_pvp
+from torch.nn import functional as F
+
+from ringvox.datasets.label_spaces import OPENOCCUPANCY
+from ringvox.errors import ConfigError
+from ringvox.models.pvp import head
+from ringvox.models.pvp.grp import GRP
+from ringvox.models.pvp.lidar_encoder import make_dense
+from ringvox.models.pvp.pd_conv import DenseLayer, PDConv, sparse_layer
+from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
+from ringvox.models.pvp.targets import coarse_occupancy, occupancy_losses
+from ringvox.sparse import SparseTensor, VoxelSet
+from ringvox.structures import FREE, NOISE, Batch, Occupancy
+
+stackings = pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
+
+
+def eager(network):
+    """Without its prior for free space, an untrained network predicts something."""
+    for classifier in (network.head.coarse, network.head.fine):
+        classifier[-1].bias.data[FREE] = -1
+    return network.eval()
+
+
+def full_set(shape):
+    cells = torch.ones(2, *shape).nonzero()
+    return VoxelSet.of(cells[:, 0], cells[:, 1:], (0, shape[1], 0))[0]
+
+
+def test_the_polar_grid_covers_the_corners_and_places_points():
+    polar = PolarGrid.covering(OPENOCCUPANCY.grid, (1024, 1024, 80))
+    corners = OPENOCCUPANCY.grid.centres(torch.tensor([[0, 0, 0], [511, 511, 39], [0, 511, 0]]))
+    assert polar.contains(polar.position(corners)).all()
+    position = polar.position(torch.tensor([[0.0, 51.2 / math.sqrt(2), -1.0]]))
+    torch.testing.assert_close(position, torch.tensor([[512.0, 768.0, 40.0]]))
+
+
+def test_sampling_equals_grid_sample_across_the_seam(device):
+    shape = (5, 8, 4)
+    volume = torch.randn(2, 3, *shape, device=device, requires_grad=True)
+    position = torch.rand(300, 3, device=device) * volume.new_tensor(shape)
+    frame = torch.ones(300, dtype=torch.long, device=device)
+    tiled = volume[1:].repeat(1, 1, 1, 3, 1)
+    unit = (position + volume.new_tensor([0, 8, 0])) / volume.new_tensor([5, 24, 4]) * 2 - 1
+    cells = full_set(shape)
+    cells = SparseTensor(
+        volume.movedim(1, -1).flatten(0, 3), VoxelSet(cells.keys.to(device), cells.periods)
+    )
+    for actual, padding in (
+        (sample_dense(volume, frame, position), "border"),
+        (sample_sparse(cells, frame, position), "zeros"),
+    ):
+        grid = unit.flip(1)[None, None, None]
+        expected = F.grid_sample(tiled, grid, padding_mode=padding, align_corners=False)[
+            0, :, 0, 0
+        ].T
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+        upstream = torch.randn_like(actual)
+        gradients = [
+            torch.autograd.grad(y, volume, upstream, retain_graph=True) for y in (actual, expected)
+        ]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@stackings
+def test_sparse_and_dense_pd_conv_agree_on_a_full_grid(stacking):
+    grid = PolarGrid((4, 6, 3), 1.0, (0, 1))
+    sparse, dense = PDConv(sparse_layer, 3, 5, stacking), PDConv(DenseLayer, 3, 5, stacking)
+    for source, target in zip(sparse.planes.values(), dense.planes.values(), strict=True):
+        target.conv.weight.data = source[0].weight.permute(2, 1, 0).unflatten(2, source[0].kernel)
+    cells = full_set(grid.shape)
+    x = SparseTensor(torch.randn(len(cells), 3), cells)
+    actual, expected = make_dense(sparse(x), 2, grid), dense(make_dense(x, 2, grid))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@stackings
+def test_turning_the_input_turns_the_backbone_output(stacking):
+    network = small_pvp(stacking=stacking)
+    cells = network.cell_encoder(Batch.collate([occupancy_frame(3000)]))
+    coords = cells.voxels.coords + torch.tensor([0, 48, 0])  # three of the coarsest cells
+    turned, rows = VoxelSet.of(cells.voxels.frame, coords, cells.voxels.periods)
+    actual = network.backbone(SparseTensor(cells.features[rows.argsort()], turned), 1).volume
+    expected = network.backbone(cells, 1).volume.roll(6, 3)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_grp_carries_information_from_every_cell_to_every_other():
+    grid = PolarGrid((8, 16, 4), 50.0, (-5, 3))
+    volume = torch.randn(1, 8, *grid.shape, dtype=torch.float32, requires_grad=True)
+    GRP(8, grid, (2, 2, 2))(volume)[0, 0, 0, 0, 0].backward()
+    assert volume.grad.abs().sum(1).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stacking": "parallel"}, {"grp_blocks": 0, "z_strides": (1, 1, 8)}]
+)
+def test_every_parameter_gets_a_gradient(options, device):
+    network = small_pvp(**options).to(device)
+    terms = network.losses(Batch.collate([occupancy_frame(2000), occupancy_frame(900)]).to(device))
+    sum(terms.values()).backward()
+    assert len(terms) == 4
+    assert [name for name, p in network.named_parameters() if not p.grad.any()] == []
+
+
+def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
+    network = eager(small_pvp()).to(device)
+    frame, other = occupancy_frame(1500), occupancy_frame(700)
+    voxels = frame.occupancy.voxels.to(device)
+    outputs = []
+    for frames in ([frame], [other, frame]):
+        batch = Batch.collate(frames).to(device)
+        features = network.backbone(network.cell_encoder(batch), len(frames))
+        logits = network.head.voxel_logits(features, len(frames) - 1, voxels)
+        outputs.append((logits, network(batch)[-1].dense()))
+    torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=1e-5, rtol=1e-4)
+    assert outputs[0][1].any()
+    assert (outputs[0][1] != outputs[1][1]).float().mean() < 1e-3  # near-ties may round apart
+
+
+def test_refinement_in_chunks_classifies_every_child(monkeypatch):
+    monkeypatch.setattr(head, "_CHUNK", 100)
+    network, batch = eager(small_pvp(split_threshold=0.0)), Batch.collate([occupancy_frame(900)])
+    features = network.backbone(network.cell_encoder(batch), 1)
+    everywhere = torch.ones(SMALL_GRID.shape).nonzero()
+    expected = network.head.voxel_logits(features, 0, everywhere).argmax(1)
+    assert (network(batch)[0].dense().flatten() != expected).float().mean() < 1e-3
+
+
+def test_each_frame_is_trained_on_its_own_labels():
+    network, frame = small_pvp(), occupancy_frame(900)
+    voxels = torch.ones(8, 8, 8).nonzero()
+    frame = replace(frame, occupancy=Occupancy(SMALL_GRID, voxels, torch.full((512,), 9)))
+    nothing = Occupancy(SMALL_GRID, torch.zeros(0, 3).long(), torch.zeros(0).long())
+    network.losses(Batch.collate([replace(frame, occupancy=nothing), frame]))[
+        "cross_entropy"
+    ].backward()
+    assert network.head.fine[-1].bias.grad.argmin() == 9
+
+
+def test_empty_and_all_noise_frames_train_and_predict():
+    network, frame = small_pvp(), occupancy_frame(300)
+    noise = replace(frame.occupancy, labels=torch.full_like(frame.occupancy.labels, NOISE))
+    for odd in (occupancy_frame(0), replace(frame, occupancy=noise)):
+        network.zero_grad()
+        sum(network.train().losses(Batch.collate([odd])).values()).backward()
+        assert all(p.grad.isfinite().all() for p in network.parameters())
+        assert len(network.eval()(Batch.collate([odd]))[0].labels) == 0
+
+
+def test_runs_under_bfloat16(device):
+    network, batch = small_pvp().to(device), Batch.collate([occupancy_frame(900)]).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        loss = sum(network.losses(batch).values())
+        assert len(eager(network)(batch)[0].labels)
+    assert loss.dtype == torch.float32 and loss.isfinite()
+
+
+def test_a_block_takes_its_commonest_label_that_is_not_free():
+    voxels = torch.tensor([[0, 0, 0], [1, 1, 1], [3, 3, 3], [4, 0, 0]])
+    coarse = coarse_occupancy(Occupancy(SMALL_GRID, voxels, torch.tensor([2, 7, 7, 3])), 4).dense()
+    assert coarse[:3, 0, 0].tolist() == [7, 3, FREE]
+
+
+def test_noise_is_skipped_by_all_four_losses():
+    logits, target, weights = torch.randn(60, 4), torch.randint(4, (60,)), torch.rand(4)
+    noisy = occupancy_losses(logits, target.masked_fill(torch.arange(60) >= 40, NOISE), weights)
+    torch.testing.assert_close(noisy, occupancy_losses(logits[:40], target[:40], weights))
+
+
+def test_a_grid_that_cannot_wrap_is_refused():
+    with pytest.raises(ConfigError, match=r"multiples of \[16, 16, 16\]"):
+        small_pvp(polar_shape=(32, 120, 32))

@@ -1,0 +1,52 @@
+"""What `make train` chooses."""
+
+import runpy
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ringvox.cli.recipes import recipe_names
+from ringvox.errors import RingvoxError
+
+TOP = Path(__file__).parents[2]
+train = runpy.run_path(str(TOP / "scripts/train.py"))
+
+
+def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes_root):
+    expected = {
+        ("seg", "", True): "seg/sample",
+        ("occ", "", False): "occ/sample",
+        ("seg", kitti_root, True): "seg/semantickitti",
+        ("seg", kitti_root, False): "seg/semantickitti-cpu",
+        ("seg", nuscenes_root, True): "seg/nuscenes",
+        ("seg", nuscenes_root, False): "seg/nuscenes-cpu",
+        ("occ", nuscenes_root, True): "occ/openoccupancy",
+        ("occ", nuscenes_root, False): "occ/openoccupancy-cpu",
+    }
+    assert {case: train["choose_recipe"](*case) for case in expected} == expected
+    assert sorted(expected.values()) == recipe_names()
+
+
+def test_wrong_data_never_falls_back_to_the_sample(kitti_root, tmp_path, monkeypatch):
+    for task, data in [("seg", tmp_path / "nowhere"), ("seg", tmp_path), ("occ", kitti_root)]:
+        with pytest.raises(RingvoxError, match=data.name):
+            train["choose_recipe"](task, data, gpu=False)
+    monkeypatch.setenv("RINGVOX_TASK", "seg")
+    monkeypatch.setenv("RINGVOX_DATA_ORIGIN", "command line")
+    with pytest.raises(RingvoxError, match="DATA is empty"):
+        train["fit_arguments"](gpu=False)
+
+
+def test_make_hands_over_a_path_as_plain_text(tmp_path):
+    """Runs the real Makefile, with an interpreter that only prints what it was given."""
+    python = tmp_path / ".venv/bin/python"
+    python.parent.mkdir(parents=True)
+    python.write_text('#!/bin/sh\nprintf %s "$RINGVOX_DATA"\n')
+    python.chmod(0o755)
+    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / ".venv/.installed").touch()
+    data = "my 'data' $HOME; `true` $(CURDIR)"
+    command = ["make", "-s", "-f", TOP / "Makefile", "train", "TASK=seg", f"DATA={data}"]
+    result = subprocess.run([*command, "--no-print-directory"], cwd=tmp_path, capture_output=True)
+    assert result.stdout.decode() == data

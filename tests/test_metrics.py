@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL_GRID, SMALL_OCCUPANCY
+
+from ringvox.datasets.label_spaces import NUSCENES, SEMANTICKITTI
+from ringvox.metrics import BenchmarkConfusion, Report
+from ringvox.structures import NOISE, Occupancy
+
+
+def score(label_space, *frames):
+    confusion = BenchmarkConfusion(label_space)
+    for prediction, truth in frames:
+        confusion.update(prediction, truth)
+    return confusion.scores()
+
+
+POINTS = torch.tensor([1, 1, 2, 2, 2, 3, 3]), torch.tensor([1, 1, 1, 2, 2, 0, 0])
+
+
+def test_semantickitti_counts_an_absent_class_as_zero():
+    scores = score(SEMANTICKITTI, POINTS)
+    assert scores.summary == pytest.approx({"miou": (2 / 3 + 2 / 3) / 19, "accuracy": 4 / 5})
+    assert scores.per_class["motorcycle"] == 0
+
+
+def test_nuscenes_leaves_out_a_class_that_is_only_predicted_on_noise():
+    scores = score(NUSCENES, POINTS)
+    assert scores.summary == pytest.approx({"miou": 2 / 3, "fwiou": 2 / 3})
+    assert scores.per_class["bus"] is None
+
+
+def test_predicting_ignored_is_a_miss_that_accuracy_does_not_see():
+    scores = score(SEMANTICKITTI, (torch.tensor([1, 0]), torch.tensor([1, 1])))
+    assert (scores.per_class["car"], scores.summary["accuracy"]) == (0.5, 1.0)
+
+
+def test_frames_are_summed_before_dividing():
+    ones = torch.ones(9).long()
+    scores = score(NUSCENES, (ones, ones), (torch.tensor([2]), torch.tensor([1])))
+    assert (scores.per_class["barrier"], scores.frames) == (0.9, 2)
+
+
+def test_occupancy_equals_a_dense_count():
+    rng = np.random.default_rng(0)
+    prediction = rng.choice([0, 1, 2, 3], SMALL_GRID.shape, p=[0.7, 0.1, 0.1, 0.1])
+    truth = rng.choice([0, 1, 2, 5, NOISE], SMALL_GRID.shape, p=[0.6, 0.1, 0.1, 0.1, 0.1])
+    sparse = [
+        Occupancy(SMALL_GRID, grid.nonzero(), grid[grid > 0])
+        for grid in map(torch.from_numpy, (prediction, truth))
+    ]
+    prediction, truth = prediction[truth != NOISE], truth[truth != NOISE]
+
+    def iou(a, b):
+        return (a & b).sum() / (a | b).sum()
+
+    miou = np.mean([iou(prediction == label, truth == label) for label in (1, 2, 3, 5)])
+    expected = {"miou": miou, "iou": iou(prediction > 0, truth > 0)}
+    assert score(SMALL_OCCUPANCY, sparse).summary == pytest.approx(expected)
+
+
+def test_the_report_says_what_limits_it(capsys):
+    Report(score(NUSCENES, POINTS), "nuscenes", "[red]val", 6019, synthetic=True, tta=4).print()
+    printed = capsys.readouterr().out
+    for words in ("66.7", "1 of 6,019 frames", "SYNTHETIC", "4 views", "[red]val"):
+        assert words in printed

@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL_GRID, occupancy_frame, random_scan
+
+from ringvox.datasets import SemanticKittiReader
+from ringvox.structures import Occupancy
+from ringvox.transforms import Augmentation, laser_mix, lift, polar_mix, quarter_turn
+
+
+@pytest.fixture(scope="module")
+def reader(kitti_root):
+    return SemanticKittiReader(kitti_root, "train")
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("quarters", range(4))
+def test_points_stay_in_voxels_of_their_own_label(quarters, mirror):
+    frame = occupancy_frame(500)
+    turned = quarter_turn(frame, quarters, mirror)
+    labels = turned.occupancy.dense()[SMALL_GRID.locate(turned.scan.xyz).unbind(1)]
+    assert torch.equal(labels.long(), frame.scan.labels)
+    assert torch.equal(turned.scan.xyz, frame.scan.xyz) == (quarters == 0 and not mirror)
+
+
+@pytest.mark.parametrize(("metres", "layers"), [(-0.95, -5), (0.05, 0), (0.85, 4)])
+def test_lifted_points_stay_in_their_voxels_and_none_pile_up_on_the_border(metres, layers):
+    frame = occupancy_frame(500)
+    lifted = lift(frame, metres)
+    torch.testing.assert_close(lifted.scan.xyz[:, 2], frame.scan.xyz[:, 2] + 0.2 * layers)
+    voxels = SMALL_GRID.locate(lifted.scan.xyz)
+    inside = SMALL_GRID.contains(voxels)
+    expected = Occupancy.by_majority(SMALL_GRID, voxels[inside], lifted.scan.labels[inside])
+    assert torch.equal(lifted.occupancy.dense(), expected.dense())
+
+
+def test_laser_mix_alternates_bands_and_keeps_rings_apart(reader):
+    first, second = (reader.frame(frame_id).scan for frame_id in reader.frame_ids[:2])
+    first, second = (replace(s, labels=s.labels * 0 + n) for n, s in enumerate([first, second]))
+    mixed = laser_mix(first, second, (-25, 3), bands=4)
+    degrees = torch.rad2deg(torch.asin(mixed.xyz[:, 2] / mixed.xyz.norm(dim=1)))
+    for band, low in enumerate([-25, -18, -11, -4]):
+        assert mixed.labels[(degrees > low + 0.1) & (degrees < low + 6.9)].unique() == band % 2
+    assert not torch.isin(mixed.ring[mixed.labels == 0], mixed.ring[mixed.labels == 1]).any()
+
+
+def test_polar_mix_swaps_half_a_turn_and_pastes_rare_objects():
+    scan, other = random_scan(4000), random_scan(4000)
+    scan = replace(scan, labels=torch.full_like(scan.labels, 9))
+    other = replace(other, labels=torch.where(other.source_index < 10, 6, 13))
+    seen = set()
+    for seed in range(12):
+        mixed = polar_mix(scan, other, (6,), np.random.default_rng(seed))
+        copies = (mixed.labels == 6) & (mixed.source_index == 0)
+        assert 2 <= copies.sum() <= 4  # the swapped half may hold one more
+        assert (
+            len(mixed.ring[copies].unique()) == len(mixed.xyz[copies].unique(dim=0)) == copies.sum()
+        )
+        seen.add(round(float((mixed.labels == 13).sum()) / 4000, 1))
+    assert seen == {0.0, 0.5}
+
+
+def test_augmentation_keeps_each_point_with_its_label_and_repeats_for_a_seed(reader):
+    frame = reader.frame(reader.frame_ids[0])
+    augment = Augmentation(scale=0, sector=90)
+    results = [
+        augment.apply(frame, lambda: frame.scan, reader.sensor, reader.label_space, rng).scan
+        for rng in map(np.random.default_rng, (0, 0, 1))
+    ]
+    for scan in results:
+        assert 0.15 < len(scan) / len(frame.scan) < 0.5
+        assert torch.equal(scan.labels, frame.scan.labels[scan.source_index])
+        torch.testing.assert_close(
+            scan.xyz.norm(dim=1), frame.scan.xyz[scan.source_index].norm(dim=1)
+        )
+    assert torch.equal(results[0].xyz, results[1].xyz)
+    assert not torch.equal(results[0].xyz, results[2].xyz)

@@ -1,0 +1,50 @@
+import pytest
+
+from ringvox.errors import ConfigError
+from ringvox.training.loading import Draws, split_batch
+from ringvox.training.schedule import Schedule
+
+
+def draws(seed=0, epoch=0, rank=0, ranks=1):
+    sampler = Draws(frames=6, epoch_size=12, seed=seed, rank=rank, ranks=ranks)
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
+def test_ranks_share_out_the_draws_of_a_single_device():
+    assert sorted(index for index, _ in draws()) == sorted([*range(6)] * 2)
+    assert [draws(rank=rank, ranks=3) for rank in range(3)] == [draws()[n::3] for n in range(3)]
+
+
+def test_augmentation_seeds_differ_by_draw_epoch_and_seed():
+    assert len({seed for _, seed in draws() + draws(epoch=1) + draws(seed=1)}) == 36
+
+
+@pytest.mark.parametrize(
+    ("ranks", "limit", "expected"),
+    [(1, None, (16, 1)), (1, 5, (4, 4)), (4, 2, (2, 2)), (8, 4, (2, 1))],
+)
+def test_the_total_batch_is_kept(ranks, limit, expected):
+    assert split_batch(16, ranks, limit) == expected
+
+
+def test_a_batch_that_does_not_divide_suggests_one():
+    with pytest.raises(ConfigError, match="batch_size 18"):
+        split_batch(16, 3, None)
+
+
+@pytest.mark.parametrize(
+    ("steps", "starts"),
+    [(100, {0: "a", 10: "b", 60: "c"}), (3, {0: "a", 1: "b", 2: "c"}), (1, {0: "c"})],
+)
+def test_stages_share_the_steps(steps, starts):
+    schedule = Schedule({"a": 0.1, "b": 0.5, "c": 0.4}, steps, warmup=0.1)
+    assert {n: name for n in range(steps) if (name := schedule.stage_starting_at(n))} == starts
+
+
+def test_each_stage_warms_up_and_decays():
+    schedule = Schedule({"a": 0.5, "b": 0.5}, 200, warmup=0.1)
+    rates = [schedule.rate_factor(step) for step in range(200)]
+    assert rates[:100] == rates[100:]
+    assert (rates[0], rates[10], rates[55]) == pytest.approx((1 / 11, 1, 0.5))
+    assert 0 < rates[99] < 0.001
