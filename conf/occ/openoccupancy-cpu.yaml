@@ -26,5 +26,5 @@ data:
     augment: {shift: 0.7}
 trainer:
   accelerator: cpu
-  max_epochs: 4
+  max_epochs: 5
   gradient_clip_val: 35

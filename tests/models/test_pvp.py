@@ -13,6 +13,7 @@ from ringvox.models.pvp.grp import GRP
 from ringvox.models.pvp.lidar_encoder import make_dense
 from ringvox.models.pvp.pd_conv import DenseLayer, PDConv, sparse_layer
 from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
+from ringvox.models.pvp.returns import Returns
 from ringvox.models.pvp.targets import coarse_occupancy, occupancy_losses
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
@@ -116,7 +117,7 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
     for frames in ([frame], [other, frame]):
         batch = Batch.collate(frames).to(device)
         features = network.backbone(network.cell_encoder(batch), len(frames))
-        logits = network.head.voxel_logits(features, len(frames) - 1, voxels)
+        logits = network.head.voxel_logits(features, Returns(batch, SMALL_GRID), len(frames) - 1, voxels)
         outputs.append((logits, network(batch)[-1].dense()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=1e-5, rtol=1e-4)
     assert outputs[0][1].any()
@@ -128,7 +129,7 @@ def test_refinement_in_chunks_classifies_every_child(monkeypatch):
     network, batch = eager(small_pvp(split_threshold=0.0)), Batch.collate([occupancy_frame(900)])
     features = network.backbone(network.cell_encoder(batch), 1)
     everywhere = torch.ones(SMALL_GRID.shape).nonzero()
-    expected = network.head.voxel_logits(features, 0, everywhere).argmax(1)
+    expected = network.head.voxel_logits(features, Returns(batch, SMALL_GRID), 0, everywhere).argmax(1)
     assert (network(batch)[0].dense().flatten() != expected).float().mean() < 1e-3
 
 
@@ -159,6 +160,16 @@ def test_runs_under_bfloat16(device):
         loss = sum(network.losses(batch).values())
         assert len(eager(network)(batch)[0].labels)
     assert loss.dtype == torch.float32 and loss.isfinite()
+
+
+def test_returns_around_a_voxel_equal_a_count_of_the_points():
+    frame = occupancy_frame(3000)
+    returns = Returns(Batch.collate([occupancy_frame(500), frame]), SMALL_GRID)
+    located = SMALL_GRID.locate(frame.scan.xyz)
+    for voxel in [*located[:5], torch.tensor([0, 63, 15])]:
+        near = torch.ones(3, 3, 3).nonzero() - 1 + voxel
+        expected = (located[None] == near[:, None]).all(2).sum(1) ** 0.25
+        torch.testing.assert_close(returns.around(1, voxel[None])[0], expected)
 
 
 def test_a_block_takes_its_commonest_label_that_is_not_free():

@@ -27,6 +27,12 @@ TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "enable_model_summary": False,
 }
+_NEEDLESS_WARNINGS = (
+    "does not have many workers",
+    "smaller than the logging",
+    "LeafSpec",
+    "DistributedSampler` during",  # the repeats that it adds are not scored
+)
 _PARSER_CHATTER = (
     "Does not validate against",
     "Subtypes:",
@@ -148,7 +154,7 @@ def run(command: str, args: list[str]) -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
         lambda record: "Tip:" not in record.getMessage()
     )
-    for advice in ("does not have many workers", "smaller than the logging", "LeafSpec"):
+    for advice in _NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", f".*{advice}")
     set_parsing_settings(subclasses_enabled=[LabelSpace])  # linked whole, not field by field
     RingvoxCLI(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_info
 
 from ringvox.errors import ConfigError
 
@@ -31,6 +32,9 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     if accelerator == "cpu":
         changes["sync_batchnorm"] = False  # it raises on a CPU
         keep_freed_memory()
+        if options["precision"] == "bf16-mixed" and not _cpu_has_bf16():
+            rank_zero_info("This CPU lacks bf16, so the run uses float32, which is faster here.")
+            changes["precision"] = "32-true"
     one_device = options["devices"] in (1, "1") or (accelerator, options["devices"]) == (
         "cpu",
         "auto",
@@ -40,6 +44,10 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
         # Each stage leaves the other stages' weights unused.
         changes["strategy"] = DDPStrategy(find_unused_parameters=True)
     return changes
+
+
+def _cpu_has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def keep_freed_memory() -> None:

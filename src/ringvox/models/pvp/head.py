@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
+from ringvox.models.pvp.returns import Returns
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Grid, Occupancy
 
@@ -54,7 +55,7 @@ class CartesianHead(nn.Module):
         context = volume_channels + _LAYER_CHANNELS + 2
         self.coarse = _classifier(context, [hidden // 2], num_classes, free_logit=5.0)
         fine_channels = context + sum(lidar_channels) + 3
-        self.fine = _classifier(fine_channels, [hidden, hidden], num_classes, free_logit=3.0)
+        self.fine = _classifier(fine_channels + Returns.CHANNELS, [hidden, hidden], num_classes, free_logit=3.0)
         offsets = torch.tensor(list(product(range(BLOCK), repeat=3)))
         self.register_buffer("child_offsets", offsets, persistent=False)
         self.register_buffer("strides", torch.tensor(strides), persistent=False)
@@ -70,7 +71,7 @@ class CartesianHead(nn.Module):
         position = self.polar.position(self.blocks.centres(blocks))
         return self.coarse(torch.cat(self._context(features, frame, position), 1))
 
-    def voxel_logits(self, features: PolarFeatures, index: int, voxels: Tensor) -> Tensor:
+    def voxel_logits(self, features: PolarFeatures, returns: Returns, index: int, voxels: Tensor) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) voxel indices of the batch's frame `index`."""
         frame = torch.full_like(voxels[:, 0], index)
         position = self.polar.position(self.grid.centres(voxels))
@@ -78,7 +79,7 @@ class CartesianHead(nn.Module):
         for cells, stride in zip(features.lidar, self.strides[:-1], strict=True):
             parts.append(sample_sparse(cells, frame, position / stride))
         in_cell = position / self.strides[-1] % 1 * 2 - 1
-        return self.fine(torch.cat([*parts, in_cell], 1))
+        return self.fine(torch.cat([*parts, in_cell, returns.around(index, voxels)], 1))
 
     def _context(self, features: PolarFeatures, frame: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) polar positions, and their range and height."""
@@ -97,13 +98,13 @@ class CartesianHead(nn.Module):
         """(Q,) which blocks may be occupied."""
         return 1 - block_logits.detach().float().softmax(1)[:, FREE] > self.split_threshold
 
-    def predict(self, features: PolarFeatures, index: int) -> Occupancy:
+    def predict(self, features: PolarFeatures, returns: Returns, index: int) -> Occupancy:
         """One frame at full resolution, however many blocks split."""
         blocks = self.all_blocks(features.volume.device)
         voxels, labels = [], []
         for chunk in blocks[self.splits(self.block_logits(features, index, blocks))].split(_CHUNK):
             children = (chunk[:, None] * BLOCK + self.child_offsets).flatten(0, 1)
-            classes = self.voxel_logits(features, index, children).argmax(1)
+            classes = self.voxel_logits(features, returns, index, children).argmax(1)
             voxels.append(children[classes != FREE])
             labels.append(classes[classes != FREE])
         return Occupancy(self.grid, torch.cat(voxels), torch.cat(labels))

@@ -13,6 +13,7 @@ from ringvox.models.pvp.head import BLOCK, CartesianHead, PolarFeatures
 from ringvox.models.pvp.lidar_encoder import CellEncoder, LidarEncoder, make_dense
 from ringvox.models.pvp.pd_conv import Stacking
 from ringvox.models.pvp.polar_grid import PolarGrid
+from ringvox.models.pvp.returns import Returns
 from ringvox.models.pvp.targets import coarse_occupancy, draw, occupancy_losses
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Batch, LabelSpace, Occupancy
@@ -95,12 +96,14 @@ class PVP(OccupancyNetwork):
 
     def forward(self, batch: Batch) -> list[Occupancy]:
         features = self.backbone(self.cell_encoder(batch), len(batch))
-        return [self.head.predict(features, index) for index in range(len(batch))]
+        returns = Returns(batch, self.head.grid)
+        return [self.head.predict(features, returns, index) for index in range(len(batch))]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Each of the four terms is the sum of its values on the blocks and on their voxels."""
         assert batch.occupancy is not None
         head, features = self.head, self.backbone(self.cell_encoder(batch), len(batch))
+        returns = Returns(batch, head.grid)
         block_logits, block_labels, voxel_logits, voxel_labels = [], [], [], []
         for index, truth in enumerate(batch.occupancy):
             blocks = head.all_blocks(truth.voxels.device)
@@ -112,7 +115,7 @@ class PVP(OccupancyNetwork):
             split = head.splits(block_logits[-1]) | (block_labels[-1] != FREE)
             corners = draw(blocks[split], self.trained_voxels) * BLOCK
             voxels = corners + torch.randint_like(corners, BLOCK)
-            voxel_logits.append(head.voxel_logits(features, index, voxels))
+            voxel_logits.append(head.voxel_logits(features, returns, index, voxels))
             voxel_labels.append(truth.dense()[voxels.unbind(1)])
 
         coarse = occupancy_losses(
