@@ -13,18 +13,19 @@ model:
         block_depth: 1
         grp_window: [4, 4, 1]
         head_width: 64
+        cross_entropy_weight: 4
         trained_blocks: 0.25
         trained_voxels: 32768
-    optimiser: {learning_rate: 0.008}
+    optimiser: {learning_rate: 0.01, frozen_norm: 0.4}
 data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:
     sweeps: 10
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
-    epoch_size: 200
-    augment: {shift: 0.7}
+    epoch_size: 275
+    augment: {shift: 0.7, backwards: 0.5}
 trainer:
   accelerator: cpu
-  max_epochs: 5
+  max_epochs: 4
   gradient_clip_val: 35

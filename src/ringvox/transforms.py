@@ -17,8 +17,8 @@ from ringvox.structures import Frame, LabelSpace, Occupancy, Scan, Sensor
 class Augmentation:
     """What is done to a training frame.
 
-    Occupancy frames take only what moves voxels exactly: `turn` as flips and quarter turns, and
-    `shift` in z by whole voxels.
+    Occupancy frames take only what keeps voxels exact: `turn` as flips and quarter turns, `shift`
+    in z by whole voxels, and `backwards`.
 
     Args:
         turn: Rotate about z and mirror, at random.
@@ -28,6 +28,8 @@ class Augmentation:
         laser_mix: The share of samples that go through LaserMix.
         polar_mix: The share of samples that go through PolarMix instead.
         sector: Keep a random sector of this many degrees, which makes a step cheaper.
+        backwards: The share of samples whose sweeps are the later scans, as if the drive were
+            played backwards. Occupancy labels are the same either way.
     """
 
     turn: bool = True
@@ -37,6 +39,7 @@ class Augmentation:
     laser_mix: float = 0.5
     polar_mix: float = 0.5
     sector: float = 360.0
+    backwards: float = 0.0
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:

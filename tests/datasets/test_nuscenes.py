@@ -112,3 +112,19 @@ def test_a_broken_table_is_named(nuscenes_copy):
     (nuscenes_copy / "v1.0-mini/ego_pose.json").write_text('[{"token":')
     with pytest.raises(DataError, match=r"ego_pose.json is missing or damaged"):
         NuScenesReader(nuscenes_copy)
+
+
+def test_backwards_sweeps_are_later_scans_and_never_leave_the_split(nuscenes_root, tmp_path):
+    reader = NuScenesReader(nuscenes_root)
+    first, second = reader.frame_ids[:2]  # five scans apart
+    backwards = reader.scan_with_sweeps(first, 5, backwards=True)
+    assert backwards.lag.unique().tolist() == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.5])
+    # The two key frames together are one cloud, seen from either end.
+    forwards = reader.scan_with_sweeps(second, 5)
+    pairs = [(scan.xyz[scan.lag == 0], scan.xyz[scan.lag > 0.45]) for scan in (backwards, forwards)]
+    distances = [torch.cdist(a.double(), b.double()) for a, b in pairs]
+    torch.testing.assert_close(distances[0], distances[1].T, atol=1e-4, rtol=0)
+
+    (tmp_path / "first.txt").write_text(first)
+    alone = NuScenesReader(nuscenes_root, str(tmp_path / "first.txt"))
+    assert alone.scan_with_sweeps(first, 10, backwards=True).lag.max() == pytest.approx(0.4)

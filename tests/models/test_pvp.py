@@ -117,7 +117,9 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
     for frames in ([frame], [other, frame]):
         batch = Batch.collate(frames).to(device)
         features = network.backbone(network.cell_encoder(batch), len(frames))
-        logits = network.head.voxel_logits(features, Returns(batch, SMALL_GRID), len(frames) - 1, voxels)
+        logits = network.head.voxel_logits(
+            features, Returns(batch, SMALL_GRID), len(frames) - 1, voxels
+        )
         outputs.append((logits, network(batch)[-1].dense()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=1e-5, rtol=1e-4)
     assert outputs[0][1].any()
@@ -129,7 +131,9 @@ def test_refinement_in_chunks_classifies_every_child(monkeypatch):
     network, batch = eager(small_pvp(split_threshold=0.0)), Batch.collate([occupancy_frame(900)])
     features = network.backbone(network.cell_encoder(batch), 1)
     everywhere = torch.ones(SMALL_GRID.shape).nonzero()
-    expected = network.head.voxel_logits(features, Returns(batch, SMALL_GRID), 0, everywhere).argmax(1)
+    expected = network.head.voxel_logits(
+        features, Returns(batch, SMALL_GRID), 0, everywhere
+    ).argmax(1)
     assert (network(batch)[0].dense().flatten() != expected).float().mean() < 1e-3
 
 

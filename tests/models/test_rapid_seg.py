@@ -16,7 +16,7 @@ from ringvox.structures import Batch, Frame
 
 VARIANTS = {
     "class": {},
-    "class on truth": {"class_regions": "truth"},
+    "class on pseudo labels": {"class_regions": "pseudo"},
     "class on a mix": {"class_regions": "mix"},
     "ring": {"variant": "ring"},
     "pdd": {"variant": "pdd"},
@@ -59,7 +59,7 @@ def test_an_unfrozen_autoencoder_trains_on_with_r():
 
 
 def test_c_starts_from_r_and_leaves_it_untouched():
-    network = small_rapid_seg()
+    network = small_rapid_seg(class_regions="pseudo")
     before = {name: value.clone() for name, value in network.ring_segmenter.state_dict().items()}
     network.begin_stage("class")
     head = network.class_segmenter.unet.last_head.weight

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -107,15 +108,21 @@ class NuScenesReader(Reader):
     def scan(self, frame_id: str) -> Scan:
         return self._read_scan(self.index.key_frames[frame_id].row)
 
-    def scan_with_sweeps(self, frame_id: str, sweeps: int, min_distance: float = 0.0) -> Scan:
+    def scan_with_sweeps(
+        self, frame_id: str, sweeps: int, min_distance: float = 0.0, backwards: bool = False
+    ) -> Scan:
         """The key frame, then up to `sweeps` earlier scans moved into its frame.
 
-        Points within `min_distance` of their own sensor in both x and y are dropped.
+        Points within `min_distance` of their own sensor in both x and y are dropped. `backwards`
+        takes later scans instead, up to the first key frame that is not in this split.
         """
         index = self.index
         rows = [index.key_frames[frame_id].row]
-        while len(rows) <= sweeps and index.previous[rows[-1]] >= 0:
-            rows.append(int(index.previous[rows[-1]]))
+        chain = index.following if backwards else index.previous
+        while len(rows) <= sweeps and (row := int(chain[rows[-1]])) >= 0:
+            if backwards and row in self._rows_of_other_splits:
+                break
+            rows.append(row)
         key_from_world = np.linalg.inv(index.world_from_lidar[rows[0]])
         scans = []
         for row in rows:
@@ -129,7 +136,7 @@ class NuScenesReader(Reader):
                 scan = scan.select(scan.xyz[:, :2].abs().amax(1) >= min_distance)
             if row != rows[0]:
                 xyz = apply_pose(key_from_world @ index.world_from_lidar[row], scan.xyz)
-                lag = float(index.timestamps[rows[0]] - index.timestamps[row]) * 1e-6
+                lag = abs(float(index.timestamps[rows[0]] - index.timestamps[row])) * 1e-6
                 scan = replace(scan, xyz=xyz, lag=scan.lag + lag)
             scans.append(scan)
         return Scan.merge(scans)
@@ -162,6 +169,11 @@ class NuScenesReader(Reader):
                 "nuScenes wants one of 1 to 16 for every point, ignored or not."
             )
         return torch.from_numpy(classes).long()
+
+    @cached_property
+    def _rows_of_other_splits(self) -> set[int]:
+        key_frames = self.index.key_frames
+        return {key_frames[token].row for token in key_frames.keys() - set(self.frame_ids)}
 
     def _scan_path(self, row: int) -> Path:
         return self.root / self.index.filenames[row].decode()

@@ -39,6 +39,7 @@ class NuScenesIndex:
     world_from_lidar: NDArray[np.float64]  # (S, 4, 4)
     timestamps: NDArray[np.int64]  # (S,) microseconds
     previous: NDArray[np.int64]  # (S,) rows; -1 at the start of a scene
+    following: NDArray[np.int64]  # (S,) rows; -1 at its end
 
 
 @cache
@@ -103,4 +104,5 @@ def _build_index(tables: Any, version: str) -> NuScenesIndex:
         poses("ego_pose") @ poses("calibrated_sensor"),
         np.array([scan["timestamp"] for scan in scans]),
         np.array([row_of[scan["prev"]] if scan["prev"] else -1 for scan in scans]),
+        np.array([row_of[scan["next"]] if scan["next"] else -1 for scan in scans]),
     )

@@ -41,6 +41,9 @@ class OpenOccupancyReader(NuScenesReader):
     def scan(self, frame_id: str) -> Scan:
         return self.scan_with_sweeps(frame_id, self.sweeps, self.min_distance)
 
+    def scan_backwards(self, frame_id: str) -> Scan:
+        return self.scan_with_sweeps(frame_id, self.sweeps, self.min_distance, backwards=True)
+
     def truth(self, frame_id: str) -> Occupancy:
         remedy = "Unpack OpenOccupancy's labels beside the root, or name their occupancy_root."
         return read_occupancy(self.occupancy_root / self.prediction_path(frame_id), remedy)

@@ -42,6 +42,10 @@ class Reader(ABC):
     def scan(self, frame_id: str) -> Scan:
         """The model's input, without labels."""
 
+    def scan_backwards(self, frame_id: str) -> Scan:
+        """The input had the drive been played backwards. Without sweeps it is the same."""
+        return self.scan(frame_id)
+
     @abstractmethod
     def truth(self, frame_id: str) -> Labels: ...
 
@@ -55,8 +59,8 @@ class Reader(ABC):
     @abstractmethod
     def read_prediction(self, folder: Path, frame_id: str) -> Labels: ...
 
-    def frame(self, frame_id: str, labelled: bool = True) -> Frame:
-        scan = self.scan(frame_id)
+    def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
+        scan = self.scan_backwards(frame_id) if backwards else self.scan(frame_id)
         truth = self.truth(frame_id) if labelled else None
         if isinstance(truth, Occupancy):
             return Frame(frame_id, scan, truth)

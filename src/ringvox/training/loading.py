@@ -59,7 +59,8 @@ class Frames(Dataset):
         def draw_other() -> Scan:
             return self._frame(int(rng.integers(len(self)))).scan
 
-        frame = self._frame(index)
+        backwards = self.augment.backwards > 0 and rng.random() < self.augment.backwards
+        frame = reader.frame(reader.frame_ids[index], backwards=backwards)
         return self.augment.apply(frame, draw_other, reader.sensor, reader.label_space, rng)
 
 

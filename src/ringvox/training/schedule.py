@@ -20,12 +20,16 @@ class Optimiser:
         learning_rate: The peak rate.
         weight_decay: Applied to every weight.
         warmup: The share of a stage's steps spent warming up.
+        frozen_norm: The share of the run, at its end, in which batch norm uses its running
+            statistics. A network that trains on one frame at a time otherwise comes to rely on
+            that frame's own, which evaluation does not give it.
     """
 
     kind: Literal["adamw", "sgd"] = "adamw"
     learning_rate: float = 0.008
     weight_decay: float = 0.01
     warmup: float = 0.05
+    frozen_norm: float = 0.0
 
     def build(self, network: nn.Module) -> torch.optim.Optimizer:
         weights, rate, decay = network.parameters(), self.learning_rate, self.weight_decay

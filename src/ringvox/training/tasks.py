@@ -45,6 +45,11 @@ class Task(LightningModule, ABC):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if stage := self.schedule.stage_starting_at(self.global_step):
             self.network.begin_stage(stage)
+        done = self.global_step / self.trainer.estimated_stepping_batches
+        if done >= 1 - self.optimiser.frozen_norm:
+            for module in self.network.modules():
+                if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                    module.eval()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         terms = self.network.losses(batch)

@@ -55,7 +55,9 @@ class CartesianHead(nn.Module):
         context = volume_channels + _LAYER_CHANNELS + 2
         self.coarse = _classifier(context, [hidden // 2], num_classes, free_logit=5.0)
         fine_channels = context + sum(lidar_channels) + 3
-        self.fine = _classifier(fine_channels + Returns.CHANNELS, [hidden, hidden], num_classes, free_logit=3.0)
+        self.fine = _classifier(
+            fine_channels + Returns.CHANNELS, [hidden, hidden], num_classes, free_logit=3.0
+        )
         offsets = torch.tensor(list(product(range(BLOCK), repeat=3)))
         self.register_buffer("child_offsets", offsets, persistent=False)
         self.register_buffer("strides", torch.tensor(strides), persistent=False)
@@ -71,7 +73,9 @@ class CartesianHead(nn.Module):
         position = self.polar.position(self.blocks.centres(blocks))
         return self.coarse(torch.cat(self._context(features, frame, position), 1))
 
-    def voxel_logits(self, features: PolarFeatures, returns: Returns, index: int, voxels: Tensor) -> Tensor:
+    def voxel_logits(
+        self, features: PolarFeatures, returns: Returns, index: int, voxels: Tensor
+    ) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) voxel indices of the batch's frame `index`."""
         frame = torch.full_like(voxels[:, 0], index)
         position = self.polar.position(self.grid.centres(voxels))
@@ -94,15 +98,17 @@ class CartesianHead(nn.Module):
     def all_blocks(self, device: torch.device) -> Tensor:
         return self.blocks.unflatten(torch.arange(self.blocks.size, device=device))
 
-    def splits(self, block_logits: Tensor) -> Tensor:
-        """(Q,) which blocks may be occupied."""
-        return 1 - block_logits.detach().float().softmax(1)[:, FREE] > self.split_threshold
+    def splits(self, returns: Returns, index: int, blocks: Tensor, logits: Tensor) -> Tensor:
+        """(Q,) which blocks may be occupied: by their logits, or because they hold a return."""
+        likely = 1 - logits.detach().float().softmax(1)[:, FREE] > self.split_threshold
+        return likely | returns.any_in_blocks(index, blocks, BLOCK)
 
     def predict(self, features: PolarFeatures, returns: Returns, index: int) -> Occupancy:
         """One frame at full resolution, however many blocks split."""
         blocks = self.all_blocks(features.volume.device)
         voxels, labels = [], []
-        for chunk in blocks[self.splits(self.block_logits(features, index, blocks))].split(_CHUNK):
+        split = self.splits(returns, index, blocks, self.block_logits(features, index, blocks))
+        for chunk in blocks[split].split(_CHUNK):
             children = (chunk[:, None] * BLOCK + self.child_offsets).flatten(0, 1)
             classes = self.voxel_logits(features, returns, index, children).argmax(1)
             voxels.append(children[classes != FREE])

@@ -34,9 +34,11 @@ class PVP(OccupancyNetwork):
         grp_blocks: How many GRP blocks there are; 0 switches it off.
         grp_window: GRP's window in r, theta and z, in cells at stride 8.
         head_width: The width of the head's hidden layers.
-        split_threshold: Refine each block whose probability of being occupied is above this.
+        split_threshold: Refine the blocks that hold a return, or are likelier occupied than this.
         trained_blocks: The share of each frame's blocks that a training step samples.
         trained_voxels: How many voxels of each frame's split blocks a training step samples.
+        cross_entropy_weight: The other three losses have weight 1. They reward confident guesses,
+            so a larger value here makes the model more cautious about what it has not seen.
     """
 
     class_weights: Tensor
@@ -57,10 +59,12 @@ class PVP(OccupancyNetwork):
         split_threshold: float = 0.3,
         trained_blocks: float = 1.0,
         trained_voxels: int = 262144,
+        cross_entropy_weight: float = 1.0,
     ) -> None:
         super().__init__(label_space)
         assert label_space.grid is not None
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
+        self.cross_entropy_weight = cross_entropy_weight
         self.polar = PolarGrid.covering(label_space.grid, polar_shape)
         self.cell_encoder = CellEncoder(self.polar, lidar_widths[0])
         self.lidar_encoder = LidarEncoder(lidar_widths, z_strides, blocks, block_depth, stacking)
@@ -112,7 +116,9 @@ class PVP(OccupancyNetwork):
             block_labels.append(coarse_occupancy(truth, BLOCK).dense()[blocks.unbind(1)])
 
             # Voxels are learnt in the blocks that prediction would split, and those it should.
-            split = head.splits(block_logits[-1]) | (block_labels[-1] != FREE)
+            split = head.splits(returns, index, blocks, block_logits[-1]) | (
+                block_labels[-1] != FREE
+            )
             corners = draw(blocks[split], self.trained_voxels) * BLOCK
             voxels = corners + torch.randint_like(corners, BLOCK)
             voxel_logits.append(head.voxel_logits(features, returns, index, voxels))
@@ -124,7 +130,8 @@ class PVP(OccupancyNetwork):
         fine = occupancy_losses(
             torch.cat(voxel_logits), torch.cat(voxel_labels), self.class_weights
         )
-        return {name: coarse[name] + fine[name] for name in coarse}
+        terms = {name: coarse[name] + fine[name] for name in coarse}
+        return terms | {"cross_entropy": self.cross_entropy_weight * terms["cross_entropy"]}
 
 
 def _check_sizes(shape: Shape, stride: Shape, dense_widths: tuple[int, ...], window: Shape) -> None:

@@ -23,7 +23,17 @@ class Returns:
         offsets, counts = offsets[self.padded.contains(voxels)].unique(return_counts=True)
         self.counts = counts.new_zeros(len(batch), self.padded.size, dtype=torch.uint8)
         self.counts.view(-1)[offsets] = counts.clamp(max=255).byte()
+        self.grid = grid
+        self.frame, self.offsets = offsets // self.padded.size, offsets % self.padded.size
         self.steps = self.padded.flatten(voxels.new_tensor(list(product(range(3), repeat=3))))
+
+    def any_in_blocks(self, index: int, blocks: Tensor, edge: int) -> Tensor:
+        """(Q,) whether each of (Q, 3) blocks, of `edge` voxels a side, holds a return."""
+        voxels = self.padded.unflatten(self.offsets[self.frame == index]) - 1
+        coarse = self.grid.coarsened(edge)
+        hit = voxels.new_zeros(coarse.size, dtype=torch.bool)
+        hit[coarse.flatten(voxels[self.grid.contains(voxels)] // edge)] = True
+        return hit[coarse.flatten(blocks)]
 
     def around(self, index: int, voxels: Tensor) -> Tensor:
         """(Q, 27) for (Q, 3) voxels of the batch's frame `index`: 0 for none, 1 for one, then up

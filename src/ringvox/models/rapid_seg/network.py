@@ -45,7 +45,7 @@ class RapidSeg(SegmentationNetwork):
         point_width: int = 32,
         embedding: bool = True,
         attention: bool = True,
-        class_regions: Literal["pseudo", "truth", "mix"] = "pseudo",
+        class_regions: Literal["pseudo", "truth", "mix"] = "truth",
         class_share: float = 0.4,
         class_balance: float = 0.0,
         descriptor: Descriptor = Descriptor(),
