@@ -15,7 +15,7 @@ model:
         head_width: 48
         trained_blocks: 0.1
         trained_voxels: 12288
-    optimiser: {learning_rate: 0.015}
+    optimiser: {learning_rate: 0.015, frozen_norm: 0.2}
 data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:

@@ -81,6 +81,11 @@ def test_the_offline_wandb_run_holds_what_was_logged(task, terms, trained):
     assert "git_commit" in config and "synthetic" in started.tags
 
 
+def test_norm_statistics_are_frozen_for_the_last_fifth_of_the_steps(trained):
+    counts = {int(value) for name, value in weights(trained("occ")).items() if "tracked" in name}
+    assert counts == {24}
+
+
 def test_the_saved_config_reruns_the_run_elsewhere(trained, ringvox, tmp_path, capsys):
     ringvox("fit", "-c", trained("seg") / "config.yaml")
     (rerun,) = tmp_path.glob("runs/*")

@@ -176,6 +176,15 @@ def test_returns_around_a_voxel_equal_a_count_of_the_points():
         torch.testing.assert_close(returns.around(1, voxel[None])[0], expected)
 
 
+def test_blocks_that_hold_a_return_are_always_split():
+    network, frame = small_pvp(), occupancy_frame(60)
+    returns = Returns(Batch.collate([occupancy_frame(500), frame]), SMALL_GRID)
+    blocks = network.head.all_blocks("cpu")
+    surely_free = F.one_hot(torch.full((len(blocks),), FREE), 17) * 100.0
+    split = blocks[network.head.splits(returns, 1, blocks, surely_free)]
+    assert torch.equal(split, (SMALL_GRID.locate(frame.scan.xyz) // 4).unique(dim=0))
+
+
 def test_a_block_takes_its_commonest_label_that_is_not_free():
     voxels = torch.tensor([[0, 0, 0], [1, 1, 1], [3, 3, 3], [4, 0, 0]])
     coarse = coarse_occupancy(Occupancy(SMALL_GRID, voxels, torch.tensor([2, 7, 7, 3])), 4).dense()
