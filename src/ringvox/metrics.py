@@ -98,7 +98,7 @@ class Report:
 
     def notes(self) -> list[str]:
         frames = self.scores.frames
-        notes = [f"{self.benchmark}, split {self.split}: {frames:,} frames."]
+        notes = [f"{self.benchmark}, split {self.split}: {frames:,} frame{'s' * (frames != 1)}."]
         if frames != self.expected_frames:
             notes = [
                 f"{self.benchmark}, split {self.split}: INCOMPLETE, "

@@ -29,6 +29,7 @@ def refused(ringvox):
         ("--model.network.voxelsize=1", "voxelsize"),
         ("--model.network.variant=rings", "rings"),
         ("--model.network.voxel_size=0", "voxel_size is 0"),
+        ("--trainer.devices=0", "devices"),
         ("--data.augment.sector=0", "sector is 0"),
     ],
 )
@@ -53,10 +54,23 @@ def test_a_finished_run_is_not_written_over(refused, options, trained):
     refused("already holds a run", "fit", *options["seg"], "--run_dir", trained("seg"))
 
 
-def test_predictions_of_different_models_never_mix(ringvox, refused, trained):
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--trainer.max_steps=20", "trainer.max_steps was 10 and is now 20"),
+        ("--model.optimiser.learning_rate=1", "model.optimiser.learning_rate was 0.01"),
+    ],
+)
+def test_resuming_with_other_options_is_refused(option, message, refused, options, trained):
+    last = trained("seg") / "checkpoints/last.ckpt"
+    refused(message, "fit", *options["seg"], "--ckpt_path", last, option)
+
+
+def test_predictions_of_different_models_never_mix(ringvox, refused, trained, kitti_copy):
     predict = ["predict", "--ckpt_path", trained("seg") / "checkpoints/last.ckpt", "--run_dir=out"]
     ringvox(*predict)
-    refused("another checkpoint or other model options", *predict, "--model.tta=2")
+    refused("another checkpoint or other options", *predict, "--model.tta=2")
+    refused("another checkpoint or other options", *predict, f"--data.root={kitti_copy}")
 
 
 def test_unusable_checkpoints(refused, trained, nuscenes_root, tmp_path):

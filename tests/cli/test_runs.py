@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -10,6 +11,9 @@ import pytest
 import torch
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
+
+from ringvox.datasets import NuScenesReader
+from ringvox.training import Task
 
 tasks = pytest.mark.parametrize("task", ["seg", "occ"])
 
@@ -102,12 +106,13 @@ def test_a_checkpoint_alone_gives_the_same_score(command, trained, ringvox):
     assert metrics(evaluation) == metrics(run)
 
 
-def test_typed_options_beat_saved_ones(trained, ringvox, tmp_path):
+def test_typed_options_beat_the_recipe_and_the_checkpoint_in_any_order(trained, ringvox, tmp_path):
     (tmp_path / "one.txt").write_text("00/000001")
     last = trained("seg") / "checkpoints/last.ckpt"
     ringvox(
         "validate",
         "--model.tta=2",
+        *("-c", trained("seg") / "config.yaml"),
         f"--ckpt_path={last}",
         "--data.val_split=one.txt",
         "--run_dir=out",
@@ -117,10 +122,11 @@ def test_typed_options_beat_saved_ones(trained, ringvox, tmp_path):
 
 def test_a_run_stopped_in_the_last_stage_resumes_there(options, ringvox, tmp_path):
     stop = "{class_path: lightning.pytorch.callbacks.EarlyStopping, init_args: {monitor: train/stage, mode: max, stopping_threshold: 1.5}}"  # noqa: E501
-    ringvox("fit", *options["seg"], "--run_dir=run", f"--trainer.callbacks={stop}")
+    fit = ["fit", *options["seg"], "--trainer.max_epochs=2"]  # max_steps must beat this
+    ringvox(*fit, "--run_dir=run", f"--trainer.callbacks={stop}")
     last = tmp_path / "run/checkpoints/last.ckpt"
     stopped = torch.load(last, weights_only=True)
-    ringvox("fit", *options["seg"], "--ckpt_path", last)
+    ringvox(*fit, "--ckpt_path", last)
     finished = torch.load(last, weights_only=True)
     assert (stopped["global_step"], finished["global_step"]) == (8, 10)
     for name, value in finished["state_dict"].items():
@@ -128,10 +134,17 @@ def test_a_run_stopped_in_the_last_stage_resumes_there(options, ringvox, tmp_pat
             assert torch.equal(value, stopped["state_dict"][name]) == ("ring_segmenter" in name)
 
 
+def test_sigterm_is_not_reported_as_success(options, ringvox, monkeypatch):
+    monkeypatch.setattr(Task, "on_train_batch_end", lambda *_: signal.raise_signal(signal.SIGTERM))
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit) as stopped:
+        ringvox("fit", *options["seg"])
+    signal.signal(signal.SIGTERM, before)
+    assert stopped.value.code == 143
+
+
 @tasks
 def test_two_processes_train_one_run_and_count_each_frame_once(task, options, ringvox, tmp_path):
-    from ringvox.datasets import NuScenesReader
-
     extra = []
     if task == "occ":  # three frames do not divide between two ranks
         root = options[task][2].partition("=")[2]

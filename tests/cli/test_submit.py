@@ -45,6 +45,7 @@ def test_from_unlabelled_scans_to_the_semantickitti_zip(ringvox, trained, kitti_
         (lambda path: path.unlink(), "1 of the 3 frames"),
         (lambda path: path.write_bytes(path.read_bytes()[4:]), "000002.label holds"),
         (lambda path: np.full(path.stat().st_size // 4, 9, "<u4").tofile(path), "the id 9"),
+        (lambda path: path.write_bytes(bytes(path.stat().st_size)), "leaves points unlabelled"),
     ],
 )
 def test_a_fault_leaves_no_zip(damage, message, ringvox, kitti_root, kitti_predictions, tmp_path):
@@ -52,6 +53,13 @@ def test_a_fault_leaves_no_zip(damage, message, ringvox, kitti_root, kitti_predi
     with pytest.raises(SystemExit, match=message):
         ringvox("submit", "semantickitti", kitti_root, kitti_predictions, "--out", "out.zip")
     assert list(tmp_path.iterdir()) == [kitti_predictions]
+
+
+def test_an_empty_scan_is_refused(ringvox, kitti_copy, kitti_predictions):
+    (kitti_copy / "sequences/11/velodyne/000001.bin").write_bytes(b"")
+    (kitti_predictions / "sequences/11/predictions/000001.label").write_bytes(b"")
+    with pytest.raises(SystemExit, match=r"000001\.label and its scan are empty"):
+        ringvox("submit", "semantickitti", kitti_copy, kitti_predictions, "--out", "out.zip")
 
 
 def test_a_short_test_split_is_refused(ringvox, kitti_root, tmp_path):

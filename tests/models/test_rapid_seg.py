@@ -68,6 +68,16 @@ def test_c_starts_from_r_and_leaves_it_untouched():
     torch.testing.assert_close(network.ring_segmenter.state_dict(), before)
 
 
+def test_a_finished_model_can_still_predict_with_r():
+    network, batch = small_rapid_seg().eval(), batch_of(random_scan(500))
+    with_c = network(batch)
+    network.predict_with_ring = True
+    with_r = network(batch)
+    network.predict_with_ring = False
+    network.begin_stage("ring")
+    assert torch.equal(with_r, network(batch)) and not torch.equal(with_r, with_c)
+
+
 def test_a_scan_alone_gives_the_same_output_as_in_a_batch(device):
     network, scan = small_rapid_seg().to(device), random_scan(900)
     other = random_scan(1200, spread=30)

@@ -39,7 +39,8 @@ def test_a_batch_that_does_not_divide_suggests_one():
 )
 def test_stages_share_the_steps(steps, starts):
     schedule = Schedule({"a": 0.1, "b": 0.5, "c": 0.4}, steps, warmup=0.1)
-    assert {n: name for n in range(steps) if (name := schedule.stage_starting_at(n))} == starts
+    first_steps = {schedule.stage_at(step): step for step in reversed(range(steps))}
+    assert first_steps == {name: step for step, name in starts.items()}
 
 
 def test_each_stage_warms_up_and_decays():

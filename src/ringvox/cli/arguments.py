@@ -14,31 +14,30 @@ from ringvox.training.checkpoint import saved_config
 
 
 def expand_arguments(command: str, args: list[str]) -> list[str]:
-    """Turn recipe names into paths, and put a checkpoint's options first so that typed ones win."""
-    words = [
-        word
-        for arg in args
-        for word in (arg.split("=", 1) if arg.startswith(_OWN_OPTIONS_WITH_VALUE) else [arg])
-    ]
-    given: dict[str, str] = {}
-    for position, option in enumerate(words[:-1]):
-        if option in ("-c", "--config"):
-            option, words[position + 1] = "-c", _readable_recipe(words[position + 1])
-        given[option] = words[position + 1]
-
-    if "--ckpt_path" in given:
-        if command == "fit" and "-c" not in given:
-            raise ConfigError("To resume, give the run's config.yaml with -c as well.")
-        trusted = given.get("--trust_checkpoint", "").lower() == "true"
-        saved = saved_config(Path(given["--ckpt_path"]).expanduser(), trusted)
-        return ["--config", json.dumps(saved), *words]
-    if not words:
+    """Order the sources so that later ones win: the checkpoint, recipes, then typed options."""
+    if not args:
         needed = "a recipe: -c seg/sample" if command == "fit" else "a checkpoint: --ckpt_path FILE"
         raise ConfigError(f"{command} needs {needed}.")
-    return words
+    recipes, typed = _take_options(args, "-c", "--config")
+    configs = [_readable_recipe(recipe) for recipe in recipes]
+    if checkpoints := _take_options(typed, "--ckpt_path")[0]:
+        if command == "fit" and not recipes:
+            raise ConfigError("To resume, give the run's config.yaml with -c as well.")
+        trusted = _take_options(typed, "--trust_checkpoint")[0][-1:] in (["true"], ["True"])
+        configs.insert(0, json.dumps(saved_config(Path(checkpoints[-1]).expanduser(), trusted)))
+    return [*(word for config in configs for word in ("--config", config)), *typed]
 
 
-_OWN_OPTIONS_WITH_VALUE = ("-c=", "--config=", "--ckpt_path=", "--trust_checkpoint=")
+def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
+    """The values given to the named options, and the other words."""
+    values, others, words = [], [], iter(args)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name in names:
+            values.append(value if equals else next(words, ""))
+        else:
+            others.append(word)
+    return values, others
 
 
 def _readable_recipe(name: str) -> str:

@@ -1,6 +1,7 @@
 """`fit`, `validate`, `test` and `predict`, on LightningCLI."""
 
 import logging
+import signal
 import warnings
 from functools import cached_property
 from importlib import import_module
@@ -11,6 +12,7 @@ import yaml
 from jsonargparse import Namespace, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from ringvox.cli.arguments import expand_arguments, pin_paths
 from ringvox.errors import ConfigError, RingvoxError
@@ -31,7 +33,7 @@ _NEEDLESS_WARNINGS = (
     "does not have many workers",
     "smaller than the logging",
     "LeafSpec",
-    "DistributedSampler` during",  # the repeats that it adds are not scored
+    "Using `DistributedSampler` with",  # the repeats that it adds are not scored
 )
 _PARSER_CHATTER = (
     "Does not validate against",
@@ -100,10 +102,14 @@ class RingvoxCLI(LightningCLI):
         machine = suit_machine(dict(self.config_init[command].trainer))
         if options.ckpt_path:
             checkpoint.require_match(Path(options.ckpt_path), self.model)
+            if command == "fit":
+                checkpoint.require_same_run(Path(options.ckpt_path), self.rerun_config)
         data.check(command)
 
         self.run = RunDirectory.choose(options.run_dir, command, data.task, options.ckpt_path)
-        self.reporter = callbacks.Reporter(self.run, data)
+        self.reporter = callbacks.Reporter(
+            self.run, data, None if command == "fit" else options.ckpt_path
+        )
         own = [self.reporter, callbacks.Throughput(), callbacks.PredictionWriter(self.run, data)]
         if options.trainer.enable_checkpointing is not False:
             description = checkpoint.describe(self.rerun_config, data)
@@ -111,7 +117,10 @@ class RingvoxCLI(LightningCLI):
         if options.trainer.enable_progress_bar is not False:
             own.append(callbacks.ProgressBar())
         self.trainer_defaults["callbacks"] = own
-        return super().instantiate_trainer(**machine)
+        try:
+            return super().instantiate_trainer(**machine)
+        except MisconfigurationException as error:
+            raise ConfigError(str(error)) from None
 
     @cached_property
     def rerun_config(self) -> dict[str, Any]:
@@ -126,17 +135,23 @@ class RingvoxCLI(LightningCLI):
         if not self.trainer.is_global_zero:
             return super()._run_subcommand(subcommand)
         config, run = self.rerun_config, self.run
-        run.claim(subcommand, self.options.ckpt_path, config["model"])
+        run.claim(subcommand, self.options.ckpt_path, config)
         run.write_config(subcommand, config)
         print(f"Run directory: {run.path}")
         reader = self.datamodule.reader(subcommand)
         with tracking.wandb_run(run.path, subcommand, config, reader.synthetic) as logger:
             self.trainer.loggers = [logger, *self.trainer.loggers]
-            super()._run_subcommand(subcommand)
+            try:
+                super()._run_subcommand(subcommand)
+            except SIGTERMException:  # which would exit as if all had gone well
+                print(f"Stopped by SIGTERM before the end. The run so far is in {run.path}")
+                raise SystemExit(128 + signal.SIGTERM) from None
             if subcommand == "predict":
                 print(f"Predictions for the split {reader.split} are in {run.predictions}")
             if self.reporter.report is not None:
                 self.reporter.report.print()
+            elif subcommand == "fit":
+                print("Nothing was validated: the run had already finished, or validation is off.")
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         kwargs = super()._prepare_subcommand_kwargs(subcommand) | {"weights_only": True}

@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 from pathlib import Path, PurePosixPath
 
+from torch import Tensor
 from tqdm import tqdm
 
 from ringvox.datasets.nuscenes import SUBMISSION_META, NuScenesReader
@@ -40,9 +41,19 @@ def write_submission(reader: Reader, predictions: Path, out: Path) -> None:
                 archive.writestr(name, text)
             frames = tqdm(reader.frame_ids, "Checking", leave=False, disable=None)
             for frame_id, name in zip(frames, names, strict=True):
-                reader.read_prediction(folder, frame_id)  # refuses a wrong length or class
+                _check_frame(reader, folder, frame_id)
                 archive.write(folder / name, name)
         draft.rename(out)
+
+
+def _check_frame(reader: Reader, folder: Path, frame_id: str) -> None:
+    classes = reader.read_prediction(folder, frame_id)  # refuses a wrong length or an unknown id
+    path = folder / reader.prediction_path(frame_id)
+    assert isinstance(classes, Tensor)
+    if not len(classes):
+        raise DataError(f"{path} and its scan are empty. Unpack the scan and predict again.")
+    if not classes.all():
+        raise DataError(f"{path} leaves points unlabelled. Give every point a scored class.")
 
 
 def _nuscenes_metadata(names: list[str], folder: Path) -> dict[str, str]:

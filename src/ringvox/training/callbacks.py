@@ -60,8 +60,9 @@ class Checkpoints(Checkpoint):
 class Reporter(Callback):
     """Writes metrics.json after each evaluation, and logs a picture of its first frame."""
 
-    def __init__(self, run: RunDirectory, data: LidarData) -> None:
+    def __init__(self, run: RunDirectory, data: LidarData, checkpoint: str | None) -> None:
         self.run, self.data = run, data
+        self.checkpoint = checkpoint or str(run.checkpoints.absolute() / "last.ckpt")
         self.report: Report | None = None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -98,7 +99,7 @@ class Reporter(Callback):
         if trainer.is_global_zero and not trainer.sanity_checking and task.scores is not None:
             reader = self.data.reader("test" if trainer.testing else "validate")
             self.report = reader.report(task.scores, task.tta)
-            self.run.write_metrics(self.report.as_dict())
+            self.run.write_metrics(self.report.as_dict() | {"checkpoint": self.checkpoint})
 
     on_test_end = on_validation_end
 

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 from ringvox import __version__, models, training
-from ringvox.errors import DataError
+from ringvox.errors import ConfigError, DataError
 from ringvox.training.data import LidarData
 from ringvox.training.tasks import Task
 
 FORMAT = 1
+
+_LENGTH_OPTIONS = ("max_epochs", "max_steps", "limit_train_batches")
+# These do not change what is learnt, as long as they lead to the same frames.
+_FREE_ON_RESUME = ("root", "occupancy_root", "_split", "num_workers", "device_batch_size", "tta")
 
 
 def describe(config: dict[str, Any], data: LidarData) -> dict[str, Any]:
@@ -26,6 +30,7 @@ def describe(config: dict[str, Any], data: LidarData) -> dict[str, Any]:
         "classes": list(data.label_space.names),
         "sensor": asdict(data.sensor),
         "config": {"model": config["model"], "data": config["data"]},
+        "length": {name: config["trainer"][name] for name in _LENGTH_OPTIONS},
     }
 
 
@@ -86,3 +91,28 @@ def require_match(path: Path, task: Task) -> None:
             f"{path} does not fit this model: {different[0]} differs. "
             "Leave the network's sizes as they were in training."
         )
+
+
+def require_same_run(path: Path, config: dict[str, Any]) -> None:
+    """Refuse to resume with options that the restored optimiser and stages would not follow."""
+    saved = read_checkpoint(path)["ringvox"]
+    before = dict(_flatten(saved["config"] | {"trainer": saved["length"]}))
+    now = dict(_flatten(config))
+    changed = [
+        f"{name} was {value} and is now {now.get(name)}"
+        for name, value in before.items()
+        if now.get(name) != value and not name.endswith(_FREE_ON_RESUME)
+    ]
+    if changed:
+        raise ConfigError(
+            f"{path} cannot resume with other options: {'; '.join(changed)}. "
+            "Resume with the run's config.yaml, or start a new run."
+        )
+
+
+def _flatten(options: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in options.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -44,7 +44,7 @@ class RunDirectory:
     def predictions(self) -> Path:
         return self.path / "predictions"
 
-    def claim(self, command: str, checkpoint: str | None, model: dict[str, Any]) -> None:
+    def claim(self, command: str, checkpoint: str | None, config: dict[str, Any]) -> None:
         """Create the directory, unless the command would spoil what is in it."""
         resumes = checkpoint and Path(checkpoint).parent.resolve() == self.checkpoints.resolve()
         if command == "fit" and self._has_checkpoints() and not resumes:
@@ -55,7 +55,7 @@ class RunDirectory:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if command == "predict" and checkpoint is not None:
-                self._claim_predictions(Path(checkpoint), model)
+                self._claim_predictions(Path(checkpoint), config)
         except OSError as error:
             raise ConfigError(
                 f"Cannot write to {self.path}: {error.strerror}. Choose another --run_dir."
@@ -72,9 +72,12 @@ class RunDirectory:
     def _has_checkpoints(self) -> bool:
         return any(self.checkpoints.glob("*.ckpt"))
 
-    def _claim_predictions(self, checkpoint: Path, model: dict[str, Any]) -> None:
+    def _claim_predictions(self, checkpoint: Path, config: dict[str, Any]) -> None:
         with checkpoint.open("rb") as file:
-            source = {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "model": model}
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        data = config["data"]["init_args"]
+        inputs = {name: data.get(name) for name in ("root", "sweeps", "min_distance")}
+        source = {"sha256": digest, "model": config["model"], "data": inputs}
         record = self.path / "predictions.json"
         if (
             self.predictions.exists()
@@ -82,7 +85,7 @@ class RunDirectory:
             and json.loads(record.read_text()) != source
         ):
             raise ConfigError(
-                f"{self.predictions} came from another checkpoint or other model options. "
+                f"{self.predictions} came from another checkpoint or other options. "
                 "Choose another --run_dir, or delete that folder."
             )
         record.write_text(json.dumps(source, indent=2) + "\n")

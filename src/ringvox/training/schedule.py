@@ -52,8 +52,9 @@ class Schedule:
             start = max(min(max(wanted, earlier), stop - 1), 0)
             self.spans[name], stop = range(start, stop), start
 
-    def stage_starting_at(self, step: int) -> str | None:
-        return next((name for name, span in self.spans.items() if span and span[0] == step), None)
+    def stage_at(self, step: int) -> str:
+        # The last stage was entered first.
+        return next(name for name, span in self.spans.items() if step >= span.start)
 
     def rate_factor(self, step: int) -> float:
         span = next((span for span in self.spans.values() if step in span), None)

@@ -43,7 +43,9 @@ class Task(LightningModule, ABC):
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        if stage := self.schedule.stage_starting_at(self.global_step):
+        stage, order = self.schedule.stage_at(self.global_step), list(self.network.stages)
+        # Never back, and never twice: beginning a stage may replace its weights.
+        if self.global_step == 0 or order.index(stage) > order.index(self.network.stage):
             self.network.begin_stage(stage)
         done = self.global_step / self.trainer.estimated_stepping_batches
         if done >= 1 - self.optimiser.frozen_norm:

@@ -31,9 +31,12 @@ def choose_mode() -> Literal["online", "offline", "disabled"]:
 
 def git_commit() -> str | None:
     """The commit of the checkout that this code lies in, with `-dirty` if it has been edited."""
+    checkout = Path(__file__).parents[3]
+    if not (checkout / ".git").exists():
+        return None  # installed from a wheel, perhaps inside some other repository
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
     except FileNotFoundError:
         return None
     return result.stdout.strip() or None

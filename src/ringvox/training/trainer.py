@@ -29,6 +29,8 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     if accelerator == "auto":  # Lightning's choice would include Apple's MPS, which lacks float64
         accelerator = "cuda" if torch.cuda.is_available() else "cpu"
     changes = {"accelerator": accelerator}
+    if options["max_steps"] >= 0:
+        changes["max_epochs"] = -1  # else the recipe's epochs could end the run first
     if accelerator == "cpu":
         changes["sync_batchnorm"] = False  # it raises on a CPU
         keep_freed_memory()

@@ -32,6 +32,7 @@ class RapidSeg(SegmentationNetwork):
             at random. Outside training they are always pseudo labels.
         class_share: The share of all training steps that go to C, which starts from R's weights.
         class_balance: Weight the cross-entropy by a class's count in the batch to the minus this.
+        predict_with_ring: Predict with R even when C has been trained, to compare the two.
         descriptor: How the RAPiD rows are made.
         autoencoder: The nested autoencoder's sizes and training.
         unet: The U-Net's sizes.
@@ -48,6 +49,7 @@ class RapidSeg(SegmentationNetwork):
         class_regions: Literal["pseudo", "truth", "mix"] = "truth",
         class_share: float = 0.4,
         class_balance: float = 0.0,
+        predict_with_ring: bool = False,
         descriptor: Descriptor = Descriptor(),
         autoencoder: AutoencoderOptions = AutoencoderOptions(),
         unet: UNetOptions = UNetOptions(),
@@ -64,7 +66,7 @@ class RapidSeg(SegmentationNetwork):
 
         self.variant, self.voxel_size = variant, voxel_size
         self.class_regions, self.class_balance = class_regions, class_balance
-        self.described = described
+        self.described, self.predict_with_ring = described, predict_with_ring
         self.descriptor = (
             replace(descriptor, reflectivity=False) if variant == "pdd" else descriptor
         )
@@ -83,7 +85,11 @@ class RapidSeg(SegmentationNetwork):
         x = Voxelised.of(batch, self.voxel_size)
         features = [self._embed(self._ring_rows(batch), x)] if self.described else []
         logits = self.ring_segmenter(x, features)
-        if self.class_segmenter is not None and self.stage == "class":
+        if (
+            self.class_segmenter is not None
+            and self.stage == "class"
+            and not self.predict_with_ring
+        ):
             features.append(self._embed(self._rows(batch, logits.argmax(1)[x.voxel]), x))
             logits = self.class_segmenter(x, features)
         return logits.index_select(0, x.voxel)
