@@ -64,3 +64,17 @@ def real_data():
 def ringvox():
     """Runs the real command line in this process."""
     return lambda *args: main([str(arg) for arg in args])
+
+
+@pytest.fixture
+def limit_devkit_to(monkeypatch):
+    """Makes the devkit's evaluator and validator expect only the scenes that a root has."""
+    from nuscenes.eval.lidarseg import utils
+
+    def limit(devkit):
+        present = {scene["name"] for scene in devkit.scene}
+        splits = {name: present & set(full) for name, full in utils.create_splits_scenes().items()}
+        monkeypatch.setattr(utils, "create_splits_scenes", lambda: splits)
+        return devkit
+
+    return limit

@@ -16,14 +16,14 @@ model:
           down_blocks: [1, 1, 1, 1]
           up: [64, 48, 32, 24]
           up_blocks: [1, 1, 1, 1]
-    optimiser: {learning_rate: 0.008, weight_decay: 0.05}
+    optimiser: {learning_rate: 0.008, weight_decay: 0.05, frozen_norm: 0.1}
 data:
   class_path: ringvox.training.NuScenesData
   init_args:
     batch_size: 2
     epoch_size: 400
-    augment: {sector: 120, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.3, polar_mix: 0.7}
+    augment: {sector: 120, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.2, polar_mix: 0.6}
 trainer:
   accelerator: cpu
-  max_epochs: 5
+  max_epochs: 4
   gradient_clip_val: 10

@@ -8,6 +8,7 @@ model:
         voxel_size: 0.2
         point_width: 16
         class_balance: 0.5
+        class_share: 0.3
         autoencoder: {slots: 4, widths: [32, 16, 8], anchors: 256, decoded_points: 4096}
         unet:
           {stem: 16, down: [24, 32, 48], down_blocks: [1, 1, 1], up: [32, 24, 16], up_blocks: [1, 1, 1]}

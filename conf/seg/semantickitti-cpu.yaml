@@ -8,7 +8,6 @@ model:
         voxel_size: 0.125
         point_width: 16
         class_balance: 0.5
-        class_share: 0.3
         autoencoder:
           {slots: 4, widths: [32, 24, 12], share: 0.03, anchors: 512, decoded_points: 8192}
         unet:
@@ -17,14 +16,14 @@ model:
           down_blocks: [1, 1, 1, 1]
           up: [64, 48, 32, 24]
           up_blocks: [1, 1, 1, 1]
-    optimiser: {learning_rate: 0.008, weight_decay: 0.05}
+    optimiser: {learning_rate: 0.008, weight_decay: 0.05, frozen_norm: 0.1}
 data:
   class_path: ringvox.training.SemanticKittiData
   init_args:
-    batch_size: 4
+    batch_size: 2
     epoch_size: 1120
-    augment: {sector: 45, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.3, polar_mix: 0.7}
+    augment: {sector: 90, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.2, polar_mix: 0.6}
 trainer:
   accelerator: cpu
-  max_epochs: 10
+  max_epochs: 5
   gradient_clip_val: 10

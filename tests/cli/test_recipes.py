@@ -10,6 +10,7 @@ from ringvox.datasets import NuScenesReader
 
 # The paper-size networks keep their depth and options here, but not their width.
 NARROWED = {
+    "occ/openoccupancy-cpu": ["--model.network.split_threshold=1"],  # one step would split all
     "seg/semantickitti": ["--model.network.unet.width=0.25"],
     "seg/nuscenes": ["--model.network.unet.width=0.25"],
     "occ/openoccupancy": [

@@ -70,7 +70,7 @@ def test_a_short_test_split_is_refused(ringvox, kitti_root, tmp_path):
 
 @pytest.mark.parametrize("split", ["mini_val", "test"])
 def test_the_nuscenes_zip_passes_the_devkits_validator(
-    split, ringvox, nuscenes_copy, tmp_path, monkeypatch
+    split, ringvox, nuscenes_copy, tmp_path, monkeypatch, limit_devkit_to
 ):
     from nuscenes import NuScenes
     from nuscenes.eval.lidarseg.validate_submission import validate_submission
@@ -91,7 +91,8 @@ def test_the_nuscenes_zip_passes_the_devkits_validator(
     write_predictions(reader, tmp_path / "predictions")
     ringvox("submit", "nuscenes", nuscenes_copy, "predictions", "--out=out.zip", "--split", split)
     shutil.unpack_archive("out.zip", "unpacked")
-    validate_submission(NuScenes(version, str(nuscenes_copy), verbose=False), "unpacked", split)
+    devkit = limit_devkit_to(NuScenes(version, str(nuscenes_copy), verbose=False))
+    validate_submission(devkit, "unpacked", split)
     assert len(list(tmp_path.glob(f"unpacked/lidarseg/{split}/*.bin"))) == len(reader.frame_ids)
 
     path = tmp_path / "predictions" / reader.prediction_path(reader.frame_ids[0])

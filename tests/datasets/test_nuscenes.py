@@ -26,9 +26,9 @@ def root(request):
     return request.getfixturevalue("nuscenes_root")
 
 
-@pytest.fixture(scope="module")
-def devkit(root):
-    return NuScenes("v1.0-mini", str(root), verbose=False)
+@pytest.fixture
+def devkit(root, limit_devkit_to):
+    return limit_devkit_to(NuScenes("v1.0-mini", str(root), verbose=False))
 
 
 def test_the_split_and_the_class_map_are_the_devkits(root, devkit):

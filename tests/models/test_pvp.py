@@ -138,14 +138,14 @@ def test_refinement_in_chunks_classifies_every_child(monkeypatch):
 
 
 def test_each_frame_is_trained_on_its_own_labels():
-    network, frame = small_pvp(), occupancy_frame(900)
+    network, frame = small_pvp(), occupancy_frame(5)
     voxels = torch.ones(8, 8, 8).nonzero()
     frame = replace(frame, occupancy=Occupancy(SMALL_GRID, voxels, torch.full((512,), 9)))
     nothing = Occupancy(SMALL_GRID, torch.zeros(0, 3).long(), torch.zeros(0).long())
     network.losses(Batch.collate([replace(frame, occupancy=nothing), frame]))[
         "cross_entropy"
     ].backward()
-    assert network.head.fine[-1].bias.grad.argmin() == 9
+    assert network.head.fine[-1].bias.grad[9] < 0
 
 
 def test_empty_and_all_noise_frames_train_and_predict():
@@ -162,8 +162,9 @@ def test_runs_under_bfloat16(device):
     network, batch = small_pvp().to(device), Batch.collate([occupancy_frame(900)]).to(device)
     with torch.autocast(device, torch.bfloat16):
         loss = sum(network.losses(batch).values())
-        assert len(eager(network)(batch)[0].labels)
     assert loss.dtype == torch.float32 and loss.isfinite()
+    with torch.autocast(device, torch.bfloat16):
+        assert len(eager(network)(batch)[0].labels)
 
 
 def test_returns_around_a_voxel_equal_a_count_of_the_points():

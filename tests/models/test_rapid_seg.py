@@ -16,7 +16,7 @@ from ringvox.structures import Batch, Frame
 
 VARIANTS = {
     "class": {},
-    "class on pseudo labels": {"class_regions": "pseudo"},
+    "class on the truth": {"class_regions": "truth"},
     "class on a mix": {"class_regions": "mix"},
     "ring": {"variant": "ring"},
     "pdd": {"variant": "pdd"},

@@ -23,6 +23,7 @@ class Network(nn.Module, ABC):
         super().__init__()
         self.label_space = label_space
         self.stages = dict(stages or {"all": 1.0})
+        self.rate_factors = dict.fromkeys(self.stages, 1.0)  # on the optimiser's peak rate
         # A buffer, so that a checkpoint predicts with the stage that it had reached.
         self.register_buffer("stage_index", torch.tensor(len(self.stages) - 1))
 

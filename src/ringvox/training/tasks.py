@@ -39,8 +39,14 @@ class Task(LightningModule, ABC):
         steps = self.trainer.estimated_stepping_batches
         self.schedule = Schedule(self.network.stages, steps, self.optimiser.warmup)
         optimiser = self.optimiser.build(self.network)
-        rates = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: self.schedule.rate_factor(n))
+        rates = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate_factor)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+
+    def _rate_factor(self, step: int) -> float:
+        return (
+            self.schedule.rate_factor(step)
+            * self.network.rate_factors[self.schedule.stage_at(step)]
+        )
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         stage, order = self.schedule.stage_at(self.global_step), list(self.network.stages)

@@ -31,6 +31,7 @@ class RapidSeg(SegmentationNetwork):
         class_regions: What C's regions are in training: the truth, R's pseudo labels, or either
             at random. Outside training they are always pseudo labels.
         class_share: The share of all training steps that go to C, which starts from R's weights.
+        class_rate: C's peak learning rate as a share of R's; the full rate would undo that start.
         class_balance: Weight the cross-entropy by a class's count in the batch to the minus this.
         predict_with_ring: Predict with R even when C has been trained, to compare the two.
         descriptor: How the RAPiD rows are made.
@@ -46,8 +47,9 @@ class RapidSeg(SegmentationNetwork):
         point_width: int = 32,
         embedding: bool = True,
         attention: bool = True,
-        class_regions: Literal["pseudo", "truth", "mix"] = "truth",
-        class_share: float = 0.4,
+        class_regions: Literal["pseudo", "truth", "mix"] = "pseudo",
+        class_share: float = 0.2,
+        class_rate: float = 0.25,
         class_balance: float = 0.0,
         predict_with_ring: bool = False,
         descriptor: Descriptor = Descriptor(),
@@ -64,6 +66,7 @@ class RapidSeg(SegmentationNetwork):
         shares = {"autoencoder": first, "ring": 1 - first - last, "class": last}
         super().__init__(label_space, {name: share for name, share in shares.items() if share})
 
+        self.rate_factors["class"] = class_rate
         self.variant, self.voxel_size = variant, voxel_size
         self.class_regions, self.class_balance = class_regions, class_balance
         self.described, self.predict_with_ring = described, predict_with_ring
