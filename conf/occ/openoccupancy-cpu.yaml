@@ -23,7 +23,7 @@ data:
     sweeps: 10
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
-    epoch_size: 275
+    epoch_size: 250
     augment: {shift: 0.7, backwards: 0.5}
 trainer:
   accelerator: cpu

@@ -96,6 +96,7 @@ class Scan:
     lag: Tensor  # (N,) float32, seconds before the key frame
     source_index: Tensor  # (N,) int64, the point's row in its file
     labels: Tensor | None = None  # (N,) int64
+    origin: Tensor | None = None  # (N, 3) where the sensor was; only with sweeps
 
     @classmethod
     def from_sensor(cls, xyz: Tensor, reflectivity: Tensor, ring: Tensor) -> Self:
@@ -122,6 +123,11 @@ class Scan:
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         columns: Mapping[str, Tensor | None] = vars(self)
         return replace(self, **{k: function(v) for k, v in columns.items() if v is not None})
+
+    def moved(self, motion: Callable[[Tensor], Tensor]) -> Self:
+        """With `motion` applied to each of its (N, 3) positions."""
+        origin = None if self.origin is None else motion(self.origin)
+        return replace(self, xyz=motion(self.xyz), origin=origin)
 
     def select(self, mask: Tensor) -> Self:
         rows = mask.nonzero()[:, 0]

@@ -110,18 +110,17 @@ def polar_mix(scan: Scan, other: Scan, rare_objects: tuple[int, ...], rng: Gener
 def quarter_turn(frame: Frame, quarters: int, mirror: bool) -> Frame:
     """Mirror y, then turn anticlockwise, both points and voxels. The grid is a centred square."""
     assert frame.occupancy is not None
-    grid = frame.occupancy.grid
-    last = grid.shape[0] - 1
-    (x, y, z), (i, j, k) = frame.scan.xyz.unbind(1), frame.occupancy.voxels.unbind(1)
-    if mirror:
-        y, j = -y, last - j
-    for _ in range(quarters):
-        x, y, i, j = -y, x, last - j, i
-    return Frame(
-        frame.id,
-        replace(frame.scan, xyz=torch.stack([x, y, z], 1)),
-        Occupancy(grid, torch.stack([i, j, k], 1), frame.occupancy.labels),
-    )
+
+    def turned(places: Tensor, opposite: int = 0) -> Tensor:
+        """Negating an index means taking it from `opposite`, the grid's last."""
+        x, y, z = places.unbind(1)
+        y = opposite - y if mirror else y
+        for _ in range(quarters):
+            x, y = opposite - y, x
+        return torch.stack([x, y, z], 1)
+
+    voxels = turned(frame.occupancy.voxels, opposite=frame.occupancy.grid.shape[0] - 1)
+    return Frame(frame.id, frame.scan.moved(turned), replace(frame.occupancy, voxels=voxels))
 
 
 def lift(frame: Frame, metres: float) -> Frame:
@@ -136,7 +135,7 @@ def lift(frame: Frame, metres: float) -> Frame:
     inside = grid.contains(voxels)
     return Frame(
         frame.id,
-        replace(scan, xyz=scan.xyz + step * grid.voxel_size),
+        scan.moved(lambda xyz: xyz + step * grid.voxel_size),
         Occupancy(grid, voxels[inside], frame.occupancy.labels[inside]),
     )
 

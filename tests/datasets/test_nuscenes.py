@@ -10,6 +10,7 @@ import torch
 from ringvox.datasets import NuScenesReader
 from ringvox.datasets.label_spaces import NUSCENES
 from ringvox.errors import DataError
+from ringvox.geometry import elevation
 from ringvox.metrics import BenchmarkConfusion
 
 pytest.importorskip("nuscenes")
@@ -52,6 +53,13 @@ def test_sweeps_equal_the_devkits(root, devkit, sweeps, min_distance):
         np.testing.assert_allclose(scan.xyz, cloud.points[:3].T, atol=1e-4)
         np.testing.assert_allclose(scan.reflectivity * 255, cloud.points[3], atol=1e-4)
         np.testing.assert_allclose(scan.lag, lags[0], atol=1e-5)
+
+
+def test_each_point_is_on_a_beam_of_the_sensor_that_measured_it(nuscenes_root):
+    reader = NuScenesReader(nuscenes_root)
+    scan = reader.scan_with_sweeps(reader.frame_ids[0], 3)
+    degrees = torch.rad2deg(elevation(scan.xyz - scan.origin))
+    torch.testing.assert_close(degrees, scan.ring % 32 * 40 / 31 - 30, atol=0.01, rtol=0)
 
 
 def test_the_score_equals_lidarseg_eval(root, devkit, tmp_path):

@@ -15,8 +15,10 @@ from ringvox.models.pvp.pd_conv import DenseLayer, PDConv, sparse_layer
 from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
 from ringvox.models.pvp.returns import Returns
 from ringvox.models.pvp.targets import coarse_occupancy, occupancy_losses
+from ringvox.models.pvp.track import Track
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
+from ringvox.transforms import lift, quarter_turn
 
 stackings = pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
 
@@ -184,6 +186,28 @@ def test_blocks_that_hold_a_return_are_always_split():
     surely_free = F.one_hot(torch.full((len(blocks),), FREE), 17) * 100.0
     split = blocks[network.head.splits(returns, 1, blocks, surely_free)]
     assert torch.equal(split, (SMALL_GRID.locate(frame.scan.xyz) // 4).unique(dim=0))
+
+
+def driven(frame, travel):
+    """Half of the frame's points were measured half a second ago, `travel` metres back."""
+    lag = 0.5 * (torch.arange(len(frame.scan)) % 2)
+    origin = -2 * lag[:, None] * torch.tensor(travel)
+    return replace(frame, scan=replace(frame.scan, lag=lag, origin=origin))
+
+
+def test_the_track_follows_the_slope_and_moves_with_the_augmentation():
+    frame = driven(occupancy_frame(50), [0.0, 4.0, 0.2])
+    along, _, beside, above = Track(frame.scan).describe(torch.tensor([[8.0, 20.0, -1.0]]))[0, :4]
+    assert (along * 25, beside, above) == pytest.approx((20, 2 / math.e, 0), abs=1e-5)
+    moved = lift(quarter_turn(frame, 3, mirror=True), 0.4).scan
+    expected = Track(frame.scan).describe(frame.scan.xyz)
+    torch.testing.assert_close(Track(moved).describe(moved.xyz), expected, atol=1e-4, rtol=0)
+
+
+def test_a_vehicle_at_rest_has_the_track_of_a_scan_without_sweeps():
+    frame = occupancy_frame(50)
+    at_rest = Track(driven(frame, [0.01, 0.0, 0.01]).scan).describe(frame.scan.xyz)
+    torch.testing.assert_close(at_rest, Track(frame.scan).describe(frame.scan.xyz))
 
 
 def test_a_block_takes_its_commonest_label_that_is_not_free():

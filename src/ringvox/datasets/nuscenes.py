@@ -134,8 +134,10 @@ class NuScenesReader(Reader):
             scan = self._read_scan(row)
             if min_distance:
                 scan = scan.select(scan.xyz[:, :2].abs().amax(1) >= min_distance)
+            pose = key_from_world @ index.world_from_lidar[row]
+            scan = replace(scan, origin=apply_pose(pose, torch.zeros(1, 3)).expand_as(scan.xyz))
             if row != rows[0]:
-                xyz = apply_pose(key_from_world @ index.world_from_lidar[row], scan.xyz)
+                xyz = apply_pose(pose, scan.xyz)
                 lag = abs(float(index.timestamps[rows[0]] - index.timestamps[row])) * 1e-6
                 scan = replace(scan, xyz=xyz, lag=scan.lag + lag)
             scans.append(scan)

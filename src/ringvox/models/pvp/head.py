@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
 from ringvox.models.pvp.returns import Returns
+from ringvox.models.pvp.track import Track
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Grid, Occupancy
 
@@ -52,7 +53,7 @@ class CartesianHead(nn.Module):
         # A road is one voxel thick, which interpolating between tall cells cannot place.
         self.layers_per_cell = -(-grid.shape[2] * strides[-1][2] // polar.shape[2])
         self.unfold = nn.Linear(volume_channels, self.layers_per_cell * _LAYER_CHANNELS)
-        context = volume_channels + _LAYER_CHANNELS + 2
+        context = volume_channels + _LAYER_CHANNELS + 2 + Track.CHANNELS
         self.coarse = _classifier(context, [hidden // 2], num_classes, free_logit=5.0)
         fine_channels = context + sum(lidar_channels) + 3
         self.fine = _classifier(
@@ -67,11 +68,14 @@ class CartesianHead(nn.Module):
         layers = layers.reshape(*layers.shape[:3], -1, _LAYER_CHANNELS)
         return PolarFeatures(volume, layers.movedim(-1, 1), lidar)
 
-    def block_logits(self, features: PolarFeatures, index: int, blocks: Tensor) -> Tensor:
+    def block_logits(
+        self, features: PolarFeatures, returns: Returns, index: int, blocks: Tensor
+    ) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) block indices of the batch's frame `index`."""
         frame = torch.full_like(blocks[:, 0], index)
         position = self.polar.position(self.blocks.centres(blocks))
-        return self.coarse(torch.cat(self._context(features, frame, position), 1))
+        track = returns.tracks[index].describe(self.blocks.centres(blocks))
+        return self.coarse(torch.cat([*self._context(features, frame, position), track], 1))
 
     def voxel_logits(
         self, features: PolarFeatures, returns: Returns, index: int, voxels: Tensor
@@ -83,7 +87,17 @@ class CartesianHead(nn.Module):
         for cells, stride in zip(features.lidar, self.strides[:-1], strict=True):
             parts.append(sample_sparse(cells, frame, position / stride))
         in_cell = position / self.strides[-1] % 1 * 2 - 1
-        return self.fine(torch.cat([*parts, in_cell, returns.around(index, voxels)], 1))
+        return self.fine(
+            torch.cat(
+                [
+                    *parts,
+                    in_cell,
+                    returns.tracks[index].describe(self.grid.centres(voxels)),
+                    returns.around(index, voxels),
+                ],
+                1,
+            )
+        )
 
     def _context(self, features: PolarFeatures, frame: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) polar positions, and their range and height."""
@@ -107,7 +121,9 @@ class CartesianHead(nn.Module):
         """One frame at full resolution, however many blocks split."""
         blocks = self.all_blocks(features.volume.device)
         voxels, labels = [], []
-        split = self.splits(returns, index, blocks, self.block_logits(features, index, blocks))
+        split = self.splits(
+            returns, index, blocks, self.block_logits(features, returns, index, blocks)
+        )
         for chunk in blocks[split].split(_CHUNK):
             children = (chunk[:, None] * BLOCK + self.child_offsets).flatten(0, 1)
             classes = self.voxel_logits(features, returns, index, children).argmax(1)

@@ -112,7 +112,7 @@ class PVP(OccupancyNetwork):
         for index, truth in enumerate(batch.occupancy):
             blocks = head.all_blocks(truth.voxels.device)
             blocks = blocks[torch.rand(len(blocks), device=blocks.device) < self.trained_blocks]
-            block_logits.append(head.block_logits(features, index, blocks))
+            block_logits.append(head.block_logits(features, returns, index, blocks))
             block_labels.append(coarse_occupancy(truth, BLOCK).dense()[blocks.unbind(1)])
 
             # Voxels are learnt in the blocks that prediction would split, and those it should.

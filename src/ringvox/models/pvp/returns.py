@@ -8,10 +8,13 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from ringvox.models.pvp.track import Track
 from ringvox.structures import Batch, Grid
 
 
 class Returns:
+    """What the head takes from the raw points of a batch: their counts, and each frame's track."""
+
     CHANNELS = 27
 
     def __init__(self, batch: Batch, grid: Grid) -> None:
@@ -24,6 +27,7 @@ class Returns:
         self.counts = counts.new_zeros(len(batch), self.padded.size, dtype=torch.uint8)
         self.counts.view(-1)[offsets] = counts.clamp(max=255).byte()
         self.grid = grid
+        self.tracks = [Track(frame.scan) for frame in batch.frames()]
         self.frame, self.offsets = offsets // self.padded.size, offsets % self.padded.size
         self.steps = self.padded.flatten(voxels.new_tensor(list(product(range(3), repeat=3))))
 
