@@ -74,7 +74,7 @@ def limit_devkit_to(monkeypatch):
     def limit(devkit):
         present = {scene["name"] for scene in devkit.scene}
         splits = {name: present & set(full) for name, full in utils.create_splits_scenes().items()}
-        monkeypatch.setattr(utils, "create_splits_scenes", lambda: splits)
+        monkeypatch.setattr(utils, "create_splits_scenes", lambda verbose: splits)
         return devkit
 
     return limit
