@@ -53,12 +53,12 @@ class Schedule:
             self.spans[name], stop = range(start, stop), start
 
     def stage_at(self, step: int) -> str:
-        # The last stage was entered first.
+        # `spans` runs from the last stage to the first.
         return next(name for name, span in self.spans.items() if step >= span.start)
 
     def rate_factor(self, step: int) -> float:
-        span = next((span for span in self.spans.values() if step in span), None)
-        if span is None:
+        span = self.spans[self.stage_at(step)]
+        if step not in span:  # after the run's last step
             return 0.0
         done, warm = step - span.start, int(self.warmup * len(span))
         if done < warm:

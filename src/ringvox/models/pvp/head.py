@@ -73,8 +73,9 @@ class CartesianHead(nn.Module):
     ) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) block indices of the batch's frame `index`."""
         frame = torch.full_like(blocks[:, 0], index)
-        position = self.polar.position(self.blocks.centres(blocks))
-        track = returns.tracks[index].describe(self.blocks.centres(blocks))
+        centres = self.blocks.centres(blocks)
+        position = self.polar.position(centres)
+        track = returns.tracks[index].describe(centres)
         return self.coarse(torch.cat([*self._context(features, frame, position), track], 1))
 
     def voxel_logits(
@@ -82,22 +83,14 @@ class CartesianHead(nn.Module):
     ) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) voxel indices of the batch's frame `index`."""
         frame = torch.full_like(voxels[:, 0], index)
-        position = self.polar.position(self.grid.centres(voxels))
+        centres = self.grid.centres(voxels)
+        position = self.polar.position(centres)
         parts = self._context(features, frame, position)
         for cells, stride in zip(features.lidar, self.strides[:-1], strict=True):
             parts.append(sample_sparse(cells, frame, position / stride))
         in_cell = position / self.strides[-1] % 1 * 2 - 1
-        return self.fine(
-            torch.cat(
-                [
-                    *parts,
-                    in_cell,
-                    returns.tracks[index].describe(self.grid.centres(voxels)),
-                    returns.around(index, voxels),
-                ],
-                1,
-            )
-        )
+        track = returns.tracks[index].describe(centres)
+        return self.fine(torch.cat([*parts, in_cell, track, returns.around(index, voxels)], 1))
 
     def _context(self, features: PolarFeatures, frame: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) polar positions, and their range and height."""
