@@ -20,6 +20,7 @@ from typing import Any
 
 import yaml
 
+from ringvox.charts import write_charts
 from ringvox.errors import ConfigError, RingvoxError
 
 
@@ -69,6 +70,14 @@ def train(out: Path, name: str, seed: int, args: list[str], threads: int | None)
     return json.loads((run / "metrics.json").read_text())
 
 
+def mean_of(values: list[Any]) -> Any:
+    """The seeds' metrics as one run's: each score's mean, and the rest as it is."""
+    if isinstance(values[0], dict):
+        return {key: mean_of([value[key] for value in values]) for key in values[0]}
+    scores = [value for value in values if isinstance(value, float)]
+    return statistics.mean(scores) if scores else values[0]
+
+
 def table(results: dict[str, list[dict[str, Any]]]) -> str:
     """Markdown, in percent: the mean, the sample standard deviation, and each seed's mIoU."""
     first = next(iter(results.values()))[0]
@@ -84,7 +93,8 @@ def table(results: dict[str, list[dict[str, Any]]]) -> str:
         by_seed = ", ".join(f"{value:.1f}" for value in percent["miou"])
         rows.append([name, *map(summary, percent.values()), by_seed])
     frames = f"{first['frames']:,} of {first['expected_frames']:,} frames"
-    note = f"Last checkpoints, on {frames}{', SYNTHETIC' if first['synthetic'] else ''}."
+    caveats = [mark.upper() for mark in ("synthetic", "densified") if first.get(mark)]
+    note = f"Last checkpoints, on {', '.join([frames, *caveats])}."
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", note])
 
 
@@ -110,7 +120,9 @@ def main(argv: list[str]) -> None:
         scores = {key: run.result() for key, run in runs.items()}
     finally:
         pool.shutdown(cancel_futures=True)
-    text = table({name: [scores[name, seed] for seed in seeds] for name in variants})
+    results = {name: [scores[name, seed] for seed in seeds] for name in variants}
+    text = table(results)
+    write_charts({name: mean_of(runs) for name, runs in results.items()}, options.out)
     (options.out / "results.md").write_text(text + "\n", encoding="utf-8")
     print(text)
 

@@ -6,10 +6,9 @@ import sys
 
 import torch
 
-from ringvox.datasets.nuscenes import find_tables
+from ringvox.datasets import recognise
 from ringvox.datasets.reader import existing_folder
-from ringvox.datasets.semantickitti import find_sequences
-from ringvox.errors import ConfigError, DataError, RingvoxError
+from ringvox.errors import ConfigError, RingvoxError
 
 
 def choose_recipe(task: str, data: str, gpu: bool) -> str:
@@ -18,18 +17,8 @@ def choose_recipe(task: str, data: str, gpu: bool) -> str:
     if not data:
         print("No DATA was given, so this trains on a generated sample. Its scores are synthetic.")
         return f"{task}/sample"
-    root = existing_folder(data)
-    if find_tables(root):
-        dataset = "nuscenes" if task == "seg" else "openoccupancy"
-    elif not find_sequences(root):
-        raise DataError(
-            f"{root} holds neither SemanticKITTI's sequences/ nor nuScenes' v1.0-* tables. "
-            "Set DATA to the folder that the dataset unpacked into."
-        )
-    elif task == "occ":
-        raise DataError(f"{root} is SemanticKITTI. For TASK=occ, set DATA to the nuScenes root.")
-    else:
-        dataset = "semantickitti"
+    root, dataset = existing_folder(data), recognise(data)
+    dataset = "openoccupancy" if (task, dataset) == ("occ", "nuscenes") else dataset
     print(f"Found {dataset} in {root}, and {'a' if gpu else 'no'} GPU.")
     return f"{task}/{dataset}" + ("" if gpu else "-cpu")
 

@@ -39,7 +39,7 @@ def small_rapid_seg(**options):
     return RapidSeg(SEMANTICKITTI, **sizes | options)
 
 
-def small_pvp(**options):
+def small_pvp(grid=SMALL_GRID, **options):
     sizes = {
         "polar_shape": (32, 128, 32),
         "lidar_widths": (4, 6, 8, 8),
@@ -50,4 +50,4 @@ def small_pvp(**options):
         "head_width": 16,
         "trained_voxels": 2048,
     }
-    return PVP(SMALL_OCCUPANCY, **sizes | options)
+    return PVP(replace(OPENOCCUPANCY, grid=grid), **sizes | options)

@@ -5,7 +5,7 @@ from helpers import SMALL_GRID, SMALL_OCCUPANCY
 
 from ringvox.datasets.label_spaces import NUSCENES, SEMANTICKITTI
 from ringvox.metrics import BenchmarkConfusion, Report
-from ringvox.structures import NOISE, Occupancy
+from ringvox.structures import NOISE, Grid, Occupancy
 
 
 def score(label_space, *frames):
@@ -57,6 +57,24 @@ def test_occupancy_equals_a_dense_count():
     miou = np.mean([iou(prediction == label, truth == label) for label in (1, 2, 3, 5)])
     expected = {"miou": miou, "iou": iou(prediction > 0, truth > 0)}
     assert score(SMALL_OCCUPANCY, sparse).summary == pytest.approx(expected)
+
+
+def test_each_range_band_is_scored_on_its_own_voxels():
+    grid = Grid((64, 64, 2), (-51.2, -51.2, 0), 1.6)
+    prediction, truth = torch.randint(3, (2, *grid.shape))
+    truth[torch.rand(grid.shape) < 0.1] = NOISE
+    sparse = [Occupancy.from_dense(grid, labels) for labels in (prediction, truth)]
+    bands = score(SMALL_OCCUPANCY, sparse).by_range
+    distance = ((torch.ones(grid.shape).nonzero()[:, :2] - 31.5) * 1.6).norm(dim=1).view(grid.shape)
+    for name, near, far in [("0-10m", 0, 10), ("30-40m", 30, 40), ("50m+", 50, 99)]:
+        a, b = (
+            x[(distance >= near) & (distance < far) & (truth != NOISE)] for x in (prediction, truth)
+        )
+        ious = [
+            float((p & t).sum() / (p | t).sum())
+            for p, t in [(a > 0, b > 0), (a == 1, b == 1), (a == 2, b == 2)]
+        ]
+        assert bands[name] == pytest.approx({"iou": ious[0], "miou": np.mean(ious[1:])})
 
 
 def test_the_report_says_what_limits_it(capsys):

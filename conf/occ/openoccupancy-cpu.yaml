@@ -5,7 +5,7 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
-        polar_shape: [352, 640, 40]
+        polar_shape: [384, 640, 40]
         z_strides: [1, 1, 8]  # fine levels keep the label grid's layers
         lidar_widths: [12, 16, 24, 48]
         dense_widths: [32, 48, 64]
@@ -13,6 +13,7 @@ model:
         block_depth: 1
         grp_window: [4, 4, 1]
         head_width: 64
+        return_spreads: [2, 4, 8]
         cross_entropy_weight: 4
         trained_blocks: 0.25
         trained_voxels: 32768

@@ -1,4 +1,4 @@
-"""Poses, angles and rings."""
+"""Poses, projections, angles and rings."""
 
 import math
 
@@ -7,6 +7,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from scipy.spatial.transform import Rotation
 from torch import Tensor
+
+from ringvox.structures import Cameras
 
 
 def pose_matrices(translations: ArrayLike, quaternions: ArrayLike) -> NDArray[np.float64]:
@@ -22,6 +24,22 @@ def apply_pose(pose: NDArray[np.float64], xyz: Tensor) -> Tensor:
     """Move (N, 3) points by a (4, 4) pose, in float64 because poses may be kilometres long."""
     matrix = torch.from_numpy(pose)
     return (xyz.double() @ matrix[:3, :3].T + matrix[:3, 3]).float()
+
+
+def project(cameras: Cameras, xyz: Tensor) -> Tensor:
+    """(N, 3) points to (K, N, 3): the pixel's column and row, and the depth along the axis."""
+    with torch.autocast(xyz.device.type, enabled=False):
+        axes, place = cameras.lidar_from_camera[..., :3], cameras.lidar_from_camera[:, None, :, 3]
+        scaled = (xyz - place) @ (cameras.intrinsics @ torch.linalg.inv_ex(axes).inverse).mT
+    return torch.cat([scaled[..., :2] / scaled[..., 2:], scaled[..., 2:]], -1)
+
+
+def unproject(cameras: Cameras, samples: Tensor) -> Tensor:
+    """The inverse of `project`: (N, 3) or (K, N, 3) samples to (K, N, 3) points."""
+    scaled = torch.cat([samples[..., :2] * samples[..., 2:], samples[..., 2:]], -1)
+    with torch.autocast(samples.device.type, enabled=False):
+        axes, place = cameras.lidar_from_camera[..., :3], cameras.lidar_from_camera[:, None, :, 3]
+        return scaled @ (axes @ torch.linalg.inv_ex(cameras.intrinsics).inverse).mT + place
 
 
 def turn(xyz: Tensor, yaw: float, mirror: bool = False) -> Tensor:

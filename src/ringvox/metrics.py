@@ -1,37 +1,44 @@
 """One confusion matrix over a split, reduced by the benchmark's own rule."""
 
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from torch import Tensor
 from torchmetrics.classification import MulticlassConfusionMatrix
 
-from ringvox.structures import FREE, NOISE, Labels, LabelSpace, Occupancy
+from ringvox.geometry import planar_range
+from ringvox.structures import FREE, Grid, Labels, LabelSpace, Occupancy
 
-_TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU", "accuracy": "accuracy"}
+_TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
+_BAND = 10  # metres of range, seen from above
+_BANDS = ("0-10m", "10-20m", "20-30m", "30-40m", "40-50m", "50m+")
 
 
 @dataclass(frozen=True)
 class Scores:
     """Fractions; None where there is nothing to divide by."""
 
-    summary: dict[str, float | None]  # "miou", and the benchmark's second figure
+    summary: dict[str, float | None]  # "miou", and the benchmark's other figures
     per_class: dict[str, float | None]
     frames: int
+    by_range: dict[str, dict[str, float | None]]  # occupancy only: each band's "iou" and "miou"
 
 
 class BenchmarkConfusion(MulticlassConfusionMatrix):
     """Rows are the truth and columns the prediction; noise is in neither."""
 
     frames: Tensor
+    banded: Tensor  # the same for each range band, without the voxels that are free in both
 
     def __init__(self, label_space: LabelSpace) -> None:
         super().__init__(len(label_space.names), validate_args=False)
         self.label_space = label_space
         self.add_state("frames", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("banded", self.confmat.repeat(len(_BANDS), 1, 1), dist_reduce_fx="sum")
 
     def update(self, preds: Labels, target: Labels) -> None:
         """Add one frame."""
@@ -44,38 +51,73 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
 
     def _add_voxels(self, prediction: Occupancy, truth: Occupancy) -> None:
         # Only listed voxels are visited: all the rest are free in both.
-        predicted_at_truth = prediction.dense()[truth.voxels.unbind(1)].long()
-        scored = truth.labels != NOISE
-        super().update(predicted_at_truth[scored], truth.labels[scored])
-        spurious = prediction.labels[truth.dense()[prediction.voxels.unbind(1)] == FREE]
-        super().update(spurious, torch.full_like(spurious, FREE))
-        self.confmat[FREE, FREE] += truth.grid.size - len(truth.labels) - len(spurious)
+        grid, classes = truth.grid, self.num_classes
+        at_truth, at_prediction = grid.flatten(truth.voxels), grid.flatten(prediction.voxels)
+        scratch = truth.labels.new_zeros(grid.size, dtype=torch.uint8)
+        scratch[at_prediction] = prediction.labels.byte()
+        predicted = scratch.index_select(0, at_truth)
+        scratch[at_truth] = FREE  # which leaves the predictions that truly are free
+        spurious = scratch.index_select(0, at_prediction)
+
+        # Noise gets a row of its own, which is then dropped.
+        pairs = torch.cat([truth.labels.clamp(max=classes) * classes + predicted, spurious])
+        columns = torch.cat([at_truth, at_prediction]) // grid.shape[2]
+        bands = _column_bands(grid, pairs.device).index_select(0, columns)
+        cells = (classes + 1) * classes
+        counts = torch.bincount(pairs.add_(bands, alpha=cells), minlength=len(_BANDS) * cells)
+        counts = counts.view(len(_BANDS), classes + 1, classes)
+        counts[:, FREE, FREE] = 0
+        self.banded += counts[:, :classes]
+        self.confmat += counts[:, :classes].sum(0)
+        self.confmat[FREE, FREE] += grid.size - counts.sum()
 
     def scores(self) -> Scores:
         """The scores of all ranks together. Every rank must call this."""
+        space = self.label_space
         with self.sync_context():
-            return _reduce(self.confmat.cpu().double(), self.label_space, int(self.frames))
+            whole, banded, frames = self.confmat.cpu(), self.banded.cpu(), int(self.frames)
+        figures = _figures(whole, space)
+        return Scores(
+            {key: figures[key] for key in ("miou", *space.also_reported)},
+            dict(zip(space.names[1:], map(_plain, _class_iou(whole, space)), strict=True)),
+            frames,
+            {
+                name: {key: _figures(band, space)[key] for key in ("iou", "miou")}
+                for name, band in zip(_BANDS, banded, strict=True)
+                if space.grid is not None
+            },
+        )
 
 
-def _reduce(confusion: Tensor, label_space: LabelSpace, frames: int) -> Scores:
-    hits, actual, predicted = confusion.diag()[1:], confusion.sum(1)[1:], confusion.sum(0)[1:]
-    iou = hits / (actual + predicted - hits)
-    if label_space.absent_scores_zero:
-        iou = iou.nan_to_num(0)
-    second = {
-        "accuracy": hits.sum() / predicted.sum(),
+@cache
+def _column_bands(grid: Grid, device: torch.device) -> Tensor:
+    """(X * Y,) the range band of each column's centre."""
+    lowest = grid.unflatten(torch.arange(0, grid.size, grid.shape[2], device=device))
+    return (planar_range(grid.centres(lowest)) / _BAND).long().clamp(max=len(_BANDS) - 1)
+
+
+def _class_iou(confusion: Tensor, label_space: LabelSpace) -> Tensor:
+    hits = confusion.diag().double()
+    iou = (hits / (confusion.sum(0) + confusion.sum(1) - hits))[1:]
+    return iou.nan_to_num(0) if label_space.absent_scores_zero else iou
+
+
+def _figures(confusion: Tensor, label_space: LabelSpace) -> dict[str, float | None]:
+    iou, confusion = _class_iou(confusion, label_space), confusion.double()
+    actual, predicted, both = confusion.sum(1)[1:], confusion.sum(0)[1:], confusion[1:, 1:].sum()
+    figures = {
+        "miou": iou.nanmean(),
+        "accuracy": confusion.diag()[1:].sum() / predicted.sum(),
         "fwiou": (actual * iou).nansum() / actual.sum(),
-        "iou": confusion[1:, 1:].sum() / (confusion.sum() - confusion[FREE, FREE]),
-    }[label_space.also_reported]
+        "iou": both / (actual.sum() + predicted.sum() - both),
+        "precision": both / predicted.sum(),
+        "recall": both / actual.sum(),
+    }
+    return {name: _plain(value) for name, value in figures.items()}
 
-    def plain(value: Tensor) -> float | None:
-        return None if value.isnan() else float(value)
 
-    return Scores(
-        {"miou": plain(iou.nanmean()), label_space.also_reported: plain(second)},
-        {name: plain(value) for name, value in zip(label_space.names[1:], iou, strict=True)},
-        frames,
-    )
+def _plain(value: Tensor) -> float | None:
+    return None if value.isnan() else float(value)
 
 
 @dataclass(frozen=True)
@@ -87,6 +129,7 @@ class Report:
     split: str
     expected_frames: int
     synthetic: bool
+    densified: bool = False  # the labels are `ringvox densify`'s
     tta: int | None = None  # views averaged; None where that is unknown or does not apply
 
     def as_dict(self) -> dict[str, Any]:
@@ -94,6 +137,8 @@ class Report:
         scores = facts.pop("scores")
         if self.tta is None:
             del facts["tta"]
+        if not scores["by_range"]:
+            del scores["by_range"]
         return {**scores.pop("summary"), **scores, **facts}
 
     def notes(self) -> list[str]:
@@ -109,6 +154,8 @@ class Report:
             notes.append(f"Test-time augmentation: {views}.")
         if self.synthetic:
             notes.append("SYNTHETIC: scored on the generated sample, not on real data.")
+        if self.densified:
+            notes.append("NOT THE BENCHMARK'S LABELS: these were made by `ringvox densify`.")
         return notes
 
     def print(self) -> None:
@@ -121,7 +168,12 @@ class Report:
             table.add_row(name, percent(value))
         table.add_section()
         for key, value in self.scores.summary.items():
-            table.add_row(_TITLES[key], percent(value), style="bold")
+            table.add_row(_TITLES.get(key, key), percent(value), style="bold")
         console = Console(markup=False, emoji=False, highlight=False)
         console.print(table)
+        if bands := self.scores.by_range:
+            table = Table("range", *(Column(name, justify="right") for name in bands))
+            for key in ("iou", "miou"):
+                table.add_row(_TITLES[key], *(percent(band[key]) for band in bands.values()))
+            console.print(table)
         console.print("\n".join(self.notes()), soft_wrap=True)

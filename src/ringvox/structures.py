@@ -6,7 +6,9 @@ Lengths are in metres, in the LiDAR frame of the key frame. Real classes count f
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from math import prod
+from itertools import accumulate
+from math import hypot, prod
+from operator import itemgetter
 from typing import Any, Literal, Self
 
 import torch
@@ -30,6 +32,18 @@ class Grid:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def far_corner(self) -> tuple[float, float, float]:
+        """The corner opposite the origin."""
+        x, y, z = (a + n * self.voxel_size for a, n in zip(self.origin, self.shape, strict=True))
+        return x, y, z
+
+    @property
+    def radius(self) -> float:
+        """How far the farthest corner is from the sensor, seen from above."""
+        (x0, y0, _), (x1, y1, _) = self.origin, self.far_corner
+        return hypot(max(-x0, x1), max(-y0, y1))
 
     def centres(self, voxels: Tensor) -> Tensor:
         """(M, 3) indices to (M, 3) positions."""
@@ -64,7 +78,7 @@ class LabelSpace:
     colours: tuple[Colour, ...]
     raw_ids: tuple[tuple[int, ...], ...]  # ids in the label files; predictions use the first
     absent_scores_zero: bool  # else a class in neither truth nor prediction leaves the mean
-    also_reported: Literal["accuracy", "fwiou", "iou"]
+    also_reported: tuple[Literal["accuracy", "fwiou", "iou", "precision", "recall"], ...]
     rare_objects: tuple[int, ...] = ()  # the classes that PolarMix pastes
     grid: Grid | None = None  # occupancy only
     voxel_counts: tuple[int, ...] = ()  # occupancy only: totals over the training split
@@ -151,6 +165,18 @@ class Occupancy:
         best = torch.zeros_like(offsets).scatter_reduce(0, voxel, merit, "amax")
         return cls(grid, grid.unflatten(offsets), 255 - best % 256)
 
+    @classmethod
+    def from_points(cls, grid: Grid, xyz: Tensor, labels: Tensor) -> Self:
+        voxels = grid.locate(xyz)
+        inside = grid.contains(voxels)
+        return cls.by_majority(grid, voxels[inside], labels[inside])
+
+    @classmethod
+    def from_dense(cls, grid: Grid, labels: Tensor) -> Self:
+        """From a label for every voxel, in C order."""
+        offsets = labels.view(-1).nonzero()[:, 0]
+        return cls(grid, grid.unflatten(offsets), labels.view(-1)[offsets].long())
+
     def dense(self) -> Tensor:
         """(X, Y, Z) uint8."""
         flat = self.labels.new_zeros(self.grid.size, dtype=torch.uint8)
@@ -159,6 +185,33 @@ class Occupancy:
 
     def to(self, device: torch.device | str) -> Self:
         return replace(self, voxels=self.voxels.to(device), labels=self.labels.to(device))
+
+
+@dataclass(frozen=True)
+class Cameras:
+    """K images of one frame. A camera has x right, y down and z forward."""
+
+    images: Tensor  # (K, 3, H, W) uint8 RGB
+    intrinsics: Tensor  # (K, 3, 3) float32, to pixels of `images`, where pixel i spans [i, i + 1)
+    lidar_from_camera: Tensor  # (K, 3, 4) float32, at the time of each image
+
+    @classmethod
+    def concatenate(cls, rigs: Sequence["Cameras"]) -> Self:
+        return cls(
+            *(torch.cat([getattr(rig, field.name) for rig in rigs]) for field in fields(cls))
+        )
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: function(value) for name, value in vars(self).items()})
+
+    def moved(self, motion: Callable[[Tensor], Tensor]) -> Self:
+        """Carried along by an affine `motion` of (N, 3) positions."""
+        columns = motion(self.lidar_from_camera.mT.flatten(0, 1)).view(-1, 4, 3)
+        columns[:, :3] -= motion(columns.new_zeros(1, 3))  # the axes are directions
+        return replace(self, lidar_from_camera=columns.mT.contiguous())
 
 
 Labels = Tensor | Occupancy
@@ -170,6 +223,12 @@ class Frame:
     id: str
     scan: Scan
     occupancy: Occupancy | None = None
+    cameras: Cameras | None = None
+
+    def moved(self, motion: Callable[[Tensor], Tensor], occupancy: Occupancy) -> Self:
+        """With both sensors moved, and the `occupancy` that goes with them."""
+        cameras = None if self.cameras is None else self.cameras.moved(motion)
+        return replace(self, scan=self.scan.moved(motion), occupancy=occupancy, cameras=cameras)
 
     @property
     def truth(self) -> Labels | None:
@@ -185,6 +244,7 @@ class Batch:
     points: Scan
     frame_index: Tensor  # (N,) int64 in [0, B)
     occupancy: tuple[Occupancy, ...] | None = None
+    cameras: tuple[Cameras, ...] | None = None
 
     @classmethod
     def collate(cls, frames: Sequence[Frame]) -> Self:
@@ -195,6 +255,7 @@ class Batch:
             Scan.concatenate([frame.scan for frame in frames]),
             torch.repeat_interleave(torch.tensor(sizes)),
             tuple(frame.occupancy for frame in frames if frame.occupancy is not None) or None,
+            tuple(frame.cameras for frame in frames if frame.cameras is not None) or None,
         )
 
     def __len__(self) -> int:
@@ -204,10 +265,13 @@ class Batch:
         return [
             Frame(
                 frame_id,
-                self.points.select(self.frame_index == index),
+                self.points.map(itemgetter(slice(end - size, end))),
                 self.occupancy[index] if self.occupancy else None,
+                self.cameras[index] if self.cameras else None,
             )
-            for index, frame_id in enumerate(self.frame_ids)
+            for index, (frame_id, size, end) in enumerate(
+                zip(self.frame_ids, self.sizes, accumulate(self.sizes), strict=True)
+            )
         ]
 
     def without_labels(self) -> Self:
@@ -219,4 +283,5 @@ class Batch:
             points=self.points.map(lambda column: column.to(device)),
             frame_index=self.frame_index.to(device),
             occupancy=self.occupancy and tuple(grid.to(device) for grid in self.occupancy),
+            cameras=self.cameras and tuple(rig.map(lambda x: x.to(device)) for rig in self.cameras),
         )

@@ -1,16 +1,18 @@
 """Training augmentation. All chance comes from the generator that is passed in."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.nn import functional as F
 
 from ringvox.errors import ConfigError
 from ringvox.geometry import azimuth, elevation, turn
-from ringvox.structures import Frame, LabelSpace, Occupancy, Scan, Sensor
+from ringvox.structures import Cameras, Frame, Grid, LabelSpace, Occupancy, Scan, Sensor
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Augmentation:
     """What is done to a training frame.
 
     Occupancy frames take only what keeps voxels exact: `turn` as flips and quarter turns, `shift`
-    in z by whole voxels, and `backwards`.
+    in z by whole voxels, and `backwards`. Their cameras move with them.
 
     Args:
         turn: Rotate about z and mirror, at random.
@@ -30,6 +32,9 @@ class Augmentation:
         sector: Keep a random sector of this many degrees, which makes a step cheaper.
         backwards: The share of samples whose sweeps are the later scans, as if the drive were
             played backwards. Occupancy labels are the same either way.
+        image_scale: The greatest change of an image's size, as a fraction; the crop moves too.
+        image_turn: The greatest rotation of an image, in degrees. `turn` also mirrors them.
+        camera_dropout: The chance that each camera is left out. One always stays.
     """
 
     turn: bool = True
@@ -40,10 +45,15 @@ class Augmentation:
     polar_mix: float = 0.5
     sector: float = 360.0
     backwards: float = 0.0
+    image_scale: float = 0.1
+    image_turn: float = 5.4
+    camera_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:
             raise ConfigError("laser_mix and polar_mix are shares: give two that sum to 1 or less.")
+        if not (0 <= self.camera_dropout < 1 and 0 <= self.image_scale < 1):
+            raise ConfigError("Give camera_dropout and image_scale as shares from 0 to below 1.")
         if not 0 < self.sector <= 360:
             raise ConfigError(f"sector is {self.sector}; give degrees above 0 and up to 360.")
 
@@ -56,9 +66,7 @@ class Augmentation:
         rng: Generator,
     ) -> Frame:
         if frame.occupancy is not None:
-            if self.turn:
-                frame = quarter_turn(frame, int(rng.integers(4)), mirror=rng.random() < 0.5)
-            return lift(frame, rng.uniform(-self.shift, self.shift)) if self.shift else frame
+            return self._apply_to_voxels(frame, frame.occupancy.grid, rng)
 
         scan, choice = frame.scan, rng.random()
         if choice < self.laser_mix:
@@ -76,6 +84,40 @@ class Augmentation:
         xyz = xyz + xyz.new_tensor(rng.uniform(-self.shift, self.shift, 3))
         reflectivity = (scan.reflectivity * (1 + rng.uniform(-self.gain, self.gain))).clamp(max=1)
         return replace(frame, scan=replace(scan, xyz=xyz, reflectivity=reflectivity))
+
+    def _apply_to_voxels(self, frame: Frame, grid: Grid, rng: Generator) -> Frame:
+        if self.turn:
+            quarters = int(rng.integers(4)) if grid.origin[0] < 0 else 0  # it may lie in front
+            frame = quarter_turn(frame, quarters, mirror=rng.random() < 0.5)
+        if self.shift:
+            frame = lift(frame, rng.uniform(-self.shift, self.shift))
+        if frame.cameras is None:
+            return frame
+        luck = rng.random(len(frame.cameras))
+        kept = torch.from_numpy((luck >= self.camera_dropout) | (luck == luck.max()))
+        cameras = frame.cameras.map(lambda field: field[kept])
+        warps = [self._image_warp(cameras.images.shape[2:], rng) for _ in range(len(cameras))]
+        return replace(frame, cameras=warp_images(cameras, torch.stack(warps)))
+
+    def _image_warp(self, size: Sequence[int], rng: Generator) -> Tensor:
+        """(3, 3) from old pixels to new: a zoom about a random place, a turn and a mirror."""
+        zoom = 1 + rng.uniform(-self.image_scale, self.image_scale)
+        angle = math.radians(rng.uniform(-self.image_turn, self.image_turn))
+        mirror = -1 if self.turn and rng.random() < 0.5 else 1
+        cos, sin, centre = zoom * math.cos(angle), zoom * math.sin(angle), np.array(size[::-1]) / 2
+        warp = np.array([[mirror * cos, -mirror * sin, 0], [sin, cos, 0], [0, 0, 1]])
+        warp[:2, 2] = centre * (1 + (zoom - 1) * rng.uniform(-1, 1, 2)) - warp[:2, :2] @ centre
+        return torch.from_numpy(warp).float()
+
+
+def warp_images(cameras: Cameras, warps: Tensor) -> Cameras:
+    """Move the pixels by (K, 3, 3) affine maps. The intrinsics follow, so lifting undoes it."""
+    height, width = cameras.images.shape[2:]
+    to_unit = torch.tensor([[2 / width, 0, -1], [0, 2 / height, -1], [0, 0, 1]])
+    old_from_new = (to_unit @ warps.inverse() @ to_unit.inverse())[:, :2]
+    sources = F.affine_grid(old_from_new, list(cameras.images.shape), align_corners=False)
+    images = F.grid_sample(cameras.images.float(), sources, align_corners=False).round_().byte()
+    return replace(cameras, images=images, intrinsics=warps @ cameras.intrinsics)
 
 
 def laser_mix(scan: Scan, other: Scan, degrees: tuple[float, float], bands: int) -> Scan:
@@ -108,7 +150,8 @@ def polar_mix(scan: Scan, other: Scan, rare_objects: tuple[int, ...], rng: Gener
 
 
 def quarter_turn(frame: Frame, quarters: int, mirror: bool) -> Frame:
-    """Mirror y, then turn anticlockwise, both points and voxels. The grid is a centred square."""
+    """Mirror y, then turn anticlockwise, points, cameras and voxels. To be turned, the grid
+    must be a centred square."""
     assert frame.occupancy is not None
 
     def turned(places: Tensor, opposite: int = 0) -> Tensor:
@@ -119,12 +162,12 @@ def quarter_turn(frame: Frame, quarters: int, mirror: bool) -> Frame:
             x, y = opposite - y, x
         return torch.stack([x, y, z], 1)
 
-    voxels = turned(frame.occupancy.voxels, opposite=frame.occupancy.grid.shape[0] - 1)
-    return Frame(frame.id, frame.scan.moved(turned), replace(frame.occupancy, voxels=voxels))
+    voxels = turned(frame.occupancy.voxels, opposite=frame.occupancy.grid.shape[1] - 1)
+    return frame.moved(turned, replace(frame.occupancy, voxels=voxels))
 
 
 def lift(frame: Frame, metres: float) -> Frame:
-    """Raise points and voxels by the nearest whole number of layers."""
+    """Raise points, cameras and voxels by the nearest whole number of layers."""
     assert frame.occupancy is not None
     grid = frame.occupancy.grid
     step = torch.tensor([0, 0, round(metres / grid.voxel_size)])
@@ -133,11 +176,8 @@ def lift(frame: Frame, metres: float) -> Frame:
     scan = frame.scan.select((layer >= 0) & (layer < grid.shape[2]))
     voxels = frame.occupancy.voxels + step
     inside = grid.contains(voxels)
-    return Frame(
-        frame.id,
-        scan.moved(lambda xyz: xyz + step * grid.voxel_size),
-        Occupancy(grid, voxels[inside], frame.occupancy.labels[inside]),
-    )
+    occupancy = Occupancy(grid, voxels[inside], frame.occupancy.labels[inside])
+    return replace(frame, scan=scan).moved(lambda xyz: xyz + step * grid.voxel_size, occupancy)
 
 
 def _in_sector(scan: Scan, start: float, degrees: float) -> Tensor:

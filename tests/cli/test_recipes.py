@@ -9,16 +9,23 @@ from ringvox.cli.recipes import recipe_names
 from ringvox.datasets import NuScenesReader
 
 # The paper-size networks keep their depth and options here, but not their width.
+SMALL_PVP = [
+    "--model.network.polar_shape=[64, 128, 16]",
+    "--model.network.dense_widths=[8, 8, 8, 8]",
+    "--model.network.trained_voxels=1024",
+    "--model.network.trained_blocks=0.05",
+    "--model.network.split_threshold=1",  # one step would split all
+]
+SMALL_IMAGES = ["--model.network.camera.weights=random", "--data.image_size=[32, 64]"]
 NARROWED = {
-    "occ/openoccupancy-cpu": ["--model.network.split_threshold=1"],  # one step would split all
     "seg/semantickitti": ["--model.network.unet.width=0.25"],
     "seg/nuscenes": ["--model.network.unet.width=0.25"],
-    "occ/openoccupancy": [
-        "--model.network.polar_shape=[64, 128, 16]",
-        "--model.network.dense_widths=[8, 8, 8, 8]",
-        "--model.network.trained_voxels=1024",
-        "--model.network.trained_blocks=0.05",
-    ],
+    "occ/openoccupancy": SMALL_PVP,
+    "occ/openoccupancy-cpu": SMALL_PVP[-1:],
+    "occ/openoccupancy-fusion": SMALL_PVP + SMALL_IMAGES,
+    "occ/openoccupancy-fusion-cpu": SMALL_PVP[-1:] + SMALL_IMAGES,
+    "occ/semantickitti": SMALL_PVP,
+    "occ/semantickitti-cpu": SMALL_PVP[-1:],
 }
 
 

@@ -77,8 +77,13 @@ def test_the_offline_wandb_run_holds_what_was_logged(task, terms, trained):
     assert logged["val/miou"] == pytest.approx(metrics(run)["miou"])
     assert logged["val/class_iou/car"] == pytest.approx(metrics(run)["per_class"]["car"])
     assert logged.get("val/iou") == pytest.approx(metrics(run).get("iou"))
-    (picture,) = logged["val/prediction.filenames"]
-    assert len(list(run.glob(f"wandb/offline-run-*/files/{picture}"))) == 1
+    charts = ["class_radar", "range_bands"] if task == "occ" else ["class_radar"]
+    for name in ("prediction", *charts):
+        (picture,) = logged[f"val/{name}.filenames"]
+        assert len(list(run.glob(f"wandb/offline-run-*/files/{picture}"))) == 1
+    assert sorted(path.stem for path in run.glob("*.png")) == charts
+    for band, figures in metrics(run).get("by_range", {}).items():
+        assert logged.get(f"val/range_iou/{band}") == pytest.approx(figures["iou"])
     started = next(record.run for record in records if record.HasField("run"))
     config = as_dict(started.config.update)
     assert config["model"] == yaml.safe_load((run / "config.yaml").read_text())["model"]

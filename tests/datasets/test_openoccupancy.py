@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from ringvox.datasets import NuScenesReader, OpenOccupancyReader
 from ringvox.datasets.openoccupancy import read_occupancy, write_occupancy
-from ringvox.errors import DataError
+from ringvox.errors import ConfigError, DataError
 from ringvox.structures import NOISE
 
 
@@ -68,6 +69,33 @@ def test_labels_are_found_under_the_archives_name_or_where_named(nuscenes_copy, 
         OpenOccupancyReader(nuscenes_copy).truth(token)
     reader = OpenOccupancyReader(nuscenes_copy, occupancy_root=folder)
     assert torch.equal(reader.truth(token).voxels, expected)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.unlink(), r"is missing.*--data\.cameras"),
+        (lambda path: path.write_bytes(path.read_bytes()[:900]), "is damaged"),
+        (lambda path: Image.new("RGB", (80, 45)).save(path), "is 80 x 45, but its calibration"),
+    ],
+)
+def test_a_bad_image_is_named_unless_its_camera_is_off(spoil, message, nuscenes_copy):
+    for path in nuscenes_copy.glob("samples/CAM_BACK/*"):
+        spoil(path)
+    both, one = (
+        OpenOccupancyReader(nuscenes_copy, cameras=names, image_size=(64, 128))
+        for names in (["CAM_BACK", "CAM_FRONT"], ["CAM_FRONT"])
+    )
+    with pytest.raises(DataError, match=rf"CAM_BACK__\d+\.jpg {message}"):
+        both.frame(both.frame_ids[0])
+    assert one.frame(one.frame_ids[0]).cameras.images.shape == (1, 3, 64, 128)
+
+
+def test_a_mistyped_camera_or_size_is_refused(nuscenes_root):
+    with pytest.raises(ConfigError, match="no camera FRONT"):
+        OpenOccupancyReader(nuscenes_root, cameras=["FRONT"])
+    with pytest.raises(ConfigError, match="multiples of 32"):
+        OpenOccupancyReader(nuscenes_root, image_size=(900, 1600))
 
 
 @pytest.mark.parametrize("source", ["nuscenes_root", "real_data"])

@@ -1,20 +1,23 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from helpers import SMALL_GRID, occupancy_frame, small_pvp
 from torch.nn import functional as F
 
-from ringvox.datasets.label_spaces import OPENOCCUPANCY
+from ringvox.datasets.label_spaces import COMPLETION_GRID, OPENOCCUPANCY
 from ringvox.errors import ConfigError
 from ringvox.models.pvp import head
+from ringvox.models.pvp.cartesian_grid import CartesianGrid
+from ringvox.models.pvp.cell_grid import sample_dense, sample_sparse
 from ringvox.models.pvp.grp import GRP
 from ringvox.models.pvp.lidar_encoder import make_dense
 from ringvox.models.pvp.pd_conv import DenseLayer, PDConv, sparse_layer
-from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
+from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.models.pvp.returns import Returns
-from ringvox.models.pvp.targets import coarse_occupancy, occupancy_losses
+from ringvox.models.pvp.targets import coarse_labels, occupancy_losses
 from ringvox.models.pvp.track import Track
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
@@ -25,14 +28,15 @@ stackings = pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
 
 def eager(network):
     """Without its prior for free space, an untrained network predicts something."""
-    for classifier in (network.head.coarse, network.head.fine):
-        classifier[-1].bias.data[FREE] = -1
+    network.head.coarse[-1].bias.data[FREE] = -1
+    if network.head.refine:
+        network.head.fine[-1].bias.data[FREE] = -1
     return network.eval()
 
 
-def full_set(shape):
+def full_set(shape, wraps=True):
     cells = torch.ones(2, *shape).nonzero()
-    return VoxelSet.of(cells[:, 0], cells[:, 1:], (0, shape[1], 0))[0]
+    return VoxelSet.of(cells[:, 0], cells[:, 1:], (0, shape[1] * wraps, 0))[0]
 
 
 def test_the_polar_grid_covers_the_corners_and_places_points():
@@ -43,19 +47,55 @@ def test_the_polar_grid_covers_the_corners_and_places_points():
     torch.testing.assert_close(position, torch.tensor([[512.0, 768.0, 40.0]]))
 
 
-def test_sampling_equals_grid_sample_across_the_seam(device):
+def test_a_grid_in_front_gets_half_a_turn_that_does_not_wrap():
+    polar = PolarGrid.covering(COMPLETION_GRID, (100, 180, 32))
+    corners = COMPLETION_GRID.centres(torch.tensor([[0, 0, 0], [0, 255, 0], [255, 255, 31]]))
+    assert polar.position(corners)[:, 1].long().tolist() == [0, 179, 116]
+    assert polar.contains(polar.position(corners)).all()
+    assert not polar.contains(polar.position(torch.tensor([[-0.1, 5.0, 0.0]])))
+    assert polar.periods == (0, 0, 0)
+
+
+def test_a_point_on_the_seam_is_in_the_first_cell():
+    polar = PolarGrid.covering(OPENOCCUPANCY.grid, (1024, 1024, 80))
+    position = polar.position(torch.tensor([[-9.0, 0.0, 0.0], [-9.0, -0.0, 0.0]]))
+    assert polar.contains(position).all() and (position[:, 1] < 1).all()
+
+
+def test_cartesian_cells_are_as_many_and_nearly_square():
+    grid = CartesianGrid.covering(OPENOCCUPANCY.grid, (384, 640, 40), tile=(32, 32, 8))
+    assert sorted(grid.shape) == [40, 480, 512] and 480 * 512 == 384 * 640
+    position = grid.position(torch.tensor([[0.0, 51.2, -5.0]]))[0]
+    assert position.tolist() == pytest.approx([grid.shape[0] / 2, grid.shape[1], 0])
+
+
+def test_the_two_sides_of_a_front_half_do_not_meet():
+    front = replace(SMALL_GRID, origin=(0.0, -6.4, -1.6))
+    network = small_pvp(grid=front, grp_blocks=0, polar_shape=(32, 512, 16)).eval()
+    frame = occupancy_frame(4000)
+    without_left = frame.scan.select(frame.scan.xyz[:, 1] < frame.scan.xyz[:, 0].abs() * 4)
+    whole, cut = (
+        network.encode(Batch.collate([replace(frame, scan=scan)]))[0][0].volume
+        for scan in (frame.scan, without_left)
+    )
+    assert torch.allclose(whole[:, :, :, :8], cut[:, :, :, :8], atol=1e-7, rtol=0)
+    assert not torch.allclose(whole[:, :, :, -1], cut[:, :, :, -1], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("wraps", [True, False])
+def test_sampling_equals_grid_sample_at_the_seam(wraps, device):
     shape = (5, 8, 4)
     volume = torch.randn(2, 3, *shape, device=device, requires_grad=True)
     position = torch.rand(300, 3, device=device) * volume.new_tensor(shape)
     frame = torch.ones(300, dtype=torch.long, device=device)
-    tiled = volume[1:].repeat(1, 1, 1, 3, 1)
-    unit = (position + volume.new_tensor([0, 8, 0])) / volume.new_tensor([5, 24, 4]) * 2 - 1
-    cells = full_set(shape)
+    tiled = volume[1:].repeat(1, 1, 1, 3 if wraps else 1, 1)
+    unit = (position + volume.new_tensor([0, 8 * wraps, 0])) / volume.new_tensor(tiled.shape[2:])
+    unit, cells = unit * 2 - 1, full_set(shape, wraps)
     cells = SparseTensor(
         volume.movedim(1, -1).flatten(0, 3), VoxelSet(cells.keys.to(device), cells.periods)
     )
     for actual, padding in (
-        (sample_dense(volume, frame, position), "border"),
+        (sample_dense(volume, frame, position, wraps), "border"),
         (sample_sparse(cells, frame, position), "zeros"),
     ):
         grid = unit.flip(1)[None, None, None]
@@ -71,12 +111,14 @@ def test_sampling_equals_grid_sample_across_the_seam(device):
 
 
 @stackings
-def test_sparse_and_dense_pd_conv_agree_on_a_full_grid(stacking):
-    grid = PolarGrid((4, 6, 3), 1.0, (0, 1))
-    sparse, dense = PDConv(sparse_layer, 3, 5, stacking), PDConv(DenseLayer, 3, 5, stacking)
+@pytest.mark.parametrize("wraps", [True, False])
+def test_sparse_and_dense_pd_conv_agree_on_a_full_grid(stacking, wraps):
+    grid = PolarGrid.covering(SMALL_GRID, (4, 6, 3))
+    sparse = PDConv(sparse_layer, 3, 5, stacking)
+    dense = PDConv(partial(DenseLayer, wraps=wraps), 3, 5, stacking)
     for source, target in zip(sparse.planes.values(), dense.planes.values(), strict=True):
         target.conv.weight.data = source[0].weight.permute(2, 1, 0).unflatten(2, source[0].kernel)
-    cells = full_set(grid.shape)
+    cells = full_set(grid.shape, wraps)
     x = SparseTensor(torch.randn(len(cells), 3), cells)
     actual, expected = make_dense(sparse(x), 2, grid), dense(make_dense(x, 2, grid))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
@@ -88,20 +130,33 @@ def test_turning_the_input_turns_the_backbone_output(stacking):
     cells = network.cell_encoder(Batch.collate([occupancy_frame(3000)]))
     coords = cells.voxels.coords + torch.tensor([0, 48, 0])  # three of the coarsest cells
     turned, rows = VoxelSet.of(cells.voxels.frame, coords, cells.voxels.periods)
-    actual = network.backbone(SparseTensor(cells.features[rows.argsort()], turned), 1).volume
-    expected = network.backbone(cells, 1).volume.roll(6, 3)
+
+    def backbone(cells):
+        network.cell_encoder.forward = lambda _: cells
+        return network.encode(Batch.collate([occupancy_frame(1)]))[0][0].volume
+
+    actual = backbone(SparseTensor(cells.features[rows.argsort()], turned))
+    expected = backbone(cells).roll(6, 3)
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
-def test_grp_carries_information_from_every_cell_to_every_other():
-    grid = PolarGrid((8, 16, 4), 50.0, (-5, 3))
+@pytest.mark.parametrize("labels", [OPENOCCUPANCY.grid, COMPLETION_GRID])
+def test_grp_carries_information_from_every_cell_to_every_other(labels):
+    grid = PolarGrid.covering(labels, (8, 16, 4))
     volume = torch.randn(1, 8, *grid.shape, dtype=torch.float32, requires_grad=True)
     GRP(8, grid, (2, 2, 2))(volume)[0, 0, 0, 0, 0].backward()
     assert volume.grad.abs().sum(1).all()
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"stacking": "parallel"}, {"grp_blocks": 0, "z_strides": (1, 1, 8)}]
+    "options",
+    [
+        {},
+        {"stacking": "parallel"},
+        {"grp_blocks": 0, "z_strides": (1, 1, 8)},
+        {"cells": "cartesian", "return_spreads": (2, 5)},
+        {"refine": False},
+    ],
 )
 def test_every_parameter_gets_a_gradient(options, device):
     network = small_pvp(**options).to(device)
@@ -112,16 +167,13 @@ def test_every_parameter_gets_a_gradient(options, device):
 
 
 def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
-    network = eager(small_pvp()).to(device)
+    network = eager(small_pvp(return_spreads=(2,))).to(device)
     frame, other = occupancy_frame(1500), occupancy_frame(700)
     voxels = frame.occupancy.voxels.to(device)
     outputs = []
     for frames in ([frame], [other, frame]):
         batch = Batch.collate(frames).to(device)
-        features = network.backbone(network.cell_encoder(batch), len(frames))
-        logits = network.head.voxel_logits(
-            features, Returns(batch, SMALL_GRID), len(frames) - 1, voxels
-        )
+        logits = network.head.voxel_logits(network.encode(batch)[0][-1], voxels)
         outputs.append((logits, network(batch)[-1].dense()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=1e-5, rtol=1e-4)
     assert outputs[0][1].any()
@@ -131,12 +183,22 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
 def test_refinement_in_chunks_classifies_every_child(monkeypatch):
     monkeypatch.setattr(head, "_CHUNK", 100)
     network, batch = eager(small_pvp(split_threshold=0.0)), Batch.collate([occupancy_frame(900)])
-    features = network.backbone(network.cell_encoder(batch), 1)
     everywhere = torch.ones(SMALL_GRID.shape).nonzero()
-    expected = network.head.voxel_logits(
-        features, Returns(batch, SMALL_GRID), 0, everywhere
-    ).argmax(1)
+    expected = network.head.voxel_logits(network.encode(batch)[0][0], everywhere).argmax(1)
     assert (network(batch)[0].dense().flatten() != expected).float().mean() < 1e-3
+
+
+def test_without_refinement_a_voxel_has_the_class_of_its_block():
+    network, batch = eager(small_pvp(refine=False)), Batch.collate([occupancy_frame(900)])
+    logits = network.head.block_logits(network.encode(batch)[0][0], network.head.all_blocks("cpu"))
+    expected = torch.kron(logits.argmax(1).view(16, 16, 4), torch.ones(4, 4, 4).long())
+    assert expected.any() and torch.equal(network(batch)[0].dense().long(), expected)
+
+
+def test_a_threshold_on_occupancy_beats_a_likelier_free():
+    logits = torch.tensor([[0.6, 0.15, 0.25], [0.8, 0.15, 0.05]]).log()
+    assert small_pvp(occupied_threshold=0.3).head._decide(logits).tolist() == [2, FREE]
+    assert small_pvp().head._decide(logits).tolist() == [FREE, FREE]
 
 
 def test_each_frame_is_trained_on_its_own_labels():
@@ -151,7 +213,7 @@ def test_each_frame_is_trained_on_its_own_labels():
 
 
 def test_empty_and_all_noise_frames_train_and_predict():
-    network, frame = small_pvp(), occupancy_frame(300)
+    network, frame = small_pvp(return_spreads=(2,)), occupancy_frame(300)
     noise = replace(frame.occupancy, labels=torch.full_like(frame.occupancy.labels, NOISE))
     for odd in (occupancy_frame(0), replace(frame, occupancy=noise)):
         network.zero_grad()
@@ -161,7 +223,10 @@ def test_empty_and_all_noise_frames_train_and_predict():
 
 
 def test_runs_under_bfloat16(device):
-    network, batch = small_pvp().to(device), Batch.collate([occupancy_frame(900)]).to(device)
+    network, batch = (
+        small_pvp(return_spreads=(2,)).to(device),
+        Batch.collate([occupancy_frame(900)]).to(device),
+    )
     with torch.autocast(device, torch.bfloat16):
         loss = sum(network.losses(batch).values())
     assert loss.dtype == torch.float32 and loss.isfinite()
@@ -171,20 +236,32 @@ def test_runs_under_bfloat16(device):
 
 def test_returns_around_a_voxel_equal_a_count_of_the_points():
     frame = occupancy_frame(3000)
-    returns = Returns(Batch.collate([occupancy_frame(500), frame]), SMALL_GRID)
+    returns = Returns(frame.scan.xyz, SMALL_GRID)
     located = SMALL_GRID.locate(frame.scan.xyz)
     for voxel in [*located[:5], torch.tensor([0, 63, 15])]:
         near = torch.ones(3, 3, 3).nonzero() - 1 + voxel
         expected = (located[None] == near[:, None]).all(2).sum(1) ** 0.25
-        torch.testing.assert_close(returns.around(1, voxel[None])[0], expected)
+        torch.testing.assert_close(returns.around(voxel[None])[0], expected)
+
+
+def test_columns_equal_pooling_and_interpolating_the_dense_grid():
+    frame = occupancy_frame(3000)
+    hit = F.pad((frame.occupancy.dense() > 0).float(), (6, 6)).permute(2, 0, 1)
+    pooled = F.pad(F.avg_pool2d(hit, 4), (1, 1, 1, 1))
+    smooth = F.interpolate(pooled[None], scale_factor=4, mode="bilinear")[0, :, 4:-4, 4:-4]
+    voxels = torch.cat([frame.occupancy.voxels[::20], torch.tensor([[0, 0, 0], [63, 63, 15]])])
+    expected = torch.stack([smooth[z : z + 13, x, y] for x, y, z in voxels])
+    returns = Returns(frame.scan.xyz, SMALL_GRID, spreads=[4])
+    torch.testing.assert_close(returns.columns(SMALL_GRID.centres(voxels))[0] ** 2, expected)
+    assert not returns.columns(torch.tensor([[6.3, 6.3, 9.0], [-6.3, -6.3, -9.0]]))[0].any()
 
 
 def test_blocks_that_hold_a_return_are_always_split():
     network, frame = small_pvp(), occupancy_frame(60)
-    returns = Returns(Batch.collate([occupancy_frame(500), frame]), SMALL_GRID)
+    evidence = network.encode(Batch.collate([occupancy_frame(500), frame]))[0][1]
     blocks = network.head.all_blocks("cpu")
     surely_free = F.one_hot(torch.full((len(blocks),), FREE), 17) * 100.0
-    split = blocks[network.head.splits(returns, 1, blocks, surely_free)]
+    split = blocks[network.head.splits(evidence, blocks, surely_free)]
     assert torch.equal(split, (SMALL_GRID.locate(frame.scan.xyz) // 4).unique(dim=0))
 
 
@@ -204,16 +281,29 @@ def test_the_track_follows_the_slope_and_moves_with_the_augmentation():
     torch.testing.assert_close(Track(moved).describe(moved.xyz), expected, atol=1e-4, rtol=0)
 
 
+def test_the_rise_is_the_height_of_the_road_ahead_and_not_of_what_stands_by_it():
+    along = torch.arange(-20.0, 41)
+    road = torch.column_stack([along * 0, along, 0.03 * (along - 10).clamp(min=0) - 1.8])
+    xyz = torch.cat([road, road + torch.tensor([0, 0, 1.5]), road + torch.tensor([4, 0, -1.0])])
+    frame = occupancy_frame(len(xyz))
+    track = Track(driven(replace(frame, scan=replace(frame.scan, xyz=xyz)), [0.0, 4.0, 0.0]).scan)
+    places = torch.tensor([[9.0, -15, 0], [0, 5, 0], [-20, 30, 2], [0, 51, 0]])
+    assert track.rise(places).tolist() == pytest.approx([0, 0, 0.6, 0.9], abs=0.07)
+
+
 def test_a_vehicle_at_rest_has_the_track_of_a_scan_without_sweeps():
     frame = occupancy_frame(50)
     at_rest = Track(driven(frame, [0.01, 0.0, 0.01]).scan).describe(frame.scan.xyz)
     torch.testing.assert_close(at_rest, Track(frame.scan).describe(frame.scan.xyz))
 
 
-def test_a_block_takes_its_commonest_label_that_is_not_free():
-    voxels = torch.tensor([[0, 0, 0], [1, 1, 1], [3, 3, 3], [4, 0, 0]])
-    coarse = coarse_occupancy(Occupancy(SMALL_GRID, voxels, torch.tensor([2, 7, 7, 3])), 4).dense()
-    assert coarse[:3, 0, 0].tolist() == [7, 3, FREE]
+def test_a_block_takes_its_commonest_class_and_is_noise_only_without_one():
+    voxels = torch.tensor(
+        [[0, 0, 0], [1, 1, 1], [3, 3, 3], [4, 0, 0], [5, 0, 0], [6, 0, 0], [8, 0, 0]]
+    )
+    labels = torch.tensor([2, 7, 7, 3, NOISE, NOISE, NOISE])
+    coarse = coarse_labels(Occupancy(SMALL_GRID, voxels, labels), 4)
+    assert coarse[:4, 0, 0].tolist() == [7, 3, NOISE, FREE]
 
 
 def test_noise_is_skipped_by_all_four_losses():

@@ -19,6 +19,20 @@ def test_the_table_gives_the_mean_and_the_sample_deviation():
     assert "3 of 4,071 frames" in text
 
 
+def test_the_charts_get_each_score_s_mean():
+    runs = [{"frames": 3, "per_class": {"a": iou, "b": None}} for iou in (0.25, None, 0.75)]
+    assert ablate["mean_of"](runs) == {"frames": 3, "per_class": {"a": 0.5, "b": None}}
+
+
+def test_every_pvp_variant_is_made_of_real_options(ringvox, capsys):
+    configs = set()
+    for options in ablate["read_variants"](SCRIPTS / "ablations/pvp.yaml", None).values():
+        with pytest.raises(SystemExit, match="0"):
+            ringvox("fit", "-c", "occ/openoccupancy-fusion-cpu", *options, "--print_config")
+        configs.add(capsys.readouterr().out)
+    assert len(configs) == 12
+
+
 def test_variants_become_options():
     variants = ablate["read_variants"](VARIANTS, ["pdd-k7", "no-attention"])
     assert variants == {

@@ -23,13 +23,15 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
         ("seg", nuscenes_root, False): "seg/nuscenes-cpu",
         ("occ", nuscenes_root, True): "occ/openoccupancy",
         ("occ", nuscenes_root, False): "occ/openoccupancy-cpu",
+        ("occ", kitti_root, True): "occ/semantickitti",
+        ("occ", kitti_root, False): "occ/semantickitti-cpu",
     }
     assert {case: train["choose_recipe"](*case) for case in expected} == expected
-    assert sorted(expected.values()) == recipe_names()
+    assert sorted(expected.values()) == [name for name in recipe_names() if "fusion" not in name]
 
 
-def test_wrong_data_never_falls_back_to_the_sample(kitti_root, tmp_path, monkeypatch):
-    for task, data in [("seg", tmp_path / "nowhere"), ("seg", tmp_path), ("occ", kitti_root)]:
+def test_wrong_data_never_falls_back_to_the_sample(tmp_path, monkeypatch):
+    for task, data in [("seg", tmp_path / "nowhere"), ("seg", tmp_path)]:
         with pytest.raises(RingvoxError, match=data.name):
             train["choose_recipe"](task, data, gpu=False)
     monkeypatch.setenv("RINGVOX_TASK", "seg")

@@ -33,6 +33,7 @@ _NEEDLESS_WARNINGS = (
     "does not have many workers",
     "smaller than the logging",
     "LeafSpec",
+    "in eval mode at the start of training",  # the image backbone's norms
     "Using `DistributedSampler` with",  # the repeats that it adds are not scored
 )
 _PARSER_CHATTER = (
@@ -139,7 +140,8 @@ class RingvoxCLI(LightningCLI):
         run.write_config(subcommand, config)
         print(f"Run directory: {run.path}")
         reader = self.datamodule.reader(subcommand)
-        with tracking.wandb_run(run.path, subcommand, config, reader.synthetic) as logger:
+        marks = [mark for mark in tracking.MARKS if getattr(reader, mark)]
+        with tracking.wandb_run(run.path, subcommand, config, marks) as logger:
             self.trainer.loggers = [logger, *self.trainer.loggers]
             try:
                 super()._run_subcommand(subcommand)

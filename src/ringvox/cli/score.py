@@ -21,12 +21,14 @@ def run(command: str, args: list[str]) -> None:
     parser.add_argument("root", help="the dataset's folder; for openoccupancy, the nuScenes root")
     parser.add_argument("predictions", type=Path, help="a folder in the benchmark's format")
     parser.add_argument("--split", default="val", help="an official name, or a file of frame ids")
-    parser.add_argument("--occupancy_root", help="OpenOccupancy's labels, if not beside the root")
+    parser.add_argument(
+        "--occupancy_root", help="the occupancy labels, if not in their usual place"
+    )
     parser.add_argument("--json", action="store_true", help="print fractions as JSON")
     options = parser.parse_args(args)
     extra = {"occupancy_root": options.occupancy_root} if options.occupancy_root else {}
-    if extra and options.benchmark != "openoccupancy":
-        raise ConfigError("--occupancy_root is only for openoccupancy. Leave it out.")
+    if extra and options.benchmark in ("semantickitti", "nuscenes"):
+        raise ConfigError("--occupancy_root is only for occupancy benchmarks. Leave it out.")
 
     with redirect_stdout(sys.stderr):  # stdout may be read as JSON
         root = resolve_root(options.root, options.benchmark)

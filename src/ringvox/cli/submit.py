@@ -11,7 +11,9 @@ from ringvox.sample import resolve_root
 
 def run(command: str, args: list[str]) -> None:
     parser = ArgumentParser(f"ringvox {command}", description="Check predictions and zip them.")
-    parser.add_argument("benchmark", choices=["semantickitti", "nuscenes"])
+    parser.add_argument(
+        "benchmark", choices=["semantickitti", "nuscenes", "semantickitti-completion"]
+    )
     parser.add_argument("root", help="the dataset's folder")
     parser.add_argument("predictions", type=Path, help="the folder that `ringvox predict` wrote")
     parser.add_argument("--out", type=Path, required=True, help="the zip to write")

@@ -33,9 +33,25 @@ SEMANTICKITTI = LabelSpace(
     _colours,
     _raw_ids,
     absent_scores_zero=True,
-    also_reported="accuracy",
+    also_reported=("accuracy",),
     rare_objects=(2, 3, 4, 5, 6, 7, 8),
 )
+
+COMPLETION_GRID = Grid((256, 256, 32), (0.0, -25.6, -2.0), 0.2)
+SEMANTICKITTI_COMPLETION = replace(
+    SEMANTICKITTI,
+    benchmark="semantickitti-completion",
+    names=("free", *SEMANTICKITTI.names[1:]),
+    raw_ids=((0,), *SEMANTICKITTI.raw_ids[1:]),
+    also_reported=("iou", "precision", "recall"),
+    rare_objects=(),
+    grid=COMPLETION_GRID,
+    voxel_counts=(  # as MonoScene (Cao and de Charette, 2022) counted them
+        5417730330, 15783539, 125136, 118809, 646799, 821951, 262978, 283696, 204750, 61688703,
+        4502961, 44883650, 2269923, 56840218, 15719652, 158442623, 2061623, 36970522, 1151988,
+        334146,
+    ),
+)  # fmt: skip
 
 _names, _colours, _raw_ids = zip(
     ("ignored", (190, 190, 190), (0, 1, 5, 7, 8, 10, 11, 13, 19, 20, 29, 31)),
@@ -63,19 +79,20 @@ NUSCENES = LabelSpace(
     _colours,
     _raw_ids,
     absent_scores_zero=False,
-    also_reported="fwiou",
+    also_reported=("fwiou",),
     rare_objects=(1, 2, 3, 5, 6, 7, 8, 9, 10),
 )
 
+# PVP's supplement prints z as [-3, 5]; the benchmark's code and files use [-5, 3].
+OPENOCCUPANCY_GRID = Grid((512, 512, 40), (-51.2, -51.2, -5.0), 0.2)
 OPENOCCUPANCY = replace(
     NUSCENES,
     benchmark="openoccupancy",
     names=("free", *NUSCENES.names[1:]),
     raw_ids=((), *((label,) for label in range(1, 17))),  # free is unlisted; a file's 0 is noise
-    also_reported="iou",
+    also_reported=("iou",),
     rare_objects=(),
-    # PVP's supplement prints z as [-3, 5]; the benchmark's code and files use [-5, 3].
-    grid=Grid((512, 512, 40), (-51.2, -51.2, -5.0), 0.2),
+    grid=OPENOCCUPANCY_GRID,
     voxel_counts=(
         2242961742295, 25985376, 1561108, 28862014, 196106643, 15920504, 2158753, 26539491,
         4004729, 34838681, 75173306, 2255027978, 50959399, 646022466, 869055679, 1446141335,

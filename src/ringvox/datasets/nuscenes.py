@@ -24,6 +24,7 @@ SPLITS = {
     "trainval": ("v1.0-trainval", ["train", "val"]),
     "mini_trainval": ("v1.0-mini", ["mini_train", "mini_val"]),
 }
+_UNPACK = "Unpack the nuScenes-lidarseg download into the root (the test split has none)."
 SUBMISSION_META = {
     "use_camera": False,
     "use_lidar": True,
@@ -144,10 +145,13 @@ class NuScenesReader(Reader):
         return Scan.merge(scans)
 
     def truth(self, frame_id: str) -> Labels:
-        token = self.index.key_frames[frame_id].lidar_token
-        path = self.root / "lidarseg" / self.index.version / f"{token}_lidarseg.bin"
-        remedy = "Unpack the nuScenes-lidarseg download into the root (the test split has none)."
-        return to_classes(self._read_ids(path, frame_id, remedy), self.label_space, path, remedy)
+        return self.point_labels(frame_id)
+
+    def point_labels(self, frame_id: str) -> Tensor:
+        return to_classes(self.raw_labels(frame_id), NUSCENES, self._label_path(frame_id), _UNPACK)
+
+    def raw_labels(self, frame_id: str) -> NDArray[np.uint8]:
+        return self._read_ids(self._label_path(frame_id), frame_id, _UNPACK)
 
     def prediction_path(self, frame_id: str) -> Path:
         frame = self.index.key_frames[frame_id]
@@ -176,6 +180,10 @@ class NuScenesReader(Reader):
     def _rows_of_other_splits(self) -> set[int]:
         key_frames = self.index.key_frames
         return {key_frames[token].row for token in key_frames.keys() - set(self.frame_ids)}
+
+    def _label_path(self, frame_id: str) -> Path:
+        token = self.index.key_frames[frame_id].lidar_token
+        return self.root / "lidarseg" / self.index.version / f"{token}_lidarseg.bin"
 
     def _scan_path(self, row: int) -> Path:
         return self.root / self.index.filenames[row].decode()

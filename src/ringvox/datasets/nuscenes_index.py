@@ -1,16 +1,22 @@
-"""The LiDAR part of the nuScenes tables, read through the devkit and kept as arrays."""
+"""The sensor part of the nuScenes tables, as arrays that are cached outside the root."""
 
-import json
-from dataclasses import dataclass
-from functools import cache
+import hashlib
+import os
+import zipfile
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
+from ringvox.datasets.nuscenes_tables import SENSOR_TABLES, open_sensor_tables, whole_tables
 from ringvox.errors import DataError
 from ringvox.geometry import pose_matrices
+from ringvox.io.files import cache_folder, replacing
 
 # The official splits of each version, and how many key frames they hold.
 VERSIONS = {
@@ -18,91 +24,136 @@ VERSIONS = {
     "v1.0-mini": {"mini_train": 323, "mini_val": 81},
     "v1.0-test": {"test": 6_008},
 }
-_TABLES = ["sensor", "calibrated_sensor", "ego_pose", "scene", "sample", "sample_data"]
+CAMERAS = (
+    "CAM_FRONT",
+    "CAM_FRONT_RIGHT",
+    "CAM_BACK_RIGHT",
+    "CAM_BACK",
+    "CAM_BACK_LEFT",
+    "CAM_FRONT_LEFT",
+)
+_REVISION = 1  # raise it when the arrays change, so that caches are not reused
 
 
-@dataclass(frozen=True)
-class KeyFrame:
+class KeyFrame(NamedTuple):
     lidar_token: str
     scene_token: str
     split: str  # the official split that holds its scene
-    row: int  # in the index's arrays
+    row: int  # of its scan
+    number: int  # among the key frames
 
 
 @dataclass(frozen=True)
 class NuScenesIndex:
-    """The key frames by sample token, and a row for each of the S LiDAR scans, sweeps too."""
+    """F key frames in order of time; S LiDAR scans, sweeps too; and the key frames' I images."""
 
     version: str
-    key_frames: dict[str, KeyFrame]
+    tokens: NDArray[np.bytes_]  # (F, 4): sample, LiDAR and scene tokens, and the split
+    scan_rows: NDArray[np.int64]  # (F,)
+    image_rows: NDArray[np.int64]  # (F, 6) in the order of CAMERAS; -1 where there is none
+
     filenames: NDArray[np.bytes_]  # (S,), relative to the root
     world_from_lidar: NDArray[np.float64]  # (S, 4, 4)
     timestamps: NDArray[np.int64]  # (S,) microseconds
     previous: NDArray[np.int64]  # (S,) rows; -1 at the start of a scene
     following: NDArray[np.int64]  # (S,) rows; -1 at its end
 
+    image_filenames: NDArray[np.bytes_]  # (I,)
+    image_sizes: NDArray[np.int64]  # (I, 2) height and width
+    intrinsics: NDArray[np.float64]  # (I, 3, 3); whole numbers are the centres of pixels
+    world_from_camera: NDArray[np.float64]  # (I, 4, 4), at the image's own time
 
-@cache
+    @cached_property
+    def key_frames(self) -> dict[str, KeyFrame]:
+        """By sample token."""
+        rows = zip(self.tokens.astype(str).tolist(), self.scan_rows.tolist(), strict=True)
+        return {
+            sample: KeyFrame(lidar, scene, split, row, number)
+            for number, ((sample, lidar, scene, split), row) in enumerate(rows)
+        }
+
+
 def load_index(root: Path, version: str) -> NuScenesIndex:
-    try:
-        return _build_index(_open_tables(root, version), version)
-    except KeyError as error:
-        raise DataError(
-            f"The tables in {root / version} refer to {error}, which they lack. "
-            "Unpack the metadata download again."
-        ) from None
+    paths = [root / version / f"{name}.json" for name in SENSOR_TABLES]
+    states = [path.stat() for path in paths if path.is_file()]
+    # An unpacked file keeps the archive's mtime, but not its ctime.
+    stamp = [
+        _REVISION,
+        *((state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states),
+    ]
+    return _load_index(root.resolve(), version, repr(stamp))
 
 
-def _open_tables(root: Path, version: str) -> Any:
-    from nuscenes import NuScenes
-
-    class SensorTables(NuScenes):
-        """The devkit's database without its maps and boxes, which are slow and may be absent."""
-
-        def __init__(self) -> None:
-            self.dataroot, self.version, self.table_names = str(root), version, _TABLES
-            self.sample_annotation: list = []
-            self.log: list = []
-            self.map: list = [{"log_tokens": []}]
-            for name in _TABLES:
-                try:
-                    setattr(self, name, self.__load_table__(name))
-                except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError):
-                    raise DataError(
-                        f"{root / version / name}.json is missing or damaged. "
-                        "Unpack the metadata download again."
-                    ) from None
-            self.__make_reverse_index__(verbose=False)
-
-    return SensorTables()
+@lru_cache(maxsize=len(VERSIONS))
+def _load_index(root: Path, version: str, stamp: str) -> NuScenesIndex:
+    name = hashlib.sha256(os.fsencode(root / version)).hexdigest()[:16]
+    path = cache_folder() / "nuscenes-index" / f"{name}.npz"
+    if index := _read_cache(path, version, stamp):
+        return index
+    with ExitStack() as stack:
+        # The tables take gigabytes to open, so ranks that start together wait for one of them.
+        with suppress(OSError):
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        if index := _read_cache(path, version, stamp):
+            return index
+        with whole_tables(root / version):
+            arrays = _arrays(open_sensor_tables(root, version), version)
+        with suppress(OSError), replacing(path) as file:  # without a cache it is only slower
+            np.savez(file, stamp=stamp, **arrays)
+    return NuScenesIndex(version, **arrays)
 
 
-def _build_index(tables: Any, version: str) -> NuScenesIndex:
+def _read_cache(path: Path, version: str, stamp: str) -> NuScenesIndex | None:
+    with (
+        suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        np.load(path) as file,
+    ):
+        if file["stamp"] == stamp:
+            return NuScenesIndex(
+                version, *(file[field.name] for field in fields(NuScenesIndex)[1:])
+            )
+    return None
+
+
+def _arrays(tables: Any, version: str) -> dict[str, Any]:
     from nuscenes.utils.splits import create_splits_scenes
 
     scans = [record for record in tables.sample_data if record["channel"] == "LIDAR_TOP"]
+    images = [r for r in tables.sample_data if r["channel"] in CAMERAS and r["is_key_frame"]]
     if not scans:
         raise DataError(f"{tables.table_root} lists no LiDAR scans. Unpack the metadata again.")
-    row_of = {record["token"]: row for row, record in enumerate(scans)}
+    row_of = {record["token"]: row for part in (scans, images) for row, record in enumerate(part)}
+    row_of[""] = -1
 
-    def poses(table: str) -> NDArray[np.float64]:
-        records = [tables.get(table, scan[f"{table}_token"]) for scan in scans]
-        return pose_matrices([r["translation"] for r in records], [r["rotation"] for r in records])
+    def linked(records: list[Any], table: str, field: str) -> list[Any]:
+        return [tables.get(table, record[f"{table}_token"])[field] for record in records]
+
+    def world_from_sensor(records: list[Any]) -> NDArray[np.float64]:
+        world_from_ego, ego_from_sensor = (
+            pose_matrices(linked(records, table, "translation"), linked(records, table, "rotation"))
+            for table in ("ego_pose", "calibrated_sensor")
+        )
+        return world_from_ego @ ego_from_sensor
 
     scenes = create_splits_scenes()
     split_of = {scene: split for split in VERSIONS[version] for scene in scenes[split]}
-    key_frames = {}
-    for sample in sorted(tables.sample, key=lambda sample: sample["timestamp"]):
-        token, scene = sample["data"]["LIDAR_TOP"], tables.get("scene", sample["scene_token"])
-        split = split_of.get(scene["name"], "unofficial")
-        key_frames[sample["token"]] = KeyFrame(token, scene["token"], split, row_of[token])
-
-    return NuScenesIndex(
-        version,
-        key_frames,
-        np.array([scan["filename"].encode() for scan in scans]),
-        poses("ego_pose") @ poses("calibrated_sensor"),
-        np.array([scan["timestamp"] for scan in scans]),
-        np.array([row_of[scan["prev"]] if scan["prev"] else -1 for scan in scans]),
-        np.array([row_of[scan["next"]] if scan["next"] else -1 for scan in scans]),
-    )
+    samples = sorted(tables.sample, key=lambda sample: sample["timestamp"])
+    tokens = [
+        (s["token"], s["data"]["LIDAR_TOP"], s["scene_token"], split_of.get(scene, "unofficial"))
+        for s, scene in zip(samples, linked(samples, "scene", "name"), strict=True)
+    ]
+    lenses = linked(images, "calibrated_sensor", "camera_intrinsic")
+    return {
+        "tokens": np.array(tokens, np.bytes_).reshape(-1, 4),
+        "scan_rows": np.array([row_of[s["data"]["LIDAR_TOP"]] for s in samples]),
+        "image_rows": np.array([[row_of[s["data"].get(c, "")] for c in CAMERAS] for s in samples]),
+        "filenames": np.array([scan["filename"].encode() for scan in scans]),
+        "world_from_lidar": world_from_sensor(scans),
+        "timestamps": np.array([scan["timestamp"] for scan in scans]),
+        "previous": np.array([row_of[scan["prev"]] for scan in scans]),
+        "following": np.array([row_of[scan["next"]] for scan in scans]),
+        "image_filenames": np.array([image["filename"].encode() for image in images]),
+        "image_sizes": np.array([(image["height"], image["width"]) for image in images]),
+        "intrinsics": np.array(lenses, np.float64).reshape(-1, 3, 3),
+        "world_from_camera": world_from_sensor(images) if images else np.zeros((0, 4, 4)),
+    }

@@ -1,17 +1,23 @@
 """OpenOccupancy's voxel labels, over nuScenes. A frame id is a sample token."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ringvox.datasets.label_spaces import OPENOCCUPANCY
+from ringvox.datasets.label_spaces import OPENOCCUPANCY, OPENOCCUPANCY_GRID
 from ringvox.datasets.nuscenes import NuScenesReader
-from ringvox.datasets.reader import PREDICT_AGAIN, existing_folder
-from ringvox.errors import DataError
-from ringvox.structures import NOISE, Labels, Occupancy, Scan
+from ringvox.datasets.nuscenes_index import CAMERAS, KeyFrame
+from ringvox.datasets.reader import DENSIFIED_MARKER, PREDICT_AGAIN, existing_folder
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.files import replacing
+from ringvox.io.images import read_image
+from ringvox.structures import NOISE, Cameras, Labels, Occupancy, Scan
 
 FOLDER_NAMES = ("nuScenes-Occupancy", "nuScenes-Occupancy-v0.1")
+_TO_PIXEL_CORNERS = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])  # from whole-number centres
 
 
 class OpenOccupancyReader(NuScenesReader):
@@ -26,9 +32,18 @@ class OpenOccupancyReader(NuScenesReader):
         occupancy_root: str | Path | None = None,
         sweeps: int = 10,
         min_distance: float = 0.0,
+        cameras: Sequence[str] = (),
+        image_size: tuple[int, int] = (896, 1600),
+        blank_images: bool = False,
     ) -> None:
         super().__init__(root, split)
         self.sweeps, self.min_distance = sweeps, min_distance
+        if unknown := [name for name in cameras if name not in CAMERAS]:
+            raise ConfigError(f"There is no camera {unknown[0]}. Choose from {', '.join(CAMERAS)}.")
+        if any(pixels < 1 or pixels % 32 for pixels in image_size):
+            raise ConfigError(f"image_size is {list(image_size)}. Give two multiples of 32.")
+        self.camera_names = [name for name in CAMERAS if name in cameras]
+        self.image_size, self.blank_images = image_size, blank_images
         if occupancy_root is None:
             places = [self.root.parent, self.root.resolve().parent, self.root]
             default = self.root.parent / FOLDER_NAMES[0]
@@ -37,6 +52,7 @@ class OpenOccupancyReader(NuScenesReader):
             places = [default]
         candidates = (place / name for place in places for name in FOLDER_NAMES)
         self.occupancy_root = next((path for path in candidates if path.is_dir()), default)
+        self.densified = (self.occupancy_root / DENSIFIED_MARKER).is_file()
 
     def scan(self, frame_id: str) -> Scan:
         return self.scan_with_sweeps(frame_id, self.sweeps, self.min_distance)
@@ -44,17 +60,41 @@ class OpenOccupancyReader(NuScenesReader):
     def scan_backwards(self, frame_id: str) -> Scan:
         return self.scan_with_sweeps(frame_id, self.sweeps, self.min_distance, backwards=True)
 
+    def cameras(self, frame_id: str) -> Cameras | None:
+        if not self.camera_names:
+            return None
+        index, frame = self.index, self.index.key_frames[frame_id]
+        rows = index.image_rows[frame.number, [CAMERAS.index(name) for name in self.camera_names]]
+        if rows.min() < 0:
+            raise DataError(
+                f"The tables in {self.root / index.version} list no image of {frame_id} by "
+                f"{self.camera_names[rows.argmin()]}. Leave that camera out of --data.cameras."
+            )
+        paths = [self.root / name.decode() for name in index.image_filenames[rows]]
+        read = map(partial(read_image, size=self.image_size), paths, index.image_sizes[rows])
+        images, resized_from_file = map(np.stack, zip(*read, strict=True))
+        poses = np.linalg.inv(index.world_from_lidar[frame.row]) @ index.world_from_camera[rows]
+        return Cameras(
+            torch.from_numpy(np.zeros_like(images) if self.blank_images else images),
+            torch.from_numpy(
+                resized_from_file @ _TO_PIXEL_CORNERS @ index.intrinsics[rows]
+            ).float(),
+            torch.from_numpy(poses[:, :3]).float(),
+        )
+
     def truth(self, frame_id: str) -> Occupancy:
-        remedy = "Unpack OpenOccupancy's labels beside the root, or name their occupancy_root."
+        remedy = (
+            "Unpack OpenOccupancy's labels beside the root, or make labels with "
+            "`ringvox densify`; occupancy_root names their folder."
+        )
         return read_occupancy(self.occupancy_root / self.prediction_path(frame_id), remedy)
 
     def prediction_path(self, frame_id: str) -> Path:
-        frame = self.index.key_frames[frame_id]
-        return Path(f"scene_{frame.scene_token}", "occupancy", f"{frame.lidar_token}.npy")
+        return occupancy_path(self.index.key_frames[frame_id])
 
     def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
         assert isinstance(prediction, Occupancy)
-        write_occupancy(self._new_prediction_file(folder, frame_id), prediction)
+        write_occupancy(folder / self.prediction_path(frame_id), prediction)
 
     def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
         path = folder / self.prediction_path(frame_id)
@@ -64,10 +104,13 @@ class OpenOccupancyReader(NuScenesReader):
         return prediction
 
 
+def occupancy_path(frame: KeyFrame) -> Path:
+    return Path(f"scene_{frame.scene_token}", "occupancy", f"{frame.lidar_token}.npy")
+
+
 def read_occupancy(path: Path, remedy: str) -> Occupancy:
     """Read rows of (z, y, x, class) or (z, y, x, vx, vy, vz, class), where class 0 is noise."""
-    grid = OPENOCCUPANCY.grid
-    assert grid is not None
+    grid = OPENOCCUPANCY_GRID
     if not path.is_file():
         raise DataError(f"{path} is missing. {remedy}")
     try:
@@ -91,4 +134,5 @@ def read_occupancy(path: Path, remedy: str) -> Occupancy:
 
 def write_occupancy(path: Path, occupancy: Occupancy) -> None:
     classes = occupancy.labels.masked_fill(occupancy.labels == NOISE, 0)
-    np.save(path, torch.column_stack([occupancy.voxels.flip(1), classes]).short().cpu().numpy())
+    with replacing(path) as file:
+        np.save(file, torch.column_stack([occupancy.voxels.flip(1), classes]).short().cpu().numpy())

@@ -8,10 +8,13 @@ from typing import ClassVar
 
 from ringvox.errors import DataError
 from ringvox.metrics import Report, Scores
-from ringvox.structures import Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
+from ringvox.structures import Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file that the sample generator leaves beside its data, so that its scores are marked."""
+
+DENSIFIED_MARKER = "DENSIFIED.txt"
+"""The same, for labels that `ringvox densify` made."""
 
 PREDICT_AGAIN = "Run `ringvox predict` on this split, or name the split that was predicted."
 
@@ -28,6 +31,7 @@ class Reader(ABC):
 
     label_space: ClassVar[LabelSpace]
     sensor: ClassVar[Sensor]
+    densified = False
 
     def __init__(
         self, split: str, frame_ids: list[str], expected_frames: int, folder: Path
@@ -46,6 +50,9 @@ class Reader(ABC):
         """The input had the drive been played backwards. Without sweeps it is the same."""
         return self.scan(frame_id)
 
+    def cameras(self, frame_id: str) -> Cameras | None:
+        return None
+
     @abstractmethod
     def truth(self, frame_id: str) -> Labels: ...
 
@@ -63,12 +70,12 @@ class Reader(ABC):
         scan = self.scan_backwards(frame_id) if backwards else self.scan(frame_id)
         truth = self.truth(frame_id) if labelled else None
         if isinstance(truth, Occupancy):
-            return Frame(frame_id, scan, truth)
-        return Frame(frame_id, replace(scan, labels=truth))
+            return Frame(frame_id, scan, truth, self.cameras(frame_id))
+        return Frame(frame_id, replace(scan, labels=truth), None, self.cameras(frame_id))
 
     def report(self, scores: Scores, tta: int | None = None) -> Report:
-        benchmark = self.label_space.benchmark
-        return Report(scores, benchmark, self.split, self.expected_frames, self.synthetic, tta)
+        facts = self.label_space.benchmark, self.split, self.expected_frames
+        return Report(scores, *facts, self.synthetic, self.densified, tta)
 
     def _new_prediction_file(self, folder: Path, frame_id: str) -> Path:
         path = folder / self.prediction_path(frame_id)

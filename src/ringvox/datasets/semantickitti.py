@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ringvox.datasets.kitti_poses import Poses
 from ringvox.datasets.label_spaces import SEMANTICKITTI
 from ringvox.datasets.reader import PREDICT_AGAIN, Reader, existing_folder, read_frame_list
 from ringvox.errors import DataError
@@ -20,12 +22,13 @@ SPLITS = {
     "trainval": (list(range(11)), 23_201),
     "test": (list(range(11, 22)), 20_351),
 }
+_UNPACK = "Unpack the SemanticKITTI labels over the scans (the test split has none)."
 
 
-def find_sequences(root: Path) -> Path | None:
+def find_sequences(root: Path, holding: str = "velodyne") -> Path | None:
     """The folder of numbered sequences, from any of the three levels of the download."""
     candidates = (root / "dataset" / "sequences", root / "sequences", root)
-    return next((path for path in candidates if any(path.glob("[0-9][0-9]/velodyne"))), None)
+    return next((path for path in candidates if any(path.glob(f"[0-9][0-9]/{holding}"))), None)
 
 
 class SemanticKittiReader(Reader):
@@ -40,11 +43,11 @@ class SemanticKittiReader(Reader):
                 "Give the folder that the KITTI odometry scans unpacked into."
             )
         self.sequences = sequences
-        frame_ids = self._official(split) if split in SPLITS else self._listed(split)
-        expected = SPLITS[split][1] if split in SPLITS else len(frame_ids)
+        frame_ids, expected = self._official(split) if split in SPLITS else self._listed(split)
         super().__init__(split, frame_ids, expected, sequences)
 
-    def _official(self, split: str) -> list[str]:
+    def _official(self, split: str) -> tuple[list[str], int]:
+        """The frames on disk, and how many there should be."""
         names = [f"{number:02d}" for number in SPLITS[split][0]]
         frame_ids = [
             f"{name}/{path.stem}"
@@ -56,30 +59,40 @@ class SemanticKittiReader(Reader):
                 f"The split '{split}' is empty: {self.sequences} has no scans of sequence "
                 f"{', '.join(names)}. Unpack them there, or give a text file of frame ids."
             )
-        return frame_ids
+        return frame_ids, SPLITS[split][1]
 
-    def _listed(self, split: str) -> list[str]:
+    def _listed(self, split: str) -> tuple[list[str], int]:
         frame_ids = read_frame_list(split, SPLITS)
         for frame_id in frame_ids:
             if not re.fullmatch(r"\d\d/\d{6}", frame_id):
                 raise DataError(f"{split} lists {frame_id!r}. Write frame ids like 08/000004.")
-            if not self._scan_path(frame_id).is_file():
+            if not self.has_scan(frame_id):
                 raise DataError(
                     f"{split} lists {frame_id}, but {self._scan_path(frame_id)} is missing. "
                     "Unpack that scan, or take it off the list."
                 )
-        return frame_ids
+        return frame_ids, len(frame_ids)
+
+    def has_scan(self, frame_id: str) -> bool:
+        return self._scan_path(frame_id).is_file()
+
+    def poses(self, sequence: str) -> Poses:
+        return Poses(self.sequences / sequence)
 
     def scan(self, frame_id: str) -> Scan:
         points = read_points(self._scan_path(frame_id), columns=4)
         xyz = points[:, :3].contiguous()
         return Scan.from_sensor(xyz, points[:, 3].contiguous(), rings_from_order(xyz))
 
-    def truth(self, frame_id: str) -> Tensor:
-        sequence, number = frame_id.split("/")
-        path = self.sequences / sequence / "labels" / f"{number}.label"
-        remedy = "Unpack the SemanticKITTI labels over the scans (the test split has none)."
-        return self._read_classes(path, frame_id, remedy)
+    def truth(self, frame_id: str) -> Labels:
+        return self.point_labels(frame_id)
+
+    def point_labels(self, frame_id: str) -> Tensor:
+        path = self._label_path(frame_id)
+        return to_classes(self.raw_labels(frame_id), SEMANTICKITTI, path, _UNPACK)
+
+    def raw_labels(self, frame_id: str) -> NDArray:
+        return self._read_ids(self._label_path(frame_id), frame_id, _UNPACK)
 
     def prediction_path(self, frame_id: str) -> Path:
         sequence, number = frame_id.split("/")
@@ -90,14 +103,20 @@ class SemanticKittiReader(Reader):
         raw_ids = np.array([ids[0] for ids in self.label_space.raw_ids], "<u4")
         raw_ids[prediction.cpu().numpy()].tofile(self._new_prediction_file(folder, frame_id))
 
-    def read_prediction(self, folder: Path, frame_id: str) -> Tensor:
-        return self._read_classes(folder / self.prediction_path(frame_id), frame_id, PREDICT_AGAIN)
+    def read_prediction(self, folder: Path, frame_id: str) -> Labels:
+        path = folder / self.prediction_path(frame_id)
+        raw = self._read_ids(path, frame_id, PREDICT_AGAIN)
+        return to_classes(raw, SEMANTICKITTI, path, PREDICT_AGAIN)
+
+    def _label_path(self, frame_id: str) -> Path:
+        sequence, number = frame_id.split("/")
+        return self.sequences / sequence / "labels" / f"{number}.label"
 
     def _scan_path(self, frame_id: str) -> Path:
         sequence, number = frame_id.split("/")
         return self.sequences / sequence / "velodyne" / f"{number}.bin"
 
-    def _read_classes(self, path: Path, frame_id: str, remedy: str) -> Tensor:
+    def _read_ids(self, path: Path, frame_id: str, remedy: str) -> NDArray:
         scan = self._scan_path(frame_id)
-        raw = read_ids(path, "<u4", scan, count_points(scan, columns=4), remedy)
-        return to_classes(raw & 0xFFFF, self.label_space, path, remedy)  # the rest is the instance
+        ids = read_ids(path, "<u4", scan, count_points(scan, columns=4), remedy)
+        return ids & 0xFFFF  # the rest is the instance

@@ -35,6 +35,10 @@ class Network(nn.Module, ABC):
         """Called before the stage's first optimiser step."""
         self.stage_index.fill_(list(self.stages).index(stage))
 
+    def slow_parts(self) -> Mapping[nn.Module, float]:
+        """The parts that learn at a share of the optimiser's rate, such as a pretrained one."""
+        return {}
+
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """The current stage's loss terms on a labelled batch, weighted, to be summed."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from ringvox.datasets.label_spaces import NUSCENES, OPENOCCUPANCY
+from ringvox.datasets.label_spaces import NUSCENES, OPENOCCUPANCY_GRID
 from ringvox.datasets.nuscenes import NuScenesReader
 from ringvox.datasets.openoccupancy import FOLDER_NAMES, write_occupancy
 from ringvox.datasets.reader import SYNTHETIC_MARKER
@@ -165,17 +165,11 @@ class _Writer:
         self, scene: Record, record: Record, xyz: torch.Tensor, labels: torch.Tensor
     ) -> None:
         """As the benchmark's labels start out: all of the scene's scans, superimposed."""
-        grid = OPENOCCUPANCY.grid
-        assert grid is not None
-        voxels = grid.locate(xyz)
-        inside = grid.contains(voxels)
         labels = labels.masked_fill(labels == 0, NOISE)
         path = (
             self.occupancy_root / f"scene_{scene['token']}" / "occupancy" / f"{record['token']}.npy"
         )
-        write_occupancy(
-            _new_file(path), Occupancy.by_majority(grid, voxels[inside], labels[inside])
-        )
+        write_occupancy(path, Occupancy.from_points(OPENOCCUPANCY_GRID, xyz, labels))
 
     def finish(self) -> None:
         self.add(

@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
 from lightning.pytorch.loggers import WandbLogger
 
+from ringvox.charts import write_charts
 from ringvox.metrics import Report
 from ringvox.structures import Batch, Labels
 from ringvox.training.data import LidarData
@@ -58,7 +59,7 @@ class Checkpoints(Checkpoint):
 
 
 class Reporter(Callback):
-    """Writes metrics.json after each evaluation, and logs a picture of its first frame."""
+    """Writes metrics.json and charts after each evaluation; logs them, and its first frame."""
 
     def __init__(self, run: RunDirectory, data: LidarData, checkpoint: str | None) -> None:
         self.run, self.data = run, data
@@ -99,7 +100,13 @@ class Reporter(Callback):
         if trainer.is_global_zero and not trainer.sanity_checking and task.scores is not None:
             reader = self.data.reader("test" if trainer.testing else "validate")
             self.report = reader.report(task.scores, task.tta)
-            self.run.write_metrics(self.report.as_dict() | {"checkpoint": self.checkpoint})
+            metrics = self.report.as_dict() | {"checkpoint": self.checkpoint}
+            self.run.write_metrics(metrics)
+            charts = write_charts({self.run.path.absolute().name: metrics}, self.run.path)
+            if isinstance(trainer.logger, WandbLogger):
+                for name, path in charts.items():
+                    key = f"{'test' if trainer.testing else 'val'}/{name}"
+                    trainer.logger.log_image(key, [str(path)], trainer.global_step)
 
     on_test_end = on_validation_end
 

@@ -12,6 +12,7 @@ import torch
 from ringvox import __version__, models, training
 from ringvox.errors import ConfigError, DataError
 from ringvox.training.data import LidarData
+from ringvox.training.options import differences
 from ringvox.training.tasks import Task
 
 FORMAT = 1
@@ -96,23 +97,14 @@ def require_match(path: Path, task: Task) -> None:
 def require_same_run(path: Path, config: dict[str, Any]) -> None:
     """Refuse to resume with options that the restored optimiser and stages would not follow."""
     saved = read_checkpoint(path)["ringvox"]
-    before = dict(_flatten(saved["config"] | {"trainer": saved["length"]}))
-    now = dict(_flatten(config))
+    before = saved["config"] | {"trainer": saved["length"]}
     changed = [
-        f"{name} was {value} and is now {now.get(name)}"
-        for name, value in before.items()
-        if now.get(name) != value and not name.endswith(_FREE_ON_RESUME)
+        f"{name} was {old} and is now {new}"
+        for name, (old, new) in differences(before, config).items()
+        if not name.endswith(_FREE_ON_RESUME)
     ]
     if changed:
         raise ConfigError(
             f"{path} cannot resume with other options: {'; '.join(changed)}. "
             "Resume with the run's config.yaml, or start a new run."
         )
-
-
-def _flatten(options: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in options.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -7,7 +7,13 @@ from typing import Any, ClassVar
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from ringvox.datasets import NuScenesReader, OpenOccupancyReader, Reader, SemanticKittiReader
+from ringvox.datasets import (
+    NuScenesReader,
+    OpenOccupancyReader,
+    Reader,
+    SemanticKittiCompletionReader,
+    SemanticKittiReader,
+)
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.sample import resolve_root
 from ringvox.structures import Batch, TaskName
@@ -52,7 +58,7 @@ class LidarData(LightningDataModule):
         if task not in self.readers:
             raise ConfigError(
                 f"{type(self).__name__} has no labels for the task '{task}'. "
-                "For occupancy, use OpenOccupancyData."
+                "For occupancy, use OpenOccupancyData or SemanticKittiData."
             )
         if any(
             size is not None and size < 1 for size in (batch_size, device_batch_size, epoch_size)
@@ -68,11 +74,8 @@ class LidarData(LightningDataModule):
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.epoch_size, self.num_workers, self.augment = epoch_size, num_workers, augment
         self.label_space, self.sensor = self.readers[task].label_space, self.readers[task].sensor
+        self.occupancy_options: dict[str, Any] = {}  # what the occupancy reader also takes
         self._opened: dict[str, Reader] = {}
-
-    def reader_options(self) -> dict[str, Any]:
-        """What the reader takes besides the root and the split."""
-        return {}
 
     def reader(self, command: str) -> Reader:
         """The split that `fit`, `validate`, `test` or `predict` goes through."""
@@ -82,7 +85,8 @@ class LidarData(LightningDataModule):
         if split not in self._opened:
             root = resolve_root(self.root, self.label_space.benchmark)
             open_reader: Callable[..., Reader] = self.readers[self.task]
-            self._opened[split] = open_reader(root, split, **self.reader_options())
+            options = self.occupancy_options if self.task == "occ" else {}
+            self._opened[split] = open_reader(root, split, **options)
         return self._opened[split]
 
     def check(self, command: str) -> None:
@@ -127,9 +131,17 @@ class LidarData(LightningDataModule):
 
 
 class SemanticKittiData(LidarData):
-    """SemanticKITTI's scans and point labels."""
+    """SemanticKITTI's scans, with their point labels or their scene-completion voxels.
 
-    readers: ClassVar = {"seg": SemanticKittiReader}
+    Args:
+        occupancy_root: The folder of the voxels' `sequences/`. By default the root.
+    """
+
+    readers: ClassVar = {"seg": SemanticKittiReader, "occ": SemanticKittiCompletionReader}
+
+    def __init__(self, occupancy_root: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.occupancy_options = {"occupancy_root": occupancy_root}
 
 
 class NuScenesData(LidarData):
@@ -146,6 +158,9 @@ class OpenOccupancyData(LidarData):
         sweeps: How many earlier scans are added to the key frame.
         min_distance: Drop points this near their sensor in both x and y. The benchmark's
             baselines keep all; the devkit's default is 1 m.
+        cameras: The cameras to read, such as CAM_FRONT.
+        image_size: Height and width. Images are scaled to the width, and cut at the top.
+        blank_images: Replace the images by black ones, to measure what they add.
     """
 
     readers: ClassVar = {"seg": NuScenesReader, "occ": OpenOccupancyReader}
@@ -155,11 +170,17 @@ class OpenOccupancyData(LidarData):
         occupancy_root: str | None = None,
         sweeps: int = 10,
         min_distance: float = 0.0,
+        cameras: tuple[str, ...] = (),
+        image_size: tuple[int, int] = (896, 1600),
+        blank_images: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.occupancy_root, self.sweeps, self.min_distance = occupancy_root, sweeps, min_distance
-
-    def reader_options(self) -> dict[str, Any]:
-        names = ("occupancy_root", "sweeps", "min_distance") if self.task == "occ" else ()
-        return {name: getattr(self, name) for name in names}
+        self.occupancy_options = {
+            "occupancy_root": occupancy_root,
+            "sweeps": sweeps,
+            "min_distance": min_distance,
+            "cameras": cameras,
+            "image_size": image_size,
+            "blank_images": blank_images,
+        }

@@ -12,6 +12,9 @@ from typing import Any, Self
 import yaml
 
 from ringvox.errors import ConfigError
+from ringvox.training.options import differences
+
+_INPUT_OPTIONS = ("root", "sweeps", "min_distance", "cameras", "image_size", "blank_images")
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,13 @@ class RunDirectory:
         with checkpoint.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         data = config["data"]["init_args"]
-        inputs = {name: data.get(name) for name in ("root", "sweeps", "min_distance")}
+        inputs = {name: data.get(name) for name in _INPUT_OPTIONS}
         source = {"sha256": digest, "model": config["model"], "data": inputs}
         record = self.path / "predictions.json"
         if (
             self.predictions.exists()
             and record.exists()
-            and json.loads(record.read_text()) != source
+            and differences(json.loads(record.read_text()), source)
         ):
             raise ConfigError(
                 f"{self.predictions} came from another checkpoint or other options. "

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from ringvox.errors import ConfigError
+from ringvox.models import Network
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,14 @@ class Optimiser:
     warmup: float = 0.05
     frozen_norm: float = 0.0
 
-    def build(self, network: nn.Module) -> torch.optim.Optimizer:
-        weights, rate, decay = network.parameters(), self.learning_rate, self.weight_decay
+    def build(self, network: Network) -> torch.optim.Optimizer:
+        rate, decay = self.learning_rate, self.weight_decay
+        slow: list[dict[str, Any]] = [
+            {"params": list(part.parameters()), "lr": rate * share}
+            for part, share in network.slow_parts().items()
+        ]
+        taken = {weight for group in slow for weight in group["params"]}
+        weights = [{"params": [w for w in network.parameters() if w not in taken]}, *slow]
         if self.kind == "sgd":
             return torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=decay, nesterov=True)
         return torch.optim.AdamW(weights, rate, weight_decay=decay, foreach=True)

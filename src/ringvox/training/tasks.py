@@ -103,7 +103,12 @@ class Task(LightningModule, ABC):
         self.scores = self.confusion.scores()
         self.confusion.reset()
         per_class = {f"class_iou/{name}": iou for name, iou in self.scores.per_class.items()}
-        for name, value in (self.scores.summary | per_class).items():
+        by_range = {
+            f"range_{key}/{band}": value
+            for band, figures in self.scores.by_range.items()
+            for key, value in figures.items()
+        }
+        for name, value in (self.scores.summary | per_class | by_range).items():
             if value is not None:
                 # Every rank holds the same total already; "max" leaves it exact.
                 shown = name in ("miou", "iou")

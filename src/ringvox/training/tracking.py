@@ -2,7 +2,7 @@
 
 import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +12,9 @@ from lightning.pytorch.loggers import WandbLogger
 from wandb.sdk.lib import wbauth
 
 from ringvox import __version__
+
+MARKS = ("synthetic", "densified")
+"""What sets a run's scores apart from a benchmark's. Each is a tag, and a flag in the config."""
 
 
 def choose_mode() -> Literal["online", "offline", "disabled"]:
@@ -44,7 +47,7 @@ def git_commit() -> str | None:
 
 @contextmanager
 def wandb_run(
-    folder: Path, command: str, config: dict[str, Any], synthetic: bool
+    folder: Path, command: str, config: dict[str, Any], marks: Collection[str]
 ) -> Iterator[WandbLogger]:
     """The run's logger. The WANDB_* variables choose its project, entity, name and group."""
     settings = wandb.setup().settings
@@ -53,9 +56,10 @@ def wandb_run(
         "project": settings.project or "ringvox",
         "name": settings.run_name or folder.name,
         "job_type": settings.run_job_type or command,
-        "tags": [*(settings.run_tags or ()), *(["synthetic"] if synthetic else [])],
+        "tags": [*(settings.run_tags or ()), *marks],
         "config": config
-        | {"git_commit": git_commit(), "version": __version__, "synthetic": synthetic},
+        | {"git_commit": git_commit(), "version": __version__}
+        | {mark: mark in marks for mark in MARKS},
         "settings": wandb.Settings(quiet=True),
     }
     try:

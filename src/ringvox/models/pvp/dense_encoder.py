@@ -1,5 +1,6 @@
 """The dense backbone: a 3D ResNet of PD-Convs with a feature pyramid."""
 
+from functools import partial
 from itertools import pairwise
 
 from torch import Tensor, nn
@@ -17,22 +18,17 @@ class DenseEncoder(nn.Module):
         blocks: int,
         depth: int,
         stacking: Stacking,
+        wraps: bool,
     ) -> None:
         super().__init__()
-        downs = [
-            nn.Identity(),
-            *(DenseLayer(a, b, (3, 3, 3), stride=2) for a, b in pairwise(widths)),
-        ]
+        layer = partial(DenseLayer, wraps=wraps)
+        downs = [nn.Identity(), *(layer(a, b, (3, 3, 3), stride=2) for a, b in pairwise(widths))]
         self.stages = nn.ModuleList(
-            nn.Sequential(
-                down, *(PDResidual(DenseLayer, width, stacking, depth) for _ in range(blocks))
-            )
+            nn.Sequential(down, *(PDResidual(layer, width, stacking, depth) for _ in range(blocks)))
             for down, width in zip(downs, widths, strict=True)
         )
-        self.laterals = nn.ModuleList(
-            DenseLayer(width, out_channels, (1, 1, 1)) for width in widths
-        )
-        self.smooth = PDResidual(DenseLayer, out_channels, stacking, depth=1)
+        self.laterals = nn.ModuleList(layer(width, out_channels, (1, 1, 1)) for width in widths)
+        self.smooth = PDResidual(layer, out_channels, stacking, depth=1)
 
     def forward(self, volume: Tensor) -> Tensor:
         levels = []

@@ -1,7 +1,6 @@
 """Global Represent Propagation, which brings scene-wide context into the dense polar volume.
 
-Volumes here are channels-last, (B, R, A, Z, C). Position enters only as offsets between cells,
-measured in the query's own radial and tangential directions, so GRP turns with the scene.
+Volumes here are channels-last, (B, R, A, Z, C). Position enters only as offsets between cells.
 """
 
 from itertools import product
@@ -10,17 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ringvox.geometry import wrap_angle
-from ringvox.models.pvp.polar_grid import PolarGrid
+from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.sparse import Shape
 
 
 class OffsetAttention(nn.Module):
     """Pre-norm multi-head attention with a learned bias for each offset between cell centres."""
 
-    def __init__(self, channels: int, heads: int) -> None:
+    def __init__(self, channels: int, heads: int, grid: CellGrid) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.grid = heads, grid
         self.norm = nn.LayerNorm(channels)
         self.query = nn.Linear(channels, channels)
         self.key = nn.Linear(channels, channels, bias=False)
@@ -29,14 +27,8 @@ class OffsetAttention(nn.Module):
         self.bias = nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, heads, bias=False))
 
     def offset_bias(self, origins: Tensor, others: Tensor) -> Tensor:
-        """(..., heads, Q, K) from polar (r, theta, z) centres (..., Q, 3) and (..., K, 3)."""
-        r, theta, z = origins[..., :, None, :].unbind(-1)
-        other_r, other_theta, other_z = others[..., None, :, :].unbind(-1)
-        gap = wrap_angle(other_theta - theta)
-        # Half a turn is both -pi and pi; rounding must not choose between them.
-        gap = gap.masked_fill(gap.abs() > 3.1415, 3.1415)
-        along, across = other_r * gap.cos() - r, other_r * gap.sin()
-        offsets = [along / 10, across / 10, (other_z - z) / 2, (other_r - r) / 10, gap]
+        """(..., heads, Q, K) from centres (..., Q, 3) and (..., K, 3) in the grid's coordinates."""
+        offsets = self.grid.offsets(origins[..., :, None, :], others[..., None, :, :])
         return self.bias(torch.stack(torch.broadcast_tensors(*offsets), -1)).movedim(-1, -3)
 
     def forward(self, queries: Tensor, context: Tensor, bias: Tensor) -> Tensor:
@@ -53,12 +45,12 @@ class OffsetAttention(nn.Module):
 class GRP(nn.Module):
     """Condense windows, attend along whole lines, and propagate back. `grid` is the volume's."""
 
-    def __init__(self, channels: int, grid: PolarGrid, window: Shape, heads: int = 4) -> None:
+    def __init__(self, channels: int, grid: CellGrid, window: Shape, heads: int = 4) -> None:
         super().__init__()
         self.grid, self.window = grid, window
-        self.condense = OffsetAttention(channels, heads)
-        self.lines = nn.ModuleList(OffsetAttention(channels, heads) for _ in ("r", "theta", "z"))
-        self.propagate = OffsetAttention(channels, heads)
+        self.condense = OffsetAttention(channels, heads, grid)
+        self.lines = nn.ModuleList(OffsetAttention(channels, heads, grid) for _ in range(3))
+        self.propagate = OffsetAttention(channels, heads, grid)
         self.mlp = nn.Sequential(
             nn.LayerNorm(channels),
             nn.Linear(channels, 2 * channels),
@@ -96,12 +88,20 @@ class GRP(nn.Module):
         steps = centres.new_tensor(list(product((-1, 0, 1), repeat=3)))
         stride = centres.new_tensor(self.grid.cell) * centres.new_tensor(self.window)
         bias = self.propagate.offset_bias(centres, centres.mean(-2, keepdim=True) + steps * stride)
-        exists = _neighbours(torch.ones_like(centres[..., 0, :1]))[..., None, None, :, 0]
-        bias = bias.masked_fill(exists == 0, -torch.inf)
-        return self.propagate(cells, _neighbours(representatives), bias)
+        exists = self._neighbours(torch.ones_like(representatives[:1, ..., :1]))
+        bias = bias.masked_fill(exists[..., None, None, :, 0] == 0, -torch.inf)
+        return self.propagate(cells, self._neighbours(representatives), bias)
+
+    def _neighbours(self, volume: Tensor) -> Tensor:
+        """(B, R, A, Z, C) to (B, R, A, Z, 27, C), which is zero beyond the grid."""
+        if self.grid.wraps:
+            volume = torch.cat([volume[:, :, -1:], volume, volume[:, :, :1]], 2)
+        sides = 0 if self.grid.wraps else 1
+        padded = F.pad(volume, (0, 0, 1, 1, sides, sides, 1, 1))
+        return padded.unfold(1, 3, 1).unfold(2, 3, 1).unfold(3, 3, 1).flatten(-3).mT
 
     def _centres(self, device: torch.device) -> Tensor:
-        """(R, A, Z, 3) in metres, radians and metres, each from the grid's lower edge."""
+        """(R, A, Z, 3) in the grid's coordinates, each from its lower edge."""
         sizes = zip(self.grid.shape, self.grid.cell, strict=True)
         axes = [(torch.arange(count, device=device) + 0.5) * size for count, size in sizes]
         return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)
@@ -115,10 +115,3 @@ class GRP(nn.Module):
     def _from_windows(self, cells: Tensor) -> Tensor:
         split = cells.unflatten(4, self.window).permute(0, 1, 4, 2, 5, 3, 6, 7)
         return split.reshape(len(cells), *self.grid.shape, -1)
-
-
-def _neighbours(volume: Tensor) -> Tensor:
-    """(B, R, A, Z, C) to (B, R, A, Z, 27, C). Theta wraps; beyond r and z is zero."""
-    wrapped = torch.cat([volume[:, :, -1:], volume, volume[:, :, :1]], 2)
-    padded = F.pad(wrapped, (0, 0, 1, 1, 0, 0, 1, 1))
-    return padded.unfold(1, 3, 1).unfold(2, 3, 1).unfold(3, 3, 1).flatten(-3).mT

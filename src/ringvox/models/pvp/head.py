@@ -1,4 +1,4 @@
-"""The head: from polar features to Cartesian voxels, coarse first and then refined."""
+"""The head: from the backbone's cells to Cartesian voxels, coarse first and then refined."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,30 +7,34 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from ringvox.models.pvp.polar_grid import PolarGrid, sample_dense, sample_sparse
-from ringvox.models.pvp.returns import Returns
+from ringvox.geometry import planar_range
+from ringvox.models.pvp.cell_grid import CellGrid, sample_dense, sample_sparse
+from ringvox.models.pvp.returns import LAYERS, Returns
 from ringvox.models.pvp.track import Track
 from ringvox.sparse import Shape, SparseTensor
-from ringvox.structures import FREE, Grid, Occupancy
+from ringvox.structures import FREE, Batch, Grid, Occupancy
 
 BLOCK = 4  # voxels along each edge of a coarse block
 _LAYER_CHANNELS = 8
-_CHUNK = 1024  # blocks refined at once in prediction
+_CHUNK = 512  # blocks refined at once in prediction
 
 
 @dataclass(frozen=True)
-class PolarFeatures:
-    """What the head samples, each at its own stride of the polar grid."""
+class Evidence:
+    """What the head knows of one frame. The features are the whole batch's."""
 
+    index: int  # in the batch
     volume: Tensor  # (B, C, R, A, Z), the dense backbone's output
     layers: Tensor  # (B, C', R, A, Z'), the same unfolded in z to the label grid's layers
     lidar: Sequence[SparseTensor]  # the sparse backbone's first three levels
+    returns: Returns
+    track: Track
 
 
 class CartesianHead(nn.Module):
     """Classifies 0.8 m blocks, then each 0.2 m child of the blocks that may be occupied.
 
-    `strides` are the sparse backbone's: those of `PolarFeatures.lidar`, then the volume's.
+    `strides` are the sparse backbone's: those of `Evidence.lidar`, then the volume's.
     """
 
     child_offsets: Tensor
@@ -38,91 +42,119 @@ class CartesianHead(nn.Module):
 
     def __init__(
         self,
-        polar: PolarGrid,
+        cells: CellGrid,
         grid: Grid,
         strides: Sequence[Shape],
         volume_channels: int,
         lidar_channels: Sequence[int],
         hidden: int,
         num_classes: int,
+        refine: bool,
         split_threshold: float,
+        occupied_threshold: float | None,
+        spreads: Sequence[int],
     ) -> None:
         super().__init__()
-        self.split_threshold = split_threshold
-        self.polar, self.grid, self.blocks = polar, grid, grid.coarsened(BLOCK)
+        self.refine, self.split_threshold, self.spreads = refine, split_threshold, spreads
+        self.occupied_threshold = occupied_threshold
+        self.cells, self.grid, self.blocks = cells, grid, grid.coarsened(BLOCK)
         # A road is one voxel thick, which interpolating between tall cells cannot place.
-        self.layers_per_cell = -(-grid.shape[2] * strides[-1][2] // polar.shape[2])
+        self.layers_per_cell = -(-grid.shape[2] * strides[-1][2] // cells.shape[2])
         self.unfold = nn.Linear(volume_channels, self.layers_per_cell * _LAYER_CHANNELS)
-        context = volume_channels + _LAYER_CHANNELS + 2 + Track.CHANNELS
-        self.coarse = _classifier(context, [hidden // 2], num_classes, free_logit=5.0)
-        fine_channels = context + sum(lidar_channels) + 3
-        self.fine = _classifier(
-            fine_channels + Returns.CHANNELS, [hidden, hidden], num_classes, free_logit=3.0
-        )
+        context = volume_channels + _LAYER_CHANNELS + 2
+        scanned = Track.CHANNELS + (1 + LAYERS * len(spreads) if spreads else 0)
+        self.coarse = _classifier(context + scanned, [hidden // 2], num_classes, free_logit=5.0)
+        if refine:
+            channels = context + sum(lidar_channels) + 3 + scanned + Returns.CHANNELS
+            self.fine = _classifier(channels, [hidden, hidden], num_classes, free_logit=3.0)
         offsets = torch.tensor(list(product(range(BLOCK), repeat=3)))
         self.register_buffer("child_offsets", offsets, persistent=False)
         self.register_buffer("strides", torch.tensor(strides), persistent=False)
 
-    def features(self, volume: Tensor, lidar: Sequence[SparseTensor]) -> PolarFeatures:
+    def evidence(
+        self, volume: Tensor, lidar: Sequence[SparseTensor], batch: Batch
+    ) -> list[Evidence]:
         layers = self.unfold(volume.movedim(1, -1))
-        layers = layers.reshape(*layers.shape[:3], -1, _LAYER_CHANNELS)
-        return PolarFeatures(volume, layers.movedim(-1, 1), lidar)
+        layers = layers.reshape(*layers.shape[:3], -1, _LAYER_CHANNELS).movedim(-1, 1)
+        scans = [frame.scan for frame in batch.frames()]
+        returns = [Returns(scan.xyz, self.grid, self.spreads) for scan in scans]
+        return [
+            Evidence(index, volume, layers, lidar, returns[index], Track(scan))
+            for index, scan in enumerate(scans)
+        ]
 
-    def block_logits(
-        self, features: PolarFeatures, returns: Returns, index: int, blocks: Tensor
-    ) -> Tensor:
-        """(Q, 1 + classes) for (Q, 3) block indices of the batch's frame `index`."""
-        frame = torch.full_like(blocks[:, 0], index)
+    def block_logits(self, frame: Evidence, blocks: Tensor) -> Tensor:
+        """(Q, 1 + classes) for (Q, 3) block indices."""
         centres = self.blocks.centres(blocks)
-        position = self.polar.position(centres)
-        track = returns.tracks[index].describe(centres)
-        return self.coarse(torch.cat([*self._context(features, frame, position), track], 1))
+        parts = self._context(frame, centres, self.cells.position(centres))
+        return self.coarse(torch.cat([*parts, *self._scanned(frame, centres)], 1))
 
-    def voxel_logits(
-        self, features: PolarFeatures, returns: Returns, index: int, voxels: Tensor
-    ) -> Tensor:
-        """(Q, 1 + classes) for (Q, 3) voxel indices of the batch's frame `index`."""
-        frame = torch.full_like(voxels[:, 0], index)
+    def voxel_logits(self, frame: Evidence, voxels: Tensor) -> Tensor:
+        """(Q, 1 + classes) for (Q, 3) voxel indices."""
         centres = self.grid.centres(voxels)
-        position = self.polar.position(centres)
-        parts = self._context(features, frame, position)
-        for cells, stride in zip(features.lidar, self.strides[:-1], strict=True):
-            parts.append(sample_sparse(cells, frame, position / stride))
+        position, index = self.cells.position(centres), torch.full_like(voxels[:, 0], frame.index)
+        parts = self._context(frame, centres, position)
+        for level, stride in zip(frame.lidar, self.strides[:-1], strict=True):
+            parts.append(sample_sparse(level, index, position / stride))
         in_cell = position / self.strides[-1] % 1 * 2 - 1
-        track = returns.tracks[index].describe(centres)
-        return self.fine(torch.cat([*parts, in_cell, track, returns.around(index, voxels)], 1))
+        parts += [in_cell, *self._scanned(frame, centres), frame.returns.around(voxels)]
+        return self.fine(torch.cat(parts, 1))
 
-    def _context(self, features: PolarFeatures, frame: Tensor, position: Tensor) -> list[Tensor]:
-        """The dense features at (Q, 3) polar positions, and their range and height."""
+    def _context(self, frame: Evidence, centres: Tensor, position: Tensor) -> list[Tensor]:
+        """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
+        index = torch.full_like(position[:, 0], frame.index, dtype=torch.long)
         in_volume = position / self.strides[-1]
         in_layers = in_volume * in_volume.new_tensor([1, 1, self.layers_per_cell])
+        shares = [planar_range(centres) / self.grid.radius, position[:, 2] / self.cells.shape[2]]
         return [
-            sample_dense(features.volume, frame, in_volume),
-            sample_dense(features.layers, frame, in_layers),
-            position[:, ::2] / position.new_tensor(self.polar.shape[::2]) * 4 - 2,
+            sample_dense(frame.volume, index, in_volume, self.cells.wraps),
+            sample_dense(frame.layers, index, in_layers, self.cells.wraps),
+            torch.stack(shares, 1) * 4 - 2,
         ]
+
+    def _scanned(self, frame: Evidence, centres: Tensor) -> list[Tensor]:
+        """Where (Q, 3) centres lie by the track, and the returns that stand for them."""
+        if not self.spreads:
+            return [frame.track.describe(centres)]
+        rise = frame.track.rise(centres)[:, None]
+        columns = frame.returns.columns(centres + nn.functional.pad(rise, (2, 0)))
+        return [frame.track.describe(centres), rise, *(3 * column for column in columns)]
 
     def all_blocks(self, device: torch.device) -> Tensor:
         return self.blocks.unflatten(torch.arange(self.blocks.size, device=device))
 
-    def splits(self, returns: Returns, index: int, blocks: Tensor, logits: Tensor) -> Tensor:
+    def splits(self, frame: Evidence, blocks: Tensor, logits: Tensor) -> Tensor:
         """(Q,) which blocks may be occupied: by their logits, or because they hold a return."""
-        likely = 1 - logits.detach().float().softmax(1)[:, FREE] > self.split_threshold
-        return likely | returns.any_in_blocks(index, blocks, BLOCK)
+        likely = _occupied(logits) > self.split_threshold
+        return likely | frame.returns.any_in_blocks(blocks, BLOCK)
 
-    def predict(self, features: PolarFeatures, returns: Returns, index: int) -> Occupancy:
+    def predict(self, frame: Evidence) -> Occupancy:
         """One frame at full resolution, however many blocks split."""
-        blocks = self.all_blocks(features.volume.device)
-        voxels, labels = [], []
-        split = self.splits(
-            returns, index, blocks, self.block_logits(features, returns, index, blocks)
-        )
-        for chunk in blocks[split].split(_CHUNK):
-            children = (chunk[:, None] * BLOCK + self.child_offsets).flatten(0, 1)
-            classes = self.voxel_logits(features, returns, index, children).argmax(1)
+        blocks = self.all_blocks(frame.volume.device)
+        logits = self.block_logits(frame, blocks)
+        if not self.refine:
+            classes = self._decide(logits)
+            labels = classes[classes != FREE].repeat_interleave(BLOCK**3)
+            return Occupancy(self.grid, self._children(blocks[classes != FREE]), labels)
+        voxels, chosen = [], []
+        for chunk in blocks[self.splits(frame, blocks, logits)].split(_CHUNK):
+            children = self._children(chunk)
+            classes = self._decide(self.voxel_logits(frame, children))
             voxels.append(children[classes != FREE])
-            labels.append(classes[classes != FREE])
-        return Occupancy(self.grid, torch.cat(voxels), torch.cat(labels))
+            chosen.append(classes[classes != FREE])
+        return Occupancy(self.grid, torch.cat(voxels), torch.cat(chosen))
+
+    def _decide(self, logits: Tensor) -> Tensor:
+        if self.occupied_threshold is None:
+            return logits.argmax(1)
+        return (logits[:, 1:].argmax(1) + 1) * (_occupied(logits) > self.occupied_threshold)
+
+    def _children(self, blocks: Tensor) -> Tensor:
+        return (blocks[:, None] * BLOCK + self.child_offsets).flatten(0, 1)
+
+
+def _occupied(logits: Tensor) -> Tensor:
+    return 1 - logits.detach().float().softmax(1)[:, FREE]
 
 
 def _classifier(

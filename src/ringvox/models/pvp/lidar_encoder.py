@@ -1,4 +1,4 @@
-"""The sparse LiDAR backbone: points to polar cells, then three stages down to stride 8."""
+"""The sparse LiDAR backbone: points to cells, then three stages down to stride 8."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.geometry import planar_range
+from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_layer
-from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.nn.pooling import group_mean
 from ringvox.nn.sparse_layers import RowNorm, conv_norm
 from ringvox.sparse import Shape, SparseTensor, VoxelSet
@@ -18,7 +18,7 @@ from ringvox.structures import Batch
 class CellEncoder(nn.Module):
     """A small MLP on each point inside the grid, averaged over its cell. Nothing is capped."""
 
-    def __init__(self, grid: PolarGrid, channels: int) -> None:
+    def __init__(self, grid: CellGrid, channels: int) -> None:
         super().__init__()
         self.grid = grid
         self.point = nn.Sequential(nn.Linear(9, channels), nn.ReLU(inplace=True))
@@ -54,7 +54,7 @@ class LidarEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.stages = nn.ModuleList([PDConv(sparse_layer, widths[0], widths[0], stacking)])
-        self.strides: list[Shape] = [(1, 1, 1)]  # of each level, in the polar grid's cells
+        self.strides: list[Shape] = [(1, 1, 1)]  # of each level, in the finest cells
         for (narrow, wide), z_stride in zip(pairwise(widths), z_strides, strict=True):
             r, a, z = self.strides[-1]
             self.strides.append((2 * r, 2 * a, z_stride * z))
@@ -72,7 +72,7 @@ class LidarEncoder(nn.Module):
         return levels
 
 
-def make_dense(cells: SparseTensor, num_frames: int, grid: PolarGrid) -> Tensor:
+def make_dense(cells: SparseTensor, num_frames: int, grid: CellGrid) -> Tensor:
     """(B, C, R, A, Z), zero where there is no cell."""
     volume = cells.features.new_zeros(num_frames, *grid.shape, cells.features.shape[1])
     volume[cells.voxels.frame, *cells.voxels.coords.unbind(1)] = cells.features

@@ -1,22 +1,28 @@
-"""PVP on LiDAR: polar cells, a sparse backbone, GRP, a dense backbone and the Cartesian head."""
+"""PVP: LiDAR in polar cells, cameras lifted into them, fusion, GRP, and the Cartesian head."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from ringvox.errors import ConfigError
 from ringvox.models.network import OccupancyNetwork
+from ringvox.models.pvp.camera_branch import CameraBranch, CameraOptions
+from ringvox.models.pvp.cartesian_grid import CartesianGrid
+from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.models.pvp.dense_encoder import DenseEncoder
+from ringvox.models.pvp.fusion import GatedFusion
 from ringvox.models.pvp.grp import GRP
-from ringvox.models.pvp.head import BLOCK, CartesianHead, PolarFeatures
+from ringvox.models.pvp.head import BLOCK, CartesianHead, Evidence
 from ringvox.models.pvp.lidar_encoder import CellEncoder, LidarEncoder, make_dense
-from ringvox.models.pvp.pd_conv import Stacking
+from ringvox.models.pvp.pd_conv import DenseLayer, Stacking
 from ringvox.models.pvp.polar_grid import PolarGrid
-from ringvox.models.pvp.returns import Returns
-from ringvox.models.pvp.targets import coarse_occupancy, draw, occupancy_losses
-from ringvox.sparse import Shape, SparseTensor
-from ringvox.structures import FREE, Batch, LabelSpace, Occupancy
+from ringvox.models.pvp.targets import coarse_labels, draw, occupancy_losses
+from ringvox.sparse import Shape
+from ringvox.structures import FREE, NOISE, Batch, LabelSpace, Occupancy
 
 
 class PVP(OccupancyNetwork):
@@ -39,6 +45,13 @@ class PVP(OccupancyNetwork):
         trained_voxels: How many voxels of each frame's split blocks a training step samples.
         cross_entropy_weight: The other three losses have weight 1. They reward confident guesses,
             so a larger value here makes the model more cautious about what it has not seen.
+        cells: `cartesian` has as many cells as `polar_shape`, in x, y and z.
+        refine: Without it, each voxel takes the class of its block.
+        occupied_threshold: Call a voxel occupied if that is likelier than this. By default it
+            takes the likeliest of free and the classes.
+        return_spreads: The head also sees how dense the returns are within each of these many
+            voxels, layer by layer.
+        camera: The camera branch, which is off until it names a backbone.
     """
 
     class_weights: Tensor
@@ -60,87 +73,104 @@ class PVP(OccupancyNetwork):
         trained_blocks: float = 1.0,
         trained_voxels: int = 262144,
         cross_entropy_weight: float = 1.0,
+        cells: Literal["polar", "cartesian"] = "polar",
+        refine: bool = True,
+        occupied_threshold: float | None = None,
+        return_spreads: tuple[int, ...] = (),
+        camera: CameraOptions = CameraOptions(),
     ) -> None:
         super().__init__(label_space)
         assert label_space.grid is not None
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
         self.cross_entropy_weight = cross_entropy_weight
-        self.polar = PolarGrid.covering(label_space.grid, polar_shape)
-        self.cell_encoder = CellEncoder(self.polar, lidar_widths[0])
+        tile = _tile(polar_shape, z_strides, dense_widths, grp_window if grp_blocks else (1, 1, 1))
+        self.cells: CellGrid = PolarGrid.covering(label_space.grid, polar_shape)
+        if cells == "cartesian":
+            self.cells = CartesianGrid.covering(label_space.grid, polar_shape, tile)
+        self.cell_encoder = CellEncoder(self.cells, lidar_widths[0])
         self.lidar_encoder = LidarEncoder(lidar_widths, z_strides, blocks, block_depth, stacking)
 
-        channels, strides = dense_widths[0], self.lidar_encoder.strides
-        _check_sizes(
-            polar_shape, strides[-1], dense_widths, grp_window if grp_blocks else (1, 1, 1)
-        )
-        self.volume_grid = self.polar.coarsened(strides[-1])
+        channels, strides, wraps = dense_widths[0], self.lidar_encoder.strides, self.cells.wraps
+        self.volume_grid = self.cells.coarsened(strides[-1])
         self.to_volume = nn.Linear(lidar_widths[-1], channels)
+        self.camera, self.backbone_rate = None, camera.backbone_rate
+        if camera.backbone is not None:
+            self.camera = CameraBranch(camera, self.volume_grid, channels)
+            self.fusion = GatedFusion(partial(DenseLayer, wraps=wraps), channels, stacking)
         self.grp = nn.Sequential(
             *(GRP(channels, self.volume_grid, grp_window) for _ in range(grp_blocks))
         )
-        self.dense_encoder = DenseEncoder(dense_widths, channels, blocks, block_depth, stacking)
+        self.dense_encoder = DenseEncoder(
+            dense_widths, channels, blocks, block_depth, stacking, wraps
+        )
         self.head = CartesianHead(
-            self.polar,
+            self.cells,
             label_space.grid,
             strides,
             channels,
             lidar_widths[:3],
             head_width,
             label_space.num_classes,
+            refine,
             split_threshold,
+            occupied_threshold,
+            return_spreads,
         )
         counts = torch.tensor(label_space.voxel_counts, dtype=torch.float64)
         self.register_buffer("class_weights", (1 / counts.log()).float(), persistent=False)
 
-    def backbone(self, cells: SparseTensor, num_frames: int) -> PolarFeatures:
-        *finer, last = self.lidar_encoder(cells)
+    def slow_parts(self) -> Mapping[nn.Module, float]:
+        return {self.camera.image_encoder.backbone: self.backbone_rate} if self.camera else {}
+
+    def encode(self, batch: Batch) -> tuple[list[Evidence], dict[str, Tensor]]:
+        """What the head needs for each frame, and any loss that arises on the way."""
+        *finer, last = self.lidar_encoder(self.cell_encoder(batch))
         last = last.with_features(self.to_volume(last.features))
-        volume = make_dense(last, num_frames, self.volume_grid)
-        return self.head.features(self.dense_encoder(self.grp(volume)), finer)
+        volume, losses = make_dense(last, len(batch), self.volume_grid), {}
+        if self.camera is not None:
+            lifted, losses = self.camera(batch)
+            volume = self.fusion(lifted, volume)
+        return self.head.evidence(self.dense_encoder(self.grp(volume)), finer, batch), losses
 
     def forward(self, batch: Batch) -> list[Occupancy]:
-        features = self.backbone(self.cell_encoder(batch), len(batch))
-        returns = Returns(batch, self.head.grid)
-        return [self.head.predict(features, returns, index) for index in range(len(batch))]
+        return [self.head.predict(frame) for frame in self.encode(batch)[0]]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """Each of the four terms is the sum of its values on the blocks and on their voxels."""
+        """Each of the head's four terms is the sum of its values on blocks and on voxels."""
         assert batch.occupancy is not None
-        head, features = self.head, self.backbone(self.cell_encoder(batch), len(batch))
-        returns = Returns(batch, head.grid)
-        block_logits, block_labels, voxel_logits, voxel_labels = [], [], [], []
-        for index, truth in enumerate(batch.occupancy):
-            blocks = head.all_blocks(truth.voxels.device)
-            blocks = blocks[torch.rand(len(blocks), device=blocks.device) < self.trained_blocks]
-            block_logits.append(head.block_logits(features, returns, index, blocks))
-            block_labels.append(coarse_occupancy(truth, BLOCK).dense()[blocks.unbind(1)])
-
-            # Voxels are learnt in the blocks that prediction would split, and those it should.
-            split = head.splits(returns, index, blocks, block_logits[-1]) | (
-                block_labels[-1] != FREE
-            )
-            corners = draw(blocks[split], self.trained_voxels) * BLOCK
-            voxels = corners + torch.randint_like(corners, BLOCK)
-            voxel_logits.append(head.voxel_logits(features, returns, index, voxels))
-            voxel_labels.append(truth.dense()[voxels.unbind(1)])
-
-        coarse = occupancy_losses(
-            torch.cat(block_logits), torch.cat(block_labels), self.class_weights
-        )
-        fine = occupancy_losses(
-            torch.cat(voxel_logits), torch.cat(voxel_labels), self.class_weights
-        )
-        terms = {name: coarse[name] + fine[name] for name in coarse}
+        frames, terms = self.encode(batch)
+        samples = map(self._sample, frames, batch.occupancy)
+        for level in zip(*samples, strict=True):
+            logits, labels = map(torch.cat, zip(*level, strict=True))
+            for name, term in occupancy_losses(logits, labels, self.class_weights).items():
+                terms[name] = terms.get(name, 0) + term
         return terms | {"cross_entropy": self.cross_entropy_weight * terms["cross_entropy"]}
 
+    def _sample(self, frame: Evidence, truth: Occupancy) -> list[tuple[Tensor, Tensor]]:
+        """Logits and labels of some of a frame's blocks, then of some voxels if it refines."""
+        blocks = self.head.all_blocks(truth.voxels.device)
+        blocks = blocks[torch.rand(len(blocks), device=blocks.device) < self.trained_blocks]
+        logits = self.head.block_logits(frame, blocks)
+        labels = coarse_labels(truth, BLOCK)[blocks.unbind(1)]
+        if not self.head.refine:
+            return [(logits, labels)]
+        # Voxels are learnt in the blocks that prediction would split, and those it should.
+        split = self.head.splits(frame, blocks, logits) | ((labels != FREE) & (labels != NOISE))
+        corners = draw(blocks[split], self.trained_voxels) * BLOCK
+        voxels = corners + torch.randint_like(corners, BLOCK)
+        refined = self.head.voxel_logits(frame, voxels), truth.dense()[voxels.unbind(1)]
+        return [(logits, labels), refined]
 
-def _check_sizes(shape: Shape, stride: Shape, dense_widths: tuple[int, ...], window: Shape) -> None:
-    multiples = [step * size for step, size in zip(stride, window, strict=True)]
-    multiples[1] = math.lcm(multiples[1], stride[1] * 2 ** (len(dense_widths) - 1))
-    if any(size % multiple for size, multiple in zip(shape, multiples, strict=True)):
+
+def _tile(shape: Shape, z_strides: Shape, dense_widths: tuple[int, ...], window: Shape) -> Shape:
+    """The least grid that the strides and GRP's windows divide. `shape` must be made of these."""
+    halvings = 2 ** (len(dense_widths) - 1)
+    tile = (8 * window[0], 8 * math.lcm(window[1], halvings), math.prod(z_strides) * window[2])
+    if any(size % multiple for size, multiple in zip(shape, tile, strict=True)):
         raise ConfigError(
             f"polar_shape is {list(shape)}. For these z_strides, dense_widths and grp_window, "
-            f"give multiples of {multiples}."
+            f"give multiples of {list(tile)}."
         )
     if dense_widths[0] % 4:
         raise ConfigError("GRP has 4 heads. Make the first of dense_widths a multiple of 4.")
+    return tile

@@ -64,17 +64,19 @@ class PDResidual(nn.Module):
 
 
 def sparse_layer(in_channels: int, out_channels: int, kernel: Shape) -> nn.Module:
-    """On a `SparseTensor`, whose voxel set says that theta wraps."""
+    """On a `SparseTensor`, whose voxel set says whether theta wraps."""
     return conv_norm(in_channels, out_channels, kernel)
 
 
 class DenseLayer(nn.Module):
-    """Convolution, norm and ReLU on a (B, C, R, A, Z) volume. Theta wraps; r and z pad with 0."""
+    """Convolution, norm and ReLU on a (B, C, R, A, Z) volume, padded with 0 unless theta wraps."""
 
-    def __init__(self, in_channels: int, out_channels: int, kernel: Shape, stride: int = 1) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel: Shape, stride: int = 1, *, wraps: bool
+    ) -> None:
         super().__init__()
-        self.wraps = kernel[1] == 3
-        padding = (kernel[0] // 2, 0, kernel[2] // 2)
+        self.wraps = wraps and kernel[1] == 3
+        padding = (kernel[0] // 2, 0 if wraps else kernel[1] // 2, kernel[2] // 2)
         self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, padding, bias=False)
         self.norm = nn.BatchNorm3d(out_channels)
 

@@ -1,46 +1,74 @@
-"""The finest LiDAR feature: how many returns fall in a Cartesian voxel and in those around it.
+"""The finest LiDAR features: the returns in a Cartesian voxel, and in those around it.
 
 Polar cells straddle the label grid's voxels, so their features alone blur what was measured.
 """
 
+from collections.abc import Sequence
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from ringvox.models.pvp.track import Track
-from ringvox.structures import Batch, Grid
+from ringvox.structures import Grid
+
+LAYERS = 13  # of a column of densities, centred on the voxel
 
 
 class Returns:
-    """What the head takes from the raw points of a batch: their counts, and each frame's track."""
+    """One frame's (N, 3) points on the label grid. `spreads` are in voxels; see `columns`."""
 
     CHANNELS = 27
 
-    def __init__(self, batch: Batch, grid: Grid) -> None:
+    def __init__(self, xyz: Tensor, grid: Grid, spreads: Sequence[int] = ()) -> None:
         (x, y, z), (x0, y0, z0), size = grid.shape, grid.origin, grid.voxel_size
         # With a margin of one voxel, every voxel of `grid` has all its neighbours.
-        self.padded = Grid((x + 2, y + 2, z + 2), (x0 - size, y0 - size, z0 - size), size)
-        voxels = grid.locate(batch.points.xyz) + 1
-        offsets = batch.frame_index * self.padded.size + self.padded.flatten(voxels)
-        offsets, counts = offsets[self.padded.contains(voxels)].unique(return_counts=True)
-        self.counts = counts.new_zeros(len(batch), self.padded.size, dtype=torch.uint8)
-        self.counts.view(-1)[offsets] = counts.clamp(max=255).byte()
         self.grid = grid
-        self.tracks = [Track(frame.scan) for frame in batch.frames()]
-        self.frame, self.offsets = offsets // self.padded.size, offsets % self.padded.size
+        self.padded = Grid((x + 2, y + 2, z + 2), (x0 - size, y0 - size, z0 - size), size)
+        voxels = grid.locate(xyz) + 1
+        offsets = self.padded.flatten(voxels)[self.padded.contains(voxels)]
+        offsets, counts = offsets.unique(return_counts=True)
+        self.counts = counts.new_zeros(self.padded.size, dtype=torch.uint8)
+        self.counts[offsets] = counts.clamp(max=255).byte()
         self.steps = self.padded.flatten(voxels.new_tensor(list(product(range(3), repeat=3))))
+        voxels = self.padded.unflatten(offsets) - 1
+        self.hit = voxels[grid.contains(voxels)]
+        self.densities = {spread: self._density(spread) for spread in spreads}
 
-    def any_in_blocks(self, index: int, blocks: Tensor, edge: int) -> Tensor:
+    def any_in_blocks(self, blocks: Tensor, edge: int) -> Tensor:
         """(Q,) whether each of (Q, 3) blocks, of `edge` voxels a side, holds a return."""
-        voxels = self.padded.unflatten(self.offsets[self.frame == index]) - 1
         coarse = self.grid.coarsened(edge)
-        hit = voxels.new_zeros(coarse.size, dtype=torch.bool)
-        hit[coarse.flatten(voxels[self.grid.contains(voxels)] // edge)] = True
+        hit = blocks.new_zeros(coarse.size, dtype=torch.bool)
+        hit[coarse.flatten(self.hit // edge)] = True
         return hit[coarse.flatten(blocks)]
 
-    def around(self, index: int, voxels: Tensor) -> Tensor:
-        """(Q, 27) for (Q, 3) voxels of the batch's frame `index`: 0 for none, 1 for one, then up
-        with the fourth root."""
-        offsets = self.padded.flatten(voxels)[:, None] + self.steps
-        return self.counts[index][offsets].float().sqrt().sqrt()
+    def around(self, voxels: Tensor) -> Tensor:
+        """(Q, 27) for (Q, 3) voxels: 0 for no return, 1 for one, then up with the fourth root."""
+        return self.counts[self.padded.flatten(voxels)[:, None] + self.steps].float().sqrt().sqrt()
+
+    def columns(self, xyz: Tensor) -> list[Tensor]:
+        """For each spread, (Q, LAYERS): the root of the share of voxels with a return, within
+        about that many voxels of (Q, 3) positions, in each layer from below them to above."""
+        position = (xyz - xyz.new_tensor(self.grid.origin)) / self.grid.voxel_size
+        reach = LAYERS // 2 + 1
+        lowest = position[:, 2].floor().long().clamp(-reach, self.grid.shape[2] - 1 + reach) + reach
+        columns = []
+        for spread, density in self.densities.items():
+            between = position[:, :2] / spread + 0.5  # the first square is the margin
+            (x, y), (right, up) = between.long().unbind(1), between.frac()[:, :, None].unbind(1)
+            _, width, height = density.shape
+            runs, start = density.view(-1).unfold(0, LAYERS, 1), (x * width + y) * height + lowest
+            near, far = (
+                runs[first].lerp_(runs[first + height], up)
+                for first in (start, start + width * height)
+            )
+            columns.append(near.lerp_(far, right).sqrt_())
+        return columns
+
+    def _density(self, spread: int) -> Tensor:
+        """The share of voxels hit in each square of each layer, inside a margin of zeros."""
+        x, y, z = self.grid.shape
+        squares = Grid((-(-x // spread) + 2, -(-y // spread) + 2, z + 2 * LAYERS), (0, 0, 0), 1)
+        scale, margin = self.hit.new_tensor([[spread, spread, 1], [1, 1, LAYERS]])
+        offsets = squares.flatten(self.hit // scale + margin)
+        shares = torch.full_like(offsets, spread**-2, dtype=torch.float32)
+        return shares.new_zeros(squares.size).index_add_(0, offsets, shares).view(squares.shape)

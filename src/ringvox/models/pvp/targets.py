@@ -7,9 +7,14 @@ from ringvox.losses import cross_entropy, geometric_affinity, lovasz_softmax, se
 from ringvox.structures import NOISE, Occupancy
 
 
-def coarse_occupancy(fine: Occupancy, block: int) -> Occupancy:
-    """A block is free if all its voxels are; otherwise it takes its commonest other label."""
-    return Occupancy.by_majority(fine.grid.coarsened(block), fine.voxels // block, fine.labels)
+def coarse_labels(fine: Occupancy, block: int) -> Tensor:
+    """Dense labels of blocks: the commonest real class, or else noise if there is any, or free."""
+    grid, blocks, noise = fine.grid.coarsened(block), fine.voxels // block, fine.labels == NOISE
+    labels = blocks.new_zeros(grid.shape, dtype=torch.uint8)
+    labels[blocks[noise].unbind(1)] = NOISE
+    real = Occupancy.by_majority(grid, blocks[~noise], fine.labels[~noise])
+    labels[real.voxels.unbind(1)] = real.labels.byte()
+    return labels
 
 
 def occupancy_losses(logits: Tensor, target: Tensor, class_weights: Tensor) -> dict[str, Tensor]:

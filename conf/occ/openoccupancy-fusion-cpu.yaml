@@ -1,0 +1,35 @@
+# occ/openoccupancy-cpu with six small images through a frozen ResNet-18.
+model:
+  class_path: ringvox.training.OccupancyTask
+  init_args:
+    network:
+      class_path: ringvox.models.PVP
+      init_args:
+        polar_shape: [384, 640, 40]
+        z_strides: [1, 1, 8]  # fine levels keep the label grid's layers
+        lidar_widths: [12, 16, 24, 48]
+        dense_widths: [32, 48, 64]
+        blocks: 1
+        block_depth: 1
+        grp_window: [4, 4, 1]
+        head_width: 64
+        return_spreads: [2, 4, 8]
+        cross_entropy_weight: 4
+        trained_blocks: 0.25
+        trained_voxels: 32768
+        camera: {backbone: resnet18.a1_in1k, backbone_rate: 0, neck_width: 16, depth_width: 48}
+    optimiser: {learning_rate: 0.01, frozen_norm: 0.4}
+data:
+  class_path: ringvox.training.OpenOccupancyData
+  init_args:
+    sweeps: 10
+    min_distance: 1.0  # drops most returns from the vehicle itself
+    cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
+    image_size: [160, 288]
+    batch_size: 1
+    epoch_size: 250
+    augment: {shift: 0.7, backwards: 0.5, camera_dropout: 0.15}
+trainer:
+  accelerator: cpu
+  max_epochs: 4
+  gradient_clip_val: 35

@@ -1,0 +1,23 @@
+# Camera + LiDAR PVP at paper size on OpenOccupancy, for GPUs.
+model:
+  class_path: ringvox.training.OccupancyTask
+  init_args:
+    network:
+      class_path: ringvox.models.PVP
+      init_args:
+        camera: {backbone: resnet50.a1_in1k, checkpointing: true}
+    optimiser: {learning_rate: 0.0003, weight_decay: 0.01, warmup: 0.006}  # about 500 steps
+data:
+  class_path: ringvox.training.OpenOccupancyData
+  init_args:
+    sweeps: 10
+    cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
+    image_size: [896, 1600]
+    batch_size: 8
+    device_batch_size: 1  # raise it as far as the GPU's memory allows
+    num_workers: 4
+    augment: {camera_dropout: 0.1}
+trainer:
+  max_epochs: 24
+  precision: bf16-mixed
+  gradient_clip_val: 35

@@ -1,0 +1,28 @@
+# A small LiDAR PVP on SemanticKITTI's scene completion, for a CPU.
+model:
+  class_path: ringvox.training.OccupancyTask
+  init_args:
+    network:
+      class_path: ringvox.models.PVP
+      init_args:
+        polar_shape: [256, 320, 32]
+        z_strides: [1, 1, 8]  # fine levels keep the label grid's layers
+        lidar_widths: [12, 16, 24, 48]
+        dense_widths: [32, 48, 64]
+        blocks: 1
+        block_depth: 1
+        grp_window: [4, 4, 1]
+        head_width: 64
+        return_spreads: [2, 4, 8]
+        trained_blocks: 0.5
+        trained_voxels: 32768
+    optimiser: {learning_rate: 0.01, frozen_norm: 0.4}
+data:
+  class_path: ringvox.training.SemanticKittiData
+  init_args:
+    batch_size: 1
+    epoch_size: 250
+trainer:
+  accelerator: cpu
+  max_epochs: 4
+  gradient_clip_val: 35

@@ -1,0 +1,19 @@
+# LiDAR PVP on SemanticKITTI's scene completion, for GPUs: the paper-size network on the front half.
+model:
+  class_path: ringvox.training.OccupancyTask
+  init_args:
+    network:
+      class_path: ringvox.models.PVP
+      init_args:
+        polar_shape: [512, 512, 64]
+    optimiser: {learning_rate: 0.0003, weight_decay: 0.01, warmup: 0.02}  # about 500 steps
+data:
+  class_path: ringvox.training.SemanticKittiData
+  init_args:
+    batch_size: 8
+    device_batch_size: 2  # raise it as far as the GPU's memory allows
+    num_workers: 4
+trainer:
+  max_epochs: 48
+  precision: bf16-mixed
+  gradient_clip_val: 35

@@ -1,0 +1,70 @@
+"""Charts of scores. Each takes runs by name, with the contents of their metrics.json."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+Runs = Mapping[str, Mapping[str, Any]]
+
+_CAVEATS = {"synthetic": "synthetic", "densified": "not the benchmark's labels"}
+
+
+def write_charts(runs: Runs, folder: Path) -> dict[str, Path]:
+    """Each chart that the scores allow, as a PNG in `folder`, by its name."""
+    with matplotlib.rc_context({"text.parse_math": False}):  # names are text
+        figures = {"class_radar": class_radar(runs)}
+        if banded := {name: run for name, run in runs.items() if run.get("by_range")}:
+            figures["range_bands"] = range_bands(banded)
+        for name, figure in figures.items():
+            figure.savefig(folder / f"{name}.png")
+    return {name: folder / f"{name}.png" for name in figures}
+
+
+def class_radar(runs: Runs) -> Figure:
+    """A spoke for each class that any run scored, and a ring for each run."""
+    every = list(next(iter(runs.values()))["per_class"])
+    scored = [c for c in every if any(run["per_class"][c] is not None for run in runs.values())]
+    classes = scored or every
+    angles = np.linspace(0, math.tau, len(classes) + 1)
+    figure = Figure(figsize=(8, 8), layout="constrained")
+    axes = figure.add_subplot(polar=True, theta_offset=math.pi / 2, theta_direction=-1)
+    for run in runs.values():
+        ring = [run["per_class"][name] or 0 for name in [*classes, classes[0]]]
+        (line,) = axes.plot(angles, ring, marker=".")
+        axes.fill(angles, ring, color=line.get_color(), alpha=0.08)
+    axes.set_xticks(angles[:-1], classes)
+    axes.tick_params(axis="x", pad=14)
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _captioned(figure, "IoU by class", runs)
+
+
+def range_bands(runs: Runs) -> Figure:
+    """IoU and mIoU against the distance from the sensor."""
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    panels = {"iou": "IoU", "miou": "mIoU"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for run in runs.values():
+            scores = np.array([band[key] for band in run["by_range"].values()], float)
+            axes.plot(list(run["by_range"]), scores, marker="o")
+        axes.set(ylabel=title, xlabel="range", ylim=(0, None))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+    return _captioned(figure, "Scores by range", runs)
+
+
+def _captioned(figure: Figure, title: str, runs: Runs) -> Figure:
+    def caption(name: str, run: Mapping[str, Any]) -> str:
+        caveats = [text for key, text in _CAVEATS.items() if run.get(key)]
+        return f"{name} (frames: {'; '.join([str(run['frames']), *caveats])})"
+
+    figure.suptitle(f"{title}: {next(iter(runs.values()))['benchmark']}")
+    captions = [caption(name, run) for name, run in runs.items()]
+    figure.legend(figure.axes[0].lines, captions, loc="outside lower center", frameon=False)
+    return figure

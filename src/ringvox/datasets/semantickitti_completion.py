@@ -1,0 +1,97 @@
+"""SemanticKITTI's scene-completion voxels. A frame id is `08/000005`."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from ringvox.datasets.label_spaces import COMPLETION_GRID, SEMANTICKITTI, SEMANTICKITTI_COMPLETION
+from ringvox.datasets.reader import DENSIFIED_MARKER, PREDICT_AGAIN, existing_folder
+from ringvox.datasets.semantickitti import SPLITS, SemanticKittiReader, find_sequences
+from ringvox.errors import DataError
+from ringvox.io.binary import to_classes
+from ringvox.io.files import replacing
+from ringvox.structures import FREE, NOISE, Labels, Occupancy
+
+_FRAMES = {"train": 3_834, "val": 815, "trainval": 4_649, "test": 3_901}
+_REMEDY = (
+    "Unpack SemanticKITTI's voxel download over the scans (the test split has no labels), "
+    "or make labels with `ringvox densify` and name their occupancy_root."
+)
+
+
+class SemanticKittiCompletionReader(SemanticKittiReader):
+    """The voxels lie beside the scans, unless `occupancy_root` says."""
+
+    label_space = SEMANTICKITTI_COMPLETION
+
+    def __init__(
+        self, root: str | Path, split: str = "val", occupancy_root: str | Path | None = None
+    ) -> None:
+        folder = existing_folder(occupancy_root or root)
+        self.voxels = find_sequences(folder, holding="voxels") or folder
+        super().__init__(root, split)
+        self.densified = (self.voxels / DENSIFIED_MARKER).is_file()
+
+    def _official(self, split: str) -> tuple[list[str], int]:
+        frame_ids = [
+            f"{number:02d}/{path.stem}"
+            for number in SPLITS[split][0]
+            for path in (self.voxels / f"{number:02d}" / "voxels").glob("[0-9]" * 6 + ".*")
+        ]
+        if not frame_ids:
+            raise DataError(f"{self.voxels} has no NN/voxels files of the split {split}. {_REMEDY}")
+        frame_ids = sorted(set(frame_ids))
+        return frame_ids, max(_FRAMES[split], len(frame_ids))  # one download has every scan's
+
+    def truth(self, frame_id: str) -> Occupancy:
+        sequence, number = frame_id.split("/")
+        path = self.voxels / sequence / "voxels" / f"{number}.label"
+        classes = _read_classes(path, _REMEDY)
+        packed = _read_grid(path.with_suffix(".invalid"), np.uint8, 8, _REMEDY)
+        classes[torch.from_numpy(np.unpackbits(packed)).bool()] = NOISE
+        return Occupancy.from_dense(COMPLETION_GRID, classes)
+
+    def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
+        assert isinstance(prediction, Occupancy)
+        write_voxels(folder / self.prediction_path(frame_id), prediction)
+
+    def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
+        path = folder / self.prediction_path(frame_id)
+        classes = _read_classes(path, PREDICT_AGAIN)
+        if (classes == NOISE).any():
+            raise DataError(f"{path} predicts an ignored id. Give each voxel a scored class, or 0.")
+        return Occupancy.from_dense(COMPLETION_GRID, classes)
+
+
+def write_voxels(path: Path, occupancy: Occupancy) -> None:
+    """uint16 raw ids in C order. Noise is written as 1, an outlier."""
+    raw_ids = np.ones(NOISE + 1, "<u2")
+    raw_ids[: len(SEMANTICKITTI.names)] = [ids[0] for ids in SEMANTICKITTI.raw_ids]
+    with replacing(path) as file:
+        file.write(raw_ids[occupancy.dense().cpu().numpy()].tobytes())
+
+
+def write_mask(path: Path, mask: NDArray[np.bool_]) -> None:
+    with replacing(path) as file:
+        file.write(np.packbits(mask).tobytes())
+
+
+def _read_classes(path: Path, remedy: str) -> torch.Tensor:
+    """Raw 0 is free; every other id of the ignored class is noise."""
+    raw = _read_grid(path, "<u2", 1, remedy)
+    classes = to_classes(raw, SEMANTICKITTI, path, remedy).byte()
+    return classes.masked_fill_((classes == FREE) & torch.from_numpy(raw != 0), NOISE)
+
+
+def _read_grid(path: Path, dtype: DTypeLike, voxels_per_value: int, remedy: str) -> NDArray:
+    if not path.is_file():
+        raise DataError(f"{path} is missing. {remedy}")
+    expected = COMPLETION_GRID.size // voxels_per_value * np.dtype(dtype).itemsize
+    if (size := path.stat().st_size) != expected:
+        raise DataError(
+            f"{path} has {size:,} bytes and not the {expected:,} of a 256 x 256 x 32 grid, so it "
+            f"is truncated, or is another benchmark's, such as point labels. {remedy}"
+        )
+    return np.fromfile(path, dtype)

@@ -1,0 +1,1 @@
+"""Occupancy labels from labelled scans and poses, in the benchmarks' layouts."""

@@ -1,0 +1,77 @@
+import json
+import multiprocessing
+import os
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+from ringvox.datasets import nuscenes_index
+from ringvox.datasets.nuscenes_index import NuScenesIndex, load_index
+
+VERSION = "v1.0-mini"
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """How often any process has opened the tables. The cache is the test's own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    open_tables, log = nuscenes_index.open_sensor_tables, tmp_path / "builds"
+    log.touch()
+
+    def counted(*args):
+        with log.open("a") as file:
+            file.write(".")
+        return open_tables(*args)
+
+    monkeypatch.setattr(nuscenes_index, "open_sensor_tables", counted)
+    return lambda: len(log.read_text())
+
+
+def reopen(root):
+    nuscenes_index._load_index.cache_clear()
+    return load_index(root, VERSION)
+
+
+def test_the_cache_gives_the_same_index_and_leaves_the_root_alone(nuscenes_copy, builds):
+    before = set(nuscenes_copy.rglob("*"))
+    built, cached = reopen(nuscenes_copy), reopen(nuscenes_copy)
+    for field in fields(NuScenesIndex):
+        np.testing.assert_array_equal(getattr(cached, field.name), getattr(built, field.name))
+    assert builds() == 1 and set(nuscenes_copy.rglob("*")) == before
+
+
+def test_an_edit_that_keeps_size_and_time_is_seen(nuscenes_copy, builds):
+    table = nuscenes_copy / VERSION / "sample_data.json"
+    old, state = load_index(nuscenes_copy, VERSION), table.stat()
+    table.write_text(table.read_text().replace("sweeps/", "sweepz/"))
+    os.utime(table, ns=(state.st_atime_ns, state.st_mtime_ns))
+    assert old.filenames[0].startswith(b"sweeps/")
+    assert load_index(nuscenes_copy, VERSION).filenames[0].startswith(b"sweepz/")
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(
+    nuscenes_copy, builds, tmp_path, monkeypatch
+):
+    expected = reopen(nuscenes_copy).key_frames
+    (cache,) = tmp_path.glob("cache/**/*.npz")
+    cache.write_bytes(cache.read_bytes()[:999])
+    assert reopen(nuscenes_copy).key_frames == expected
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))  # a file, so no folder can be made
+    assert reopen(nuscenes_copy).key_frames == expected and builds() == 3
+
+
+def test_ranks_that_start_together_build_it_once(nuscenes_copy, builds):
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=reopen, args=[nuscenes_copy]) for _ in range(4)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 4 and builds() == 1
+
+
+def test_tables_without_cameras_still_open(nuscenes_copy):
+    table = nuscenes_copy / VERSION / "sample_data.json"
+    table.write_text(json.dumps([r for r in json.loads(table.read_text()) if not r["width"]]))
+    assert (load_index(nuscenes_copy, VERSION).image_rows == -1).all()
