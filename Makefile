@@ -1,11 +1,12 @@
 # make install | test | lint
+# make bench [DATA=dir] [ARGS="--only maps"]
 # make train TASK=seg|occ [DATA=dir] [RECIPE=name] [DEVICES=n] [ARGS="--any.cli.option value"]
 
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install test lint train
+.PHONY: install test lint train bench
 install: $(READY)
 
 $(READY): pyproject.toml
@@ -25,10 +26,13 @@ lint: $(READY)
 # These go through the environment, so that neither make nor the shell reads what is in them.
 unexport TASK DATA RECIPE DEVICES ARGS
 train: export RINGVOX_TASK := $(value TASK)
-train: export RINGVOX_DATA := $(value DATA)
+train bench: export RINGVOX_DATA := $(value DATA)
 train: export RINGVOX_DATA_ORIGIN := $(origin DATA)
 train: export RINGVOX_RECIPE := $(value RECIPE)
 train: export RINGVOX_DEVICES := $(value DEVICES)
-train: export RINGVOX_ARGS := $(value ARGS)
+train bench: export RINGVOX_ARGS := $(value ARGS)
 train: $(READY)
 	@$(BIN)/python scripts/train.py
+
+bench: $(READY)
+	@$(BIN)/python scripts/bench

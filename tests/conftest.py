@@ -2,15 +2,20 @@ import os
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
 
+import torch
+
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"  # read on its import
+
 import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
+from ringvox import devices
 from ringvox.cli import main
 from ringvox.sample import nuscenes, semantickitti
+from ringvox.sparse import use_backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -24,12 +29,16 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    use_backend("auto")
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-def device(request):
+@pytest.fixture(params=["cpu", "cuda" if torch.cuda.is_available() else "cpu-as-gpu"])
+def device(request, monkeypatch):
+    """Without a GPU, the code that one would run is run on the CPU."""
     torch.backends.cudnn.allow_tf32 = False
-    return request.param
+    if request.param == "cpu-as-gpu":
+        monkeypatch.setattr(devices, "HOST_DEVICES", set())
+    return request.param.removesuffix("-as-gpu")
 
 
 @pytest.fixture(scope="session")

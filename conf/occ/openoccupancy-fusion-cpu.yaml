@@ -5,7 +5,7 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
-        polar_shape: [384, 640, 40]
+        polar_shape: [288, 512, 40]
         z_strides: [1, 1, 8]  # fine levels keep the label grid's layers
         lidar_widths: [12, 16, 24, 48]
         dense_widths: [32, 48, 64]
@@ -14,9 +14,10 @@ model:
         grp_window: [4, 4, 1]
         head_width: 64
         return_spreads: [2, 4, 8]
-        cross_entropy_weight: 4
-        trained_blocks: 0.25
-        trained_voxels: 32768
+        cross_entropy_weight: 100  # one frame at a time, the other losses are mostly noise
+        occupied_threshold: 0.28
+        trained_blocks: 0.12
+        trained_voxels: 24576
         camera: {backbone: resnet18.a1_in1k, backbone_rate: 0, neck_width: 16, depth_width: 48}
     optimiser: {learning_rate: 0.01, frozen_norm: 0.4}
 data:

@@ -2,7 +2,7 @@
 
 # Each step of the paper's ladder. Run these on a fusion recipe: the first four switch its cameras off.
 cartesian:
-  <<: &lidar {model.network.camera.backbone: null, data.cameras: []}
+  <<: &lidar {model.network.camera.backbone: none, data.cameras: []}
   model.network.cells: cartesian
   model.network.stacking: 3d
   model.network.grp_blocks: 0

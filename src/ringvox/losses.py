@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ringvox.devices import on_host, tally
+
 
 def cross_entropy(logits: Tensor, target: Tensor, class_weights: Tensor | None = None) -> Tensor:
     """The weighted mean for (M, C) logits and (M,) classes in [0, C)."""
@@ -17,27 +19,36 @@ def lovasz_softmax(probabilities: Tensor, target: Tensor) -> Tensor:
 
     The loss is linear in the errors once they are sorted, so the sort stays out of the graph.
     """
-    present = target.unique()
-    is_class = target == present[:, None]  # (classes present, M)
-    scores = probabilities.T.index_select(0, present)
-    slopes = torch.zeros_like(scores)
-    for truth, score, slope in zip(is_class, scores.detach(), slopes, strict=True):
-        errors = torch.where(truth, 1 - score, score)
-        # Past the class's last element the Jaccard loss is flat, so smaller errors weigh nothing.
-        rows = (errors >= errors[truth].min()).nonzero()[:, 0]
-        # Non-negative floats order as their bits do, and integers sort several times faster.
-        rows = rows[(-errors[rows].view(torch.int32)).argsort(stable=True)]
-        hits = truth[rows]
-        missed, total = hits.cumsum(0), hits.sum()
-        jaccard = 1 - (total - missed).double() / (total + (~hits).cumsum(0))
-        steps = jaccard.diff(prepend=jaccard.new_zeros(1)).float()
-        slope[rows] = torch.where(hits, -steps, steps)
-    return (slopes * (scores - is_class.float())).sum() / max(len(present), 1)
+    if not len(target):
+        return probabilities.sum()
+    is_class = target == torch.arange(probabilities.shape[1], device=target.device)[:, None]
+    misses, present = probabilities.T - is_class.float(), is_class.any(1)  # (C, M) and (C,)
+    errors, slopes = misses.detach().abs(), torch.zeros(is_class.shape, device=target.device)
+    if on_host(target):
+        for label in present.nonzero()[:, 0]:
+            error, truth = errors[label], is_class[label]
+            # Past the class's last element the Jaccard loss is flat; smaller errors weigh nothing.
+            rows = (error >= error[truth].min()).nonzero()[:, 0]
+            slopes[label, rows] = _jaccard_slopes(error[rows], truth[rows])
+    else:
+        slopes = _jaccard_slopes(errors, is_class) * present[:, None]
+    return (slopes * misses).sum() / present.sum().clamp(min=1)
+
+
+def _jaccard_slopes(errors: Tensor, truth: Tensor) -> Tensor:
+    """The loss's derivative by each probability, along the last axis."""
+    # Non-negative floats order as their bits do, and integers sort several times faster.
+    order = (-errors.view(torch.int32)).argsort(stable=True)
+    hits = truth.gather(-1, order)
+    total = hits.sum(-1, keepdim=True)
+    jaccard = 1 - (total - hits.cumsum(-1)).double() / (total + (~hits).cumsum(-1))
+    steps = jaccard.diff(prepend=torch.zeros_like(jaccard[..., :1])).float()
+    return torch.empty_like(steps).scatter_(-1, order, torch.where(hits, -steps, steps))
 
 
 def semantic_affinity(probabilities: Tensor, target: Tensor) -> Tensor:
     """-ln precision - ln recall - ln specificity of soft predictions, over the classes present."""
-    counts = torch.bincount(target, minlength=probabilities.shape[1])
+    counts = tally(target, probabilities.shape[1])
     right = probabilities.gather(1, target[:, None])[:, 0]
     hits = right.new_zeros(len(counts)).index_add(0, target, right)
     terms = _affinity(hits, probabilities.sum(0), counts, len(target))

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from torch import Tensor
 from torchmetrics.classification import MulticlassConfusionMatrix
 
+from ringvox.devices import tally
 from ringvox.geometry import planar_range
 from ringvox.structures import FREE, Grid, Labels, LabelSpace, Occupancy
 
@@ -54,9 +55,9 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         grid, classes = truth.grid, self.num_classes
         at_truth, at_prediction = grid.flatten(truth.voxels), grid.flatten(prediction.voxels)
         scratch = truth.labels.new_zeros(grid.size, dtype=torch.uint8)
-        scratch[at_prediction] = prediction.labels.byte()
+        scratch.scatter_(0, at_prediction, prediction.labels.byte())
         predicted = scratch.index_select(0, at_truth)
-        scratch[at_truth] = FREE  # which leaves the predictions that truly are free
+        scratch.scatter_(0, at_truth, FREE)  # which leaves the predictions that truly are free
         spurious = scratch.index_select(0, at_prediction)
 
         # Noise gets a row of its own, which is then dropped.
@@ -64,7 +65,7 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         columns = torch.cat([at_truth, at_prediction]) // grid.shape[2]
         bands = _column_bands(grid, pairs.device).index_select(0, columns)
         cells = (classes + 1) * classes
-        counts = torch.bincount(pairs.add_(bands, alpha=cells), minlength=len(_BANDS) * cells)
+        counts = tally(pairs.add_(bands, alpha=cells), len(_BANDS) * cells)
         counts = counts.view(len(_BANDS), classes + 1, classes)
         counts[:, FREE, FREE] = 0
         self.banded += counts[:, :classes]

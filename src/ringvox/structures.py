@@ -14,11 +14,15 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from ringvox.devices import constant
+from ringvox.errors import ConfigError
+
 TaskName = Literal["seg", "occ"]
 Colour = tuple[int, int, int]
 
 FREE = 0
 NOISE = 255
+MAX_FRAMES = 512  # in a batch; a sparse voxel's key has 9 bits for its frame
 
 
 @dataclass(frozen=True)
@@ -47,14 +51,14 @@ class Grid:
 
     def centres(self, voxels: Tensor) -> Tensor:
         """(M, 3) indices to (M, 3) positions."""
-        return (voxels + 0.5) * self.voxel_size + torch.tensor(self.origin, device=voxels.device)
+        return (voxels + 0.5) * self.voxel_size + constant(self.origin, voxels, torch.float32)
 
     def locate(self, xyz: Tensor) -> Tensor:
         """(N, 3) positions to (N, 3) indices, which may lie outside the grid."""
-        return ((xyz - xyz.new_tensor(self.origin)) / self.voxel_size).floor().long()
+        return ((xyz - constant(self.origin, xyz)) / self.voxel_size).floor().long()
 
     def contains(self, voxels: Tensor) -> Tensor:
-        return ((voxels >= 0) & (voxels < voxels.new_tensor(self.shape))).all(1)
+        return ((voxels >= 0) & (voxels < constant(self.shape, voxels))).all(1)
 
     def flatten(self, voxels: Tensor) -> Tensor:
         """(M, 3) indices to (M,) offsets in C order."""
@@ -183,8 +187,8 @@ class Occupancy:
         flat[self.grid.flatten(self.voxels)] = self.labels.byte()
         return flat.view(self.grid.shape)
 
-    def to(self, device: torch.device | str) -> Self:
-        return replace(self, voxels=self.voxels.to(device), labels=self.labels.to(device))
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, voxels=function(self.voxels), labels=function(self.labels))
 
 
 @dataclass(frozen=True)
@@ -248,6 +252,10 @@ class Batch:
 
     @classmethod
     def collate(cls, frames: Sequence[Frame]) -> Self:
+        if len(frames) > MAX_FRAMES:
+            raise ConfigError(
+                f"A device takes at most {MAX_FRAMES} frames. Set --data.device_batch_size."
+            )
         sizes = tuple(len(frame.scan) for frame in frames)
         return cls(
             tuple(frame.id for frame in frames),
@@ -278,10 +286,18 @@ class Batch:
         return replace(self, points=replace(self.points, labels=None), occupancy=None)
 
     def to(self, device: torch.device | str) -> Self:
+        to_gpu = torch.device(device).type == "cuda"
+        return self._map(lambda values: values.to(device, non_blocking=to_gpu))
+
+    def pin_memory(self) -> Self:
+        """A DataLoader calls this, so that `to` need not wait."""
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         return replace(
             self,
-            points=self.points.map(lambda column: column.to(device)),
-            frame_index=self.frame_index.to(device),
-            occupancy=self.occupancy and tuple(grid.to(device) for grid in self.occupancy),
-            cameras=self.cameras and tuple(rig.map(lambda x: x.to(device)) for rig in self.cameras),
+            points=self.points.map(function),
+            frame_index=function(self.frame_index),
+            occupancy=self.occupancy and tuple(grid.map(function) for grid in self.occupancy),
+            cameras=self.cameras and tuple(rig.map(function) for rig in self.cameras),
         )

@@ -181,7 +181,7 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
 
 
 def test_refinement_in_chunks_classifies_every_child(monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK", 100)
+    monkeypatch.setattr(head, "_HOST_CHUNK", 100)
     network, batch = eager(small_pvp(split_threshold=0.0)), Batch.collate([occupancy_frame(900)])
     everywhere = torch.ones(SMALL_GRID.shape).nonzero()
     expected = network.head.voxel_logits(network.encode(batch)[0][0], everywhere).argmax(1)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from ringvox import rapid
+from ringvox import devices, rapid
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.errors import ConfigError
-from ringvox.models.rapid_seg import neighbours
+from ringvox.models.rapid_seg import device_neighbours, neighbours
 from ringvox.models.rapid_seg.rapid import Descriptor
 
 
@@ -50,10 +50,14 @@ def clouds(draw):
     )
 
 
-@given(clouds(), st.sampled_from([2.0, None]), st.booleans())
-def test_equals_brute_force(cloud, cut, by_tree):
+@pytest.mark.parametrize("search", ["walk", "tree", "device"])
+@given(clouds(), st.sampled_from([2.0, None]))
+def test_equals_brute_force(search, cloud, cut):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(neighbours, "_LONGEST_WALK", 0 if by_tree else 10**6)
+        patch.setattr(neighbours, "_LONGEST_WALK", 0 if search == "tree" else 10**6)
+        patch.setattr(devices, "HOST_DEVICES", set() if search == "device" else {"cpu"})
+        patch.setattr(device_neighbours, "_RUN", 16)
+        patch.setattr(device_neighbours, "_SLAB", 30)
         actual = rapid(*cloud, max_distance=cut)
     np.testing.assert_allclose(actual, brute_force(*cloud, cut=cut or np.inf), atol=1e-5)
 
@@ -99,7 +103,7 @@ def test_a_stray_point_leaves_the_other_rows_alone():
 
 
 def test_one_class_holding_the_scan_is_not_searched_by_the_quadratic_walk(monkeypatch):
-    monkeypatch.delattr(neighbours, "_walk_by_azimuth")
+    monkeypatch.delattr(neighbours, "walk_by_azimuth")
     line = np.column_stack([np.zeros((100_000, 2)), np.arange(100_000) * 0.01])
     rows = rapid(line, np.zeros(len(line)), np.zeros(len(line)), k=4)
     np.testing.assert_allclose(rows[2:-2], [[0.01, 0.01, 0.02, 0.02]] * 99_996, atol=1e-6)

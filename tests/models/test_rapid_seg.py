@@ -163,7 +163,7 @@ def test_the_contrastive_term_equals_a_loop_over_anchors():
 
 def test_anchors_are_balanced_by_class():
     labels = torch.tensor([0] * 50 + [1] * 500 + [2] * 20)
-    assert labels[_balanced_sample(labels, 30)].bincount().tolist() == [0, 15, 15]
+    assert labels[_balanced_sample(labels, labels * 0, 30)].bincount().tolist() == [0, 15, 15]
 
 
 @pytest.mark.parametrize(("width", "millions"), [(1.0, 37.9), (1.6, 96.5)])

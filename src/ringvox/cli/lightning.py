@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from ringvox.cli.arguments import expand_arguments, pin_paths
 from ringvox.errors import ConfigError, RingvoxError
+from ringvox.sparse import Backend, use_backend
 from ringvox.structures import LabelSpace
 from ringvox.training import LidarData, Task, callbacks, checkpoint, tracking
 from ringvox.training.run_directory import RunDirectory
@@ -70,6 +71,12 @@ class RingvoxCLI(LightningCLI):
             default=False,
             help="Let the checkpoint name classes that are not ringvox's, which imports them.",
         )
+        parser.add_argument(
+            "--sparse_backend",
+            type=Backend,
+            default="auto",
+            help="The kernels for sparse convolution. A checkpoint works with any of them.",
+        )
         parser.link_arguments("model.class_path", "data.init_args.task", _task_of)
         parser.link_arguments(
             "data.label_space", "model.init_args.label_space", apply_on="instantiate"
@@ -88,6 +95,7 @@ class RingvoxCLI(LightningCLI):
         if self.subcommand != "fit" and not self.options.ckpt_path:
             raise ConfigError(f"{self.subcommand} needs weights. Name them with --ckpt_path.")
         pin_paths(self.options)
+        use_backend(self.options.sparse_backend)
 
     def instantiate_classes(self) -> None:
         try:

@@ -26,13 +26,12 @@ class Network(nn.Module, ABC):
         self.rate_factors = dict.fromkeys(self.stages, 1.0)  # on the optimiser's peak rate
         # A buffer, so that a checkpoint predicts with the stage that it had reached.
         self.register_buffer("stage_index", torch.tensor(len(self.stages) - 1))
-
-    @property
-    def stage(self) -> str:
-        return list(self.stages)[int(self.stage_index)]
+        self.stage = list(self.stages)[-1]  # the same, without asking the device
+        self.register_load_state_dict_post_hook(_restore_stage)
 
     def begin_stage(self, stage: str) -> None:
         """Called before the stage's first optimiser step."""
+        self.stage = stage
         self.stage_index.fill_(list(self.stages).index(stage))
 
     def slow_parts(self) -> Mapping[nn.Module, float]:
@@ -42,6 +41,10 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """The current stage's loss terms on a labelled batch, weighted, to be summed."""
+
+
+def _restore_stage(network: Network, _: object) -> None:
+    network.stage = list(network.stages)[int(network.stage_index)]
 
 
 class SegmentationNetwork(Network):

@@ -1,7 +1,8 @@
 """Reductions of (N, C) rows over groups, such as the points of a voxel. `group` is (N,)."""
 
-import torch
 from torch import Tensor
+
+from ringvox.devices import tally
 
 
 def group_sum(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
@@ -11,7 +12,7 @@ def group_sum(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
 
 
 def group_mean(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
-    sizes = torch.bincount(group, minlength=num_groups).clamp(min=1)
+    sizes = tally(group, num_groups).clamp(min=1)
     return group_sum(rows, group, num_groups) / sizes[:, None]
 
 
@@ -28,7 +29,7 @@ def group_softmax(scores: Tensor, group: Tensor, num_groups: int) -> Tensor:
 def group_majority(labels: Tensor, group: Tensor, num_groups: int, num_classes: int) -> Tensor:
     """Each group's commonest class in 1..num_classes; 0 if it has none."""
     columns = num_classes + 1
-    votes = torch.bincount(group * columns + labels, minlength=num_groups * columns)
+    votes = tally(group * columns + labels, num_groups * columns)
     votes = votes.view(num_groups, columns)
     votes[:, 0] = 0
     return votes.argmax(1)

@@ -62,7 +62,7 @@ class TransposedConv(nn.Module):
         self.weight = _kernel_weight(taps, in_channels, out_channels, fan_in=taps * in_channels)
 
     def forward(self, x: SparseTensor, finer: VoxelSet) -> SparseTensor:
-        kernel_map = finer.kernel_map(self.kernel, self.stride).transposed()
+        kernel_map = finer.kernel_map(self.kernel, self.stride).transposed
         return SparseTensor(convolve(x.features, self.weight, kernel_map), finer)
 
 

@@ -1,8 +1,18 @@
 """Sparse convolution: voxel sets, the kernel maps between them, and the arithmetic."""
 
+from ringvox.sparse.backends import Backend, convolve, use_backend
 from ringvox.sparse.blend import blend_rows
 from ringvox.sparse.kernel_map import KernelMap
-from ringvox.sparse.torch_backend import convolve
-from ringvox.sparse.voxels import Shape, SparseTensor, VoxelSet
+from ringvox.sparse.keys import Shape
+from ringvox.sparse.voxels import SparseTensor, VoxelSet
 
-__all__ = ["KernelMap", "Shape", "SparseTensor", "VoxelSet", "blend_rows", "convolve"]
+__all__ = [
+    "Backend",
+    "KernelMap",
+    "Shape",
+    "SparseTensor",
+    "VoxelSet",
+    "blend_rows",
+    "convolve",
+    "use_backend",
+]

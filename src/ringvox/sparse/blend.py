@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import embedding_bag
 
+from ringvox.devices import tally
+
 
 def blend_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """(Q, C) = sum over k of weights[q, k] * table[rows[q, k]], skipping rows of -1.
@@ -15,7 +17,7 @@ def blend_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """
     slots = (rows.flatten() >= 0).nonzero()[:, 0]
     sources, shares = (part.flatten().index_select(0, slots) for part in (rows, weights))
-    return _Blend.apply(table, sources, slots // rows.shape[1], shares, len(rows))
+    return _Blend.apply(table, sources.long(), slots // rows.shape[1], shares, len(rows))
 
 
 class _Blend(torch.autograd.Function):
@@ -48,6 +50,6 @@ def _sum_by_target(
 ) -> Tensor:
     if not len(sources):
         return table.new_zeros(count, table.shape[1])
-    sizes = torch.bincount(sorted_targets, minlength=count)
+    sizes = tally(sorted_targets, count)
     starts = sizes.cumsum(0) - sizes
     return embedding_bag(sources, table.contiguous(), starts, mode="sum", per_sample_weights=shares)

@@ -1,26 +1,40 @@
-"""Sparse convolution in stock PyTorch, for any device: gather, multiply, sum by row."""
+"""Sparse convolution in stock PyTorch, for any device and dtype: gather, multiply, sum by row."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import embedding_bag
 
+from ringvox.devices import tally
 from ringvox.sparse.kernel_map import KernelMap
 
 
 def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
-    """(V_in, C_in) to (V_out, C_out). `weight` is (taps, C_in, C_out), or (taps, C) depth-wise."""
-    device = features.device.type
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        features, weight = features.to(dtype), weight.to(dtype)
-    return _Convolution.apply(features.contiguous(), weight, kernel_map)
+    return _Convolution.apply(features, weight, kernel_map)
+
+
+class _Bags(NamedTuple):
+    """A map's pairs, without those of a centred map's middle tap, which needs no gathering."""
+
+    taps: list[tuple[int, Tensor, Tensor]]  # each tap that has any, with its inputs and outputs
+    order: Tensor  # (P,) the pairs by output row
+    starts: Tensor  # (V_out,) of each row's run in that order
+
+
+def _bags(kernel_map: KernelMap) -> _Bags:
+    inputs, outputs, counts = kernel_map.pairs
+    middle = len(counts) // 2 if kernel_map.centred else None
+    by_tap = zip(range(len(counts)), inputs.split(counts), outputs.split(counts), strict=True)
+    taps = [entry for entry in by_tap if counts[entry[0]] and entry[0] != middle]
+    rows = torch.cat([outputs[:0], *(rows for _, _, rows in taps)])
+    sizes = tally(rows, kernel_map.num_outputs)
+    return _Bags(taps, rows.argsort(stable=True), sizes.cumsum(0) - sizes)
 
 
 class _Convolution(torch.autograd.Function):
-    """Keeps only the input and the weight: backward gathers again rather than store P rows."""
+    """As `autograd.Convolution`, but both gradients come from one gathering of the output's."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
@@ -32,14 +46,11 @@ class _Convolution(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         features, weight = ctx.saved_tensors
-        grad_weight = torch.zeros_like(weight)
-        flipped = weight if weight.dim() == 2 else weight.mT
-        # The input's gradient is the transposed convolution of the output's. Both gradients need
-        # the same gathered rows, so one pass makes them.
-        grad_features = _apply_taps(
-            grad.contiguous(), flipped, ctx.kernel_map.transposed(), (features, grad_weight)
+        to_weight = torch.zeros_like(weight)
+        to_features = _apply_taps(
+            grad.contiguous(), *ctx.kernel_map.backward(weight), (features, to_weight)
         )
-        return grad_features, grad_weight, None
+        return to_features, to_weight.flip(0) if ctx.kernel_map.centred else to_weight, None
 
 
 def _apply_taps(
@@ -50,32 +61,26 @@ def _apply_taps(
 ) -> Tensor:
     """Convolve `values`. With `correlate` = (rows on the output side, buffer), also fill each
     tap of the buffer with the sum over its pairs of output row x input row."""
-    depthwise = weight.dim() == 2
-    inputs, outputs = kernel_map.inputs, kernel_map.outputs
+    depthwise, bags = weight.dim() == 2, kernel_map.layout(_bags)
 
     def summed_product(left: Tensor, right: Tensor) -> Tensor:
         return (left * right).sum(0) if depthwise else left.T @ right
 
-    products = values.new_empty(len(inputs.rows), weight.shape[-1])
-    shares = products.split([len(rows) for rows in inputs.by_tap])
-    for tap, (rows, share) in enumerate(zip(inputs.by_tap, shares, strict=True)):
-        if not len(rows):
-            continue
-        gathered = values.index_select(0, rows)
-        (torch.mul if depthwise else torch.mm)(gathered, weight[tap], out=share)
-        if correlate:
-            partners = correlate[0].index_select(0, outputs.by_tap[tap])
-            correlate[1][tap] = summed_product(partners, gathered)
-
-    if len(products):
+    if bags.taps:
+        products = values.new_empty(len(bags.order), weight.shape[-1])
+        shares = products.split([len(inputs) for _, inputs, _ in bags.taps])
+        for (tap, inputs, outputs), share in zip(bags.taps, shares, strict=True):
+            gathered = values.index_select(0, inputs)
+            (torch.mul if depthwise else torch.mm)(gathered, weight[tap], out=share)
+            if correlate:
+                correlate[1][tap] = summed_product(correlate[0].index_select(0, outputs), gathered)
         # Faster than index_add_, and it needs no atomics, so the sum's order is fixed.
-        order, starts = outputs.bags
-        result = embedding_bag(order, products, starts, mode="sum")
+        result = embedding_bag(bags.order, products, bags.starts, mode="sum")
     else:
-        result = values.new_zeros(outputs.num_rows, weight.shape[-1])
+        result = values.new_zeros(kernel_map.num_outputs, weight.shape[-1])
 
-    if (centre := kernel_map.identity_tap) is not None:
-        (result.addcmul_ if depthwise else result.addmm_)(values, weight[centre])
+    if kernel_map.centred:
+        (result.addcmul_ if depthwise else result.addmm_)(values, weight[len(weight) // 2])
         if correlate:
-            correlate[1][centre] = summed_product(correlate[0], values)
+            correlate[1][len(weight) // 2] = summed_product(correlate[0], values)
     return result

@@ -121,6 +121,9 @@ class LidarData(LightningDataModule):
         return batch
 
     def _loader(self, frames: Frames, **options: Any) -> DataLoader:
+        options["pin_memory"] = bool(
+            self.trainer and self.trainer.strategy.root_device.type == "cuda"
+        )
         return DataLoader(frames, collate_fn=collate, num_workers=self.num_workers, **options)
 
     def _rank_and_ranks(self) -> tuple[int, int]:

@@ -34,7 +34,7 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     if accelerator == "cpu":
         changes["sync_batchnorm"] = False  # it raises on a CPU
         keep_freed_memory()
-        if options["precision"] == "bf16-mixed" and not _cpu_has_bf16():
+        if options["precision"] == "bf16-mixed" and not cpu_has_bf16():
             rank_zero_info("This CPU lacks bf16, so the run uses float32, which is faster here.")
             changes["precision"] = "32-true"
     one_device = options["devices"] in (1, "1") or (accelerator, options["devices"]) == (
@@ -48,7 +48,7 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     return changes
 
 
-def _cpu_has_bf16() -> bool:
+def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 

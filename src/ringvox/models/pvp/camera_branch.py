@@ -18,7 +18,7 @@ class CameraOptions:
     """The camera branch. The data module says which cameras are read, and at what size.
 
     Args:
-        backbone: A timm model's name. Without one, PVP takes LiDAR alone.
+        backbone: A timm model's name, or `none` for LiDAR alone.
         weights: `pretrained` to download them from huggingface.co, a file of them, or `random`.
         backbone_rate: The backbone's share of the learning rate; 0 freezes it.
         neck_width: The channels that each of the backbone's four stages gives.
@@ -26,7 +26,7 @@ class CameraOptions:
         checkpointing: Recompute the backbone in the backward pass, which saves most of its memory.
     """
 
-    backbone: str | None = None
+    backbone: str = "none"
     weights: str = "pretrained"
     backbone_rate: float = 0.1
     neck_width: int = 128
@@ -37,7 +37,6 @@ class CameraOptions:
 class CameraBranch(nn.Module):
     def __init__(self, options: CameraOptions, grid: CellGrid, channels: int) -> None:
         super().__init__()
-        assert options.backbone is not None
         self.grid, self.channels = grid, channels
         self.image_encoder = ImageEncoder(
             options.backbone, options.weights, options.neck_width, options.checkpointing

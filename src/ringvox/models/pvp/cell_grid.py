@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ringvox.devices import constant
 from ringvox.sparse import Shape, SparseTensor, blend_rows
 
 
@@ -52,13 +53,13 @@ class CellGrid(ABC):
 
     def position(self, xyz: Tensor) -> Tensor:
         """(N, 3) metres to (N, 3) in cells, where cell i spans [i, i + 1)."""
-        position = (self.coordinates(xyz) - xyz.new_tensor(self.low)) / xyz.new_tensor(self.cell)
+        position = (self.coordinates(xyz) - constant(self.low, xyz)) / constant(self.cell, xyz)
         if self.wraps:  # pi is -pi
             position[:, 1] -= self.shape[1] * (position[:, 1] >= self.shape[1])
         return position
 
     def contains(self, position: Tensor) -> Tensor:
-        return ((position >= 0) & (position < position.new_tensor(self.shape))).all(1)
+        return ((position >= 0) & (position < constant(self.shape, position))).all(1)
 
 
 def sample_dense(volume: Tensor, frame: Tensor, position: Tensor, wraps: bool) -> Tensor:
@@ -78,7 +79,7 @@ def sample_dense(volume: Tensor, frame: Tensor, position: Tensor, wraps: bool) -
 def sample_sparse(x: SparseTensor, frame: Tensor, position: Tensor) -> Tensor:
     """The same for sparse cells, where an empty cell counts as zero."""
     anchors, weights = _corners(position)
-    rows = torch.stack(list(x.voxels.around(frame, anchors, (2, 2, 2))), 1)
+    rows = x.voxels.around(frame, anchors, (2, 2, 2)).T
     return blend_rows(x.features.float(), rows, weights)
 
 

@@ -57,7 +57,8 @@ def depth_target(cameras: Cameras, xyz: Tensor) -> Tensor:
 
 def depth_loss(logits: Tensor, target: Tensor) -> Tensor:
     """Cross-entropy over the patches that have a target."""
-    return cross_entropy(logits.movedim(1, -1)[target >= 0], target[target >= 0])
+    patches = (target >= 0).nonzero(as_tuple=True)
+    return cross_entropy(logits.movedim(1, -1)[patches], target[patches])
 
 
 def _conv_norm(in_channels: int, out_channels: int, dilation: int = 1) -> list[nn.Module]:

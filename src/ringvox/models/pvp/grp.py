@@ -3,12 +3,11 @@
 Volumes here are channels-last, (B, R, A, Z, C). Position enters only as offsets between cells.
 """
 
-from itertools import product
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ringvox.devices import constant
 from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.sparse import Shape
 
@@ -85,8 +84,8 @@ class GRP(nn.Module):
 
     def _propagate(self, cells: Tensor, centres: Tensor, representatives: Tensor) -> Tensor:
         """Each cell attends over the 3 x 3 x 3 representatives around its window."""
-        steps = centres.new_tensor(list(product((-1, 0, 1), repeat=3)))
-        stride = centres.new_tensor(self.grid.cell) * centres.new_tensor(self.window)
+        steps = torch.cartesian_prod(*[constant((-1, 0, 1), centres)] * 3)
+        stride = constant(self.grid.cell, centres) * constant(self.window, centres)
         bias = self.propagate.offset_bias(centres, centres.mean(-2, keepdim=True) + steps * stride)
         exists = self._neighbours(torch.ones_like(representatives[:1, ..., :1]))
         bias = bias.masked_fill(exists[..., None, None, :, 0] == 0, -torch.inf)

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from ringvox.devices import constant, on_host
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.cell_grid import CellGrid, sample_dense, sample_sparse
 from ringvox.models.pvp.returns import LAYERS, Returns
@@ -16,7 +18,8 @@ from ringvox.structures import FREE, Batch, Grid, Occupancy
 
 BLOCK = 4  # voxels along each edge of a coarse block
 _LAYER_CHANNELS = 8
-_CHUNK = 512  # blocks refined at once in prediction
+# Blocks refined at once in prediction: what suits a CPU's cache, and enough to fill a GPU.
+_HOST_CHUNK, _DEVICE_CHUNK = 256, 16384
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class CartesianHead(nn.Module):
         num_classes: int,
         refine: bool,
         split_threshold: float,
-        occupied_threshold: float | None,
+        occupied_threshold: float | Literal["argmax"],
         spreads: Sequence[int],
     ) -> None:
         super().__init__()
@@ -104,7 +107,7 @@ class CartesianHead(nn.Module):
         """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
         index = torch.full_like(position[:, 0], frame.index, dtype=torch.long)
         in_volume = position / self.strides[-1]
-        in_layers = in_volume * in_volume.new_tensor([1, 1, self.layers_per_cell])
+        in_layers = in_volume * constant([1, 1, self.layers_per_cell], in_volume)
         shares = [planar_range(centres) / self.grid.radius, position[:, 2] / self.cells.shape[2]]
         return [
             sample_dense(frame.volume, index, in_volume, self.cells.wraps),
@@ -136,16 +139,17 @@ class CartesianHead(nn.Module):
             classes = self._decide(logits)
             labels = classes[classes != FREE].repeat_interleave(BLOCK**3)
             return Occupancy(self.grid, self._children(blocks[classes != FREE]), labels)
-        voxels, chosen = [], []
-        for chunk in blocks[self.splits(frame, blocks, logits)].split(_CHUNK):
+        voxels, chosen, size = [], [], _HOST_CHUNK if on_host(blocks) else _DEVICE_CHUNK
+        for chunk in blocks[self.splits(frame, blocks, logits)].split(size):
             children = self._children(chunk)
             classes = self._decide(self.voxel_logits(frame, children))
-            voxels.append(children[classes != FREE])
-            chosen.append(classes[classes != FREE])
+            occupied = (classes != FREE).nonzero()[:, 0]
+            voxels.append(children[occupied])
+            chosen.append(classes[occupied])
         return Occupancy(self.grid, torch.cat(voxels), torch.cat(chosen))
 
     def _decide(self, logits: Tensor) -> Tensor:
-        if self.occupied_threshold is None:
+        if self.occupied_threshold == "argmax":
             return logits.argmax(1)
         return (logits[:, 1:].argmax(1) + 1) * (_occupied(logits) > self.occupied_threshold)
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from ringvox.devices import tally
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_layer
@@ -26,8 +27,9 @@ class CellEncoder(nn.Module):
 
     def forward(self, batch: Batch) -> SparseTensor:
         position = self.grid.position(batch.points.xyz)
-        inside = self.grid.contains(position)
-        points, position = batch.points.select(inside), position[inside]
+        inside = self.grid.contains(position).nonzero()[:, 0]
+        points = batch.points.map(lambda column: column.index_select(0, inside))
+        position = position[inside]
         corner = position.floor()
         cells, cell = VoxelSet.of(batch.frame_index[inside], corner.long(), self.grid.periods)
         features = [
@@ -39,7 +41,7 @@ class CellEncoder(nn.Module):
             points.lag / 2,
         ]
         pooled = group_mean(self.point(torch.column_stack(features)), cell, len(cells))
-        crowd = torch.bincount(cell, minlength=len(cells)).log()
+        crowd = tally(cell, len(cells)).log()
         return SparseTensor(self.cell(torch.column_stack([pooled, crowd])), cells)
 
 

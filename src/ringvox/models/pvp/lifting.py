@@ -21,7 +21,8 @@ def lift(depth: Tensor, context: Tensor, cameras: Cameras, grid: CellGrid) -> Te
     """
     _, channels, rows, columns = context.shape
     v, u = ((torch.arange(n, device=depth.device) + 0.5) * STRIDE for n in (rows, columns))
-    samples = torch.cartesian_prod(v, u, bin_centres(depth.device))[:, [1, 0, 2]]
+    v, u, metres = torch.meshgrid(v, u, bin_centres(depth.device), indexing="ij")
+    samples = torch.stack([u, v, metres], 3).view(-1, 3)
     position = grid.position(unproject(cameras, samples).flatten(0, 1))  # (K * h * w * BINS, 3)
     inside = grid.contains(position).nonzero()[:, 0]
     r, a, z = position[inside].floor().int().unbind(1)

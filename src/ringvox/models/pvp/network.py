@@ -47,7 +47,7 @@ class PVP(OccupancyNetwork):
             so a larger value here makes the model more cautious about what it has not seen.
         cells: `cartesian` has as many cells as `polar_shape`, in x, y and z.
         refine: Without it, each voxel takes the class of its block.
-        occupied_threshold: Call a voxel occupied if that is likelier than this. By default it
+        occupied_threshold: Call a voxel occupied if that is likelier than this. With `argmax` it
             takes the likeliest of free and the classes.
         return_spreads: The head also sees how dense the returns are within each of these many
             voxels, layer by layer.
@@ -75,7 +75,7 @@ class PVP(OccupancyNetwork):
         cross_entropy_weight: float = 1.0,
         cells: Literal["polar", "cartesian"] = "polar",
         refine: bool = True,
-        occupied_threshold: float | None = None,
+        occupied_threshold: float | Literal["argmax"] = "argmax",
         return_spreads: tuple[int, ...] = (),
         camera: CameraOptions = CameraOptions(),
     ) -> None:
@@ -94,7 +94,7 @@ class PVP(OccupancyNetwork):
         self.volume_grid = self.cells.coarsened(strides[-1])
         self.to_volume = nn.Linear(lidar_widths[-1], channels)
         self.camera, self.backbone_rate = None, camera.backbone_rate
-        if camera.backbone is not None:
+        if camera.backbone.lower() != "none":
             self.camera = CameraBranch(camera, self.volume_grid, channels)
             self.fusion = GatedFusion(partial(DenseLayer, wraps=wraps), channels, stacking)
         self.grp = nn.Sequential(

@@ -4,11 +4,11 @@ Polar cells straddle the label grid's voxels, so their features alone blur what 
 """
 
 from collections.abc import Sequence
-from itertools import product
 
 import torch
 from torch import Tensor
 
+from ringvox.devices import constant
 from ringvox.structures import Grid
 
 LAYERS = 13  # of a column of densities, centred on the voxel
@@ -29,7 +29,7 @@ class Returns:
         offsets, counts = offsets.unique(return_counts=True)
         self.counts = counts.new_zeros(self.padded.size, dtype=torch.uint8)
         self.counts[offsets] = counts.clamp(max=255).byte()
-        self.steps = self.padded.flatten(voxels.new_tensor(list(product(range(3), repeat=3))))
+        self.steps = self.padded.flatten(torch.cartesian_prod(*[constant(range(3), voxels)] * 3))
         voxels = self.padded.unflatten(offsets) - 1
         self.hit = voxels[grid.contains(voxels)]
         self.densities = {spread: self._density(spread) for spread in spreads}
@@ -38,8 +38,7 @@ class Returns:
         """(Q,) whether each of (Q, 3) blocks, of `edge` voxels a side, holds a return."""
         coarse = self.grid.coarsened(edge)
         hit = blocks.new_zeros(coarse.size, dtype=torch.bool)
-        hit[coarse.flatten(self.hit // edge)] = True
-        return hit[coarse.flatten(blocks)]
+        return hit.index_fill_(0, coarse.flatten(self.hit // edge), True)[coarse.flatten(blocks)]
 
     def around(self, voxels: Tensor) -> Tensor:
         """(Q, 27) for (Q, 3) voxels: 0 for no return, 1 for one, then up with the fourth root."""
@@ -48,7 +47,7 @@ class Returns:
     def columns(self, xyz: Tensor) -> list[Tensor]:
         """For each spread, (Q, LAYERS): the root of the share of voxels with a return, within
         about that many voxels of (Q, 3) positions, in each layer from below them to above."""
-        position = (xyz - xyz.new_tensor(self.grid.origin)) / self.grid.voxel_size
+        position = (xyz - constant(self.grid.origin, xyz)) / self.grid.voxel_size
         reach = LAYERS // 2 + 1
         lowest = position[:, 2].floor().long().clamp(-reach, self.grid.shape[2] - 1 + reach) + reach
         columns = []
@@ -68,7 +67,7 @@ class Returns:
         """The share of voxels hit in each square of each layer, inside a margin of zeros."""
         x, y, z = self.grid.shape
         squares = Grid((-(-x // spread) + 2, -(-y // spread) + 2, z + 2 * LAYERS), (0, 0, 0), 1)
-        scale, margin = self.hit.new_tensor([[spread, spread, 1], [1, 1, LAYERS]])
+        scale, margin = constant((spread, spread, 1), self.hit), constant((1, 1, LAYERS), self.hit)
         offsets = squares.flatten(self.hit // scale + margin)
         shares = torch.full_like(offsets, spread**-2, dtype=torch.float32)
         return shares.new_zeros(squares.size).index_add_(0, offsets, shares).view(squares.shape)

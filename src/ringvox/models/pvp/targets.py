@@ -9,12 +9,13 @@ from ringvox.structures import NOISE, Occupancy
 
 def coarse_labels(fine: Occupancy, block: int) -> Tensor:
     """Dense labels of blocks: the commonest real class, or else noise if there is any, or free."""
-    grid, blocks, noise = fine.grid.coarsened(block), fine.voxels // block, fine.labels == NOISE
-    labels = blocks.new_zeros(grid.shape, dtype=torch.uint8)
-    labels[blocks[noise].unbind(1)] = NOISE
-    real = Occupancy.by_majority(grid, blocks[~noise], fine.labels[~noise])
-    labels[real.voxels.unbind(1)] = real.labels.byte()
-    return labels
+    grid, blocks = fine.grid.coarsened(block), fine.voxels // block
+    labels = blocks.new_zeros(grid.size, dtype=torch.uint8).index_fill_(
+        0, grid.flatten(blocks), NOISE
+    )
+    rows = (fine.labels != NOISE).nonzero()[:, 0]
+    real = Occupancy.by_majority(grid, blocks[rows], fine.labels[rows])
+    return labels.index_copy_(0, grid.flatten(real.voxels), real.labels.byte()).view(grid.shape)
 
 
 def occupancy_losses(logits: Tensor, target: Tensor, class_weights: Tensor) -> dict[str, Tensor]:

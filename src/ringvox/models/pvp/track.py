@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ringvox.devices import constant
 from ringvox.structures import Scan
 
 _SECONDS = 0.5  # the line of travel is taken over about this long
@@ -26,8 +27,9 @@ class Track:
         self.xyz = scan.xyz
         self.sensor, self.heading = scan.xyz.new_zeros(3), scan.xyz.new_zeros(3)
         if scan.origin is not None and len(scan):
-            self.sensor = scan.origin[scan.lag.argmin()]
-            travel = self.sensor - scan.origin[(scan.lag - _SECONDS).abs().argmin()]
+            ends = torch.stack([scan.lag.argmin(), (scan.lag - _SECONDS).abs().argmin()])
+            self.sensor, earlier = scan.origin[ends]
+            travel = self.sensor - earlier
             length = travel[:2].norm()
             self.heading = travel / length.clamp(min=_LEAST_TRAVEL) * (length >= _LEAST_TRAVEL)
 
@@ -35,7 +37,7 @@ class Track:
         """(Q, 10) for (Q, 3) positions: how far along, beside and above the line they are."""
         along, beside, above = self._relative(xyz)
         # Waves, so that a small MLP can tell one layer from the next.
-        phases = above[:, None] * math.tau / above.new_tensor([1.0, 2.0, 4.0])
+        phases = above[:, None] * math.tau / constant((1, 2, 4), above)
         coarse = [along / 25, (along / 5).tanh(), (-beside / 8).exp() * 2, above / 2 + 1]
         return torch.column_stack([*coarse, phases.sin(), phases.cos()])
 

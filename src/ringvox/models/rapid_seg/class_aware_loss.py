@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ringvox.structures import MAX_FRAMES
+
 SAME_CLASS_MARGIN = 0.9
 OTHER_CLASS_MARGIN = 0.5
 
@@ -15,22 +17,21 @@ def class_aware_contrast(embeddings: Tensor, labels: Tensor, frame: Tensor, anch
     `labels` and `frame` are (V,); class 0 is never an anchor.
     """
     terms = [embeddings[:0, 0].float()]
-    for index in frame.unique():
-        rows = _balanced_sample(labels * (frame == index), anchors)
-        if len(rows):
-            terms.append(_contrast(F.normalize(embeddings[rows].float(), dim=1), labels[rows]))
+    sampled = _balanced_sample(labels, frame, anchors)
+    for rows in sampled.split(frame[sampled].unique_consecutive(return_counts=True)[1].tolist()):
+        terms.append(_contrast(F.normalize(embeddings[rows].float(), dim=1), labels[rows]))
     joined = torch.cat(terms)
     return joined.sum() / max(len(joined), 1)
 
 
-def _balanced_sample(labels: Tensor, limit: int) -> Tensor:
-    """At most `limit` rows, with an equal quota for each real class present."""
-    shuffled = labels.nonzero()[:, 0]
-    shuffled = shuffled[torch.randperm(len(shuffled), device=labels.device)]
-    classes = labels[shuffled]
-    present = classes.unique()
-    quota = limit // max(len(present), 1)
-    return torch.cat([shuffled[:0], *(shuffled[classes == label][:quota] for label in present)])
+def _balanced_sample(labels: Tensor, frame: Tensor, limit: int) -> Tensor:
+    """At most `limit` rows of each frame in turn, with an equal quota for each real class in it."""
+    shuffled = torch.randperm(len(labels), device=labels.device)
+    groups, order = (frame * 256 + labels)[shuffled].sort(stable=True)
+    rank = torch.arange(len(groups), device=labels.device) - torch.searchsorted(groups, groups)
+    real, frames = groups % 256 > 0, groups // 256
+    classes = frames.new_zeros(MAX_FRAMES).index_add_(0, frames, (real & (rank == 0)).long())
+    return shuffled[order[real & (rank < limit // classes.clamp(min=1)[frames])]]
 
 
 def _contrast(unit: Tensor, labels: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ringvox.devices import tally
 from ringvox.errors import ConfigError
 from ringvox.losses import cross_entropy, lovasz_softmax
 from ringvox.models.network import SegmentationNetwork
@@ -156,7 +157,7 @@ class RapidSeg(SegmentationNetwork):
     def _class_losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         labelled = labels.nonzero()[:, 0]
         logits, target = logits.index_select(0, labelled).float(), labels[labelled] - 1
-        counts = torch.bincount(target, minlength=logits.shape[1]).clamp(min=1)
+        counts = tally(target, logits.shape[1]).clamp(min=1)
         return {
             "cross_entropy": cross_entropy(logits, target, counts.float() ** -self.class_balance),
             "lovasz": lovasz_softmax(logits.softmax(1), target),

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from ringvox.devices import constant, on_host
 from ringvox.errors import ConfigError
+from ringvox.models.rapid_seg.device_neighbours import nearest_on_device
+from ringvox.models.rapid_seg.distance_rows import rows_on_device, rows_on_host
 from ringvox.models.rapid_seg.neighbours import nearest_in_region
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -50,62 +51,59 @@ def rapid(
         sort_rows: Sort the rows lexicographically, which gives the paper's matrix: the same for
             any order of the points.
     """
-    points, shade, regions = (
-        a.detach().cpu().numpy() if isinstance(a, Tensor) else np.asarray(a)
-        for a in (xyz, reflectivity, region)
-    )
-    points, shade = np.ascontiguousarray(points, np.float64), shade.astype(np.float64)
+    points, shade, regions = map(_as_tensor, (xyz, reflectivity, region))
     if points.shape[1:] != (3,) or not shade.shape == regions.shape == points.shape[:1]:
         raise ConfigError(
             "rapid wants xyz (N, 3), reflectivity (N,) and region (N,), "
-            f"not {points.shape}, {shade.shape} and {regions.shape}."
+            f"not {tuple(points.shape)}, {tuple(shade.shape)} and {tuple(regions.shape)}."
         )
-    if not (np.isfinite(points).all() and np.isfinite(shade).all()):
+    # One value that is not finite spoils the sum.
+    if not (points.sum(dtype=torch.float64) + shade.sum(dtype=torch.float64).to(points)).isfinite():
         raise ConfigError("rapid wants finite points. Drop the rows that hold NaN or infinity.")
     by_band = np.broadcast_to(k, len(band_edges) + 1) if np.ndim(k) == 0 else np.asarray(k)
-    if len(by_band) != len(band_edges) + 1 or by_band.min() < 1:
-        raise ConfigError(f"k is {k}. Give one positive count, or {len(band_edges) + 1} of them.")
-
-    if len(shade) and np.ptp(shade):
-        shade = (shade - shade.min()) / np.ptp(shade)
-    reach = math.inf if max_distance is None else float(max_distance)
-    ranges = np.sqrt(np.einsum("ij,ij->i", points, points))
-    counts = by_band[np.searchsorted(band_edges, ranges, side="right")]
-    neighbours = nearest_in_region(points, shade, regions, int(by_band.max()), reach)
-    rows = _distance_rows(points, shade, neighbours, counts, reach, geometry)
+    shade, regions = shade.to(points.device), regions.to(points.device)
+    rows = _rows(points, shade, regions, by_band.tolist(), band_edges, max_distance, geometry)
     if sort_rows:
-        rows = rows[np.lexsort(rows.T[::-1])]
-    return torch.from_numpy(rows).to(xyz.device) if isinstance(xyz, Tensor) else rows
+        for column in reversed(range(rows.shape[1])):
+            rows = rows[rows[:, column].argsort(stable=True)]
+    return rows if isinstance(xyz, Tensor) else rows.numpy()
 
 
-@numba.njit(cache=True, nogil=True)
-def _distance_rows(
-    xyz: NDArray, shade: NDArray, neighbours: NDArray, counts: NDArray, reach: float, geometry: bool
-) -> NDArray[np.float32]:
-    squared = np.zeros(neighbours.shape)
-    least, greatest = np.inf, 0.0
-    for j in range(len(xyz)):
-        for n in range(counts[j]):
-            if neighbours[j, n] >= 0:
-                for axis in range(3):
-                    squared[j, n] += (xyz[j, axis] - xyz[neighbours[j, n], axis]) ** 2
-                least, greatest = min(least, squared[j, n]), max(greatest, squared[j, n])
-    slope_of_g = math.sqrt(greatest) - math.sqrt(least)
+def _as_tensor(values: np.ndarray | Tensor) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    values = np.asarray(values)
+    if values.dtype.kind in "USO":  # regions may have names
+        values = np.unique(values, return_inverse=True)[1]
+    return torch.from_numpy(np.array(values, np.float64 if values.dtype.kind == "f" else np.int64))
 
-    rows = np.empty(neighbours.shape, np.float32)
-    for j in range(len(xyz)):
-        for n in range(counts[j]):
-            rho = reach
-            if neighbours[j, n] >= 0:
-                contrast = slope_of_g * (shade[j] - shade[neighbours[j, n]])
-                rho = min(math.sqrt(squared[j, n] * geometry + contrast**2), reach)
-            slot = n
-            while slot and rows[j, slot - 1] > rho:  # insertion sort
-                rows[j, slot] = rows[j, slot - 1]
-                slot -= 1
-            rows[j, slot] = rho
-        rows[j, counts[j] :] = rows[j, counts[j] - 1]
-    return rows
+
+def _rows(
+    xyz: Tensor,
+    shade: Tensor,
+    region: Tensor,
+    by_band: Sequence[int],
+    band_edges: Sequence[float],
+    max_distance: float | None,
+    geometry: bool,
+) -> Tensor:
+    if len(by_band) != len(band_edges) + 1 or min(by_band) < 1:
+        raise ConfigError(f"k is {by_band}. Give one positive count, or {len(band_edges) + 1}.")
+    if not len(xyz):
+        return xyz.new_zeros(0, max(by_band), dtype=torch.float32)
+    xyz, shade = xyz.double().contiguous(), shade.double()
+    least, greatest = shade.aminmax()
+    shade = (shade - least) / (greatest - least).clamp(min=1e-300)
+    reach = math.inf if max_distance is None else float(max_distance)
+    band = torch.bucketize(
+        xyz.square() @ xyz.new_ones(3), constant(band_edges, xyz) ** 2, right=True
+    )
+    counts = constant(by_band, band)[band]
+    if not on_host(xyz):
+        squared, contrast = nearest_on_device(xyz, shade, region, max(by_band), reach)
+        return rows_on_device(squared, contrast, counts, reach, geometry)
+    gaps = nearest_in_region(xyz.numpy(), shade.numpy(), region.numpy(), max(by_band), reach)
+    return torch.from_numpy(rows_on_host(*gaps, counts.numpy(), reach, geometry))
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ class Descriptor:
         """(N, largest k) for one scan."""
         shade = reflectivity if self.reflectivity else torch.zeros_like(reflectivity)
         cut = None if self.normalisation == "scan_max" else self.max_distance
-        rho = rapid(xyz, shade, region, self.k, self.band_edges, cut, self.geometry)
+        rho = _rows(xyz, shade, region, self.k, self.band_edges, cut, self.geometry)
         if self.normalisation == "log":
             # Most neighbours are centimetres away; a linear scale would crowd them near 0.
             return (rho / 0.01).log1p() / math.log1p(self.max_distance / 0.01)

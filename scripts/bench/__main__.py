@@ -1,0 +1,67 @@
+"""`make bench`: time ringvox beside the floor and each peer that is installed.
+
+    make bench [DATA=dir] [ARGS="--only layers maps"]
+
+DATA holds `semantickitti/`, and `nuscenes/` with its occupancy labels; a few frames will do.
+By default it is the generated sample. Outputs are seen to agree before they are timed.
+"""
+
+import os
+import platform
+import shlex
+import sys
+from argparse import ArgumentParser
+
+import torch
+
+import convolutions
+import parts
+import tables
+import whole
+from measure import Bench
+from ringvox.errors import RingvoxError
+
+SECTIONS = {
+    "layers": convolutions.layers,
+    "convolutions": convolutions.together,
+    "unet": convolutions.unet_step,
+    "maps": parts.maps,
+    "descriptor": parts.descriptor,
+    "scoring": parts.scoring,
+    "models": whole.models,
+    "scaling": whole.scaling,
+    "tables": tables.reopening,
+}
+
+
+def main(argv: list[str]) -> None:
+    parser = ArgumentParser(usage=__doc__)
+    parser.add_argument("--data", default=os.environ.get("RINGVOX_DATA") or None)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=1, help="spconv is only right on one")
+    parser.add_argument("--seconds", type=float, default=3, help="the least to spend on a figure")
+    options = parser.parse_args(argv)
+    bench = Bench(options.data, options.device, options.threads, options.seconds)
+    bench.prepare()
+    machine = torch.cuda.get_device_name() if bench.on_gpu else f"{platform.machine()} CPU"
+    print(f"{machine}; threads: {bench.threads}; torch {torch.__version__}.")
+    print(f"Frames: {'those in ' + bench.data if bench.data else 'the SYNTHETIC sample'}.")
+    for name in options.only:
+        section = SECTIONS[name]
+        print(f"\n## {name}: {section.__doc__}\n", flush=True)
+        rows = list(section(bench))
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        for cells in (
+            columns,
+            ["---"] * len(columns),
+            *([r.get(c, "") for c in columns] for r in rows),
+        ):
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:] + shlex.split(os.environ.get("RINGVOX_ARGS", "")))
+    except RingvoxError as error:
+        sys.exit(f"error: {error}")

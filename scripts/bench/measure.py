@@ -1,0 +1,130 @@
+"""Clocks, memory, frames and the check of agreement, for every section."""
+
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from ringvox.datasets import READERS, Reader
+from ringvox.errors import RingvoxError
+from ringvox.sample import SAMPLE, resolve_root
+from ringvox.sparse import Backend, VoxelSet, use_backend
+from ringvox.structures import Scan
+from ringvox.training.trainer import cpu_has_bf16, keep_freed_memory
+
+Row = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: str | None
+    device: str
+    threads: int
+    seconds: float
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        return [torch.float32, torch.bfloat16] if self.on_gpu or cpu_has_bf16() else [torch.float32]
+
+    def prepare(self) -> None:
+        """Set this process up as training would."""
+        torch.set_num_threads(self.threads)
+        torch.manual_seed(0)
+        keep_freed_memory()
+
+    def autocast(self, dtype: torch.dtype) -> torch.autocast:
+        kind = torch.device(self.device).type
+        return torch.autocast(kind, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+    def backends(self, dtype: torch.dtype) -> list[Backend]:
+        """Those that can run here, the default first."""
+        names: list[Backend] = ["torch", "triton"] if self.on_gpu else ["torch"]
+        if not self.on_gpu and dtype == torch.float32:
+            names.insert(0, "numba")
+        if find_spec("torchsparse"):
+            answer = patch("torch.cuda.get_device_capability", lambda: (8, 0))  # asked on import
+            with nullcontext() if self.on_gpu else answer:
+                use_backend("torchsparse")
+            names.append("torchsparse")
+        use_backend("auto")
+        return names
+
+    def reader(self, benchmark: str, **options: Any) -> Reader:
+        folder = "semantickitti" if benchmark == "semantickitti" else "nuscenes"
+        root = Path(self.data, folder) if self.data else resolve_root(SAMPLE, benchmark)
+        return READERS[benchmark](root, "val", **options)
+
+    def scan(self) -> Scan:
+        reader = self.reader("semantickitti")
+        return reader.scan(reader.frame_ids[0]).map(lambda column: column.to(self.device))
+
+    def voxels(self) -> VoxelSet:
+        """That scan at 5 cm, with no coordinate negative, which spconv needs."""
+        coords = (self.scan().xyz / 0.05).floor().long()
+        return VoxelSet.of(coords[:, 0] * 0, coords - coords.amin(0) // 16 * 16)[0]
+
+    def now(self) -> float:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def race(self, runners: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+        """Each one's median seconds. They take turns, so that they meet the same conditions."""
+        times: dict[str, list[float]] = {name: [] for name in runners}
+        while min(map(len, times.values())) < 2 or max(map(sum, times.values())) < self.seconds:
+            for name, run in runners.items():
+                start = self.now()
+                run()
+                times[name].append(self.now() - start)
+        return {name: statistics.median(each) for name, each in times.items()}
+
+    def peak_bytes(self) -> int:
+        if self.on_gpu:
+            return torch.cuda.max_memory_allocated()
+        return peak_resident_bytes()
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """So that the peak memory is this call's own. A spawned process would inherit this one's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def require_agreement(
+    name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype
+) -> None:
+    for ours, theirs in zip(actual, expected, strict=True):
+        error = (ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-30)
+        if not error < (1e-3 if dtype == torch.float32 else 0.1):
+            raise RingvoxError(f"{name} disagrees by {error:.1e}, so its time would mean nothing.")
+
+
+def beside(seconds: Mapping[str, float]) -> Row:
+    """Each in milliseconds, and as a multiple of the first."""
+    unit = next(iter(seconds.values()))
+    return {
+        name: f"{1000 * value:,.{1 if value < 0.1 else 0}f} ms ({value / unit:.2f}x)"
+        for name, value in seconds.items()
+    }

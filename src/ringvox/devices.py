@@ -1,0 +1,33 @@
+"""What differs between a CPU and a GPU, where each value that the host waits for stalls a step."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+HOST_DEVICES = {"cpu"}  # tests empty it, to run on a CPU what a GPU would
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether loops and early exits suit this tensor better than whole-tensor operations."""
+    return tensor.device.type in HOST_DEVICES
+
+
+def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_tensor(values)`, copied to the device only once. It is shared: never change it."""
+    return _constant(tuple(values), dtype or like.dtype, like.device)
+
+
+@lru_cache(maxsize=1024)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # it may be used in training later
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
+def tally(values: Tensor, bins: int) -> Tensor:
+    """`bincount` of (N,) values below `bins`, which on a GPU would ask for their maximum."""
+    if on_host(values):
+        return torch.bincount(values, minlength=bins)
+    counts = values.new_zeros(bins, dtype=torch.long)
+    return counts.index_add_(0, values, torch.ones_like(values, dtype=torch.long))

@@ -1,0 +1,36 @@
+"""Sparse convolution by torchsparse 2.1's gather-scatter kernels, on ringvox's maps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torchsparse.nn.functional.conv.func import GatherScatterConvolutionFuntion
+
+from ringvox.sparse.kernel_map import KernelMap
+
+_NO_GROUPING = {"epsilon": 0.0, "mm_thresh": 0}
+
+
+def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
+    # It has no bfloat16 kernels, and on a CPU only float32.
+    half = features.is_cuda and features.dtype == torch.float16
+    dtype, given = torch.float16 if half else torch.float32, features.dtype
+    if not kernel_map.centred and kernel_map.num_inputs == kernel_map.num_outputs:
+        # With equal counts it would take an odd kernel's middle tap to pair each row with itself.
+        features = pad(features, (0, 0, 0, 1))
+    maps = kernel_map.layout(_maps) | {"sizes": (len(features), kernel_map.num_outputs)}
+    result = GatherScatterConvolutionFuntion.apply(
+        features.to(dtype), weight.to(dtype), maps, _NO_GROUPING
+    )
+    return result.to(given)
+
+
+def _maps(kernel_map: KernelMap) -> dict[str, Any]:
+    inputs, outputs, counts = kernel_map.pairs
+    return {
+        "nbmaps": torch.stack([inputs, outputs], 1),
+        "nbsizes": torch.tensor(counts, dtype=torch.int32),
+        "input_mask": inputs[:0],  # only its tuned mode reads the masks
+        "output_mask": inputs[:0],
+    }
