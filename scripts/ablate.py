@@ -59,7 +59,6 @@ def train(out: Path, name: str, seed: int, args: list[str], threads: int | None)
         print(f"Training {run.name}; its output is in {log}", file=sys.stderr)
         record.write_text(json.dumps(args))
         command = [sys.executable, "-m", "ringvox", "fit", *args, f"--run_dir={run}"]
-        command += [f"--ckpt_path={last}"] if last.exists() else []
         environment = os.environ | {"WANDB_RUN_GROUP": out.resolve().name, "WANDB_JOB_TYPE": name}
         environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
         with log.open("a") as output:

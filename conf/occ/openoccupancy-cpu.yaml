@@ -18,14 +18,14 @@ model:
         occupied_threshold: 0.28
         trained_blocks: 0.12
         trained_voxels: 24576
-    optimiser: {learning_rate: 0.01, frozen_norm: 0.4}
+    optimiser: {learning_rate: 0.01, weight_decay: 0.1, frozen_norm: 0.4}
 data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:
     sweeps: 10
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
-    epoch_size: 250
+    epoch_size: 900
     augment: {shift: 0.7, backwards: 0.5}
 trainer:
   accelerator: cpu

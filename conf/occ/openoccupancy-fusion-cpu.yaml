@@ -19,7 +19,7 @@ model:
         trained_blocks: 0.12
         trained_voxels: 24576
         camera: {backbone: resnet18.a1_in1k, backbone_rate: 0, neck_width: 16, depth_width: 48}
-    optimiser: {learning_rate: 0.01, frozen_norm: 0.4}
+    optimiser: {learning_rate: 0.01, weight_decay: 0.1, frozen_norm: 0.4}
 data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:
@@ -28,7 +28,7 @@ data:
     cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
     image_size: [160, 288]
     batch_size: 1
-    epoch_size: 250
+    epoch_size: 900
     augment: {shift: 0.7, backwards: 0.5, camera_dropout: 0.15}
 trainer:
   accelerator: cpu

@@ -21,7 +21,7 @@ data:
   init_args:
     root: "@sample"
     sweeps: 2
-    batch_size: 2
+    batch_size: 4
     epoch_size: 200
 trainer:
   accelerator: cpu

@@ -17,9 +17,9 @@ data:
   class_path: ringvox.training.SemanticKittiData
   init_args:
     root: "@sample"
-    batch_size: 2
-    epoch_size: 200
-    augment: {sector: 120}
+    batch_size: 4
+    epoch_size: 400
+    augment: {sector: 60}
 trainer:
   accelerator: cpu
   max_epochs: 4

@@ -22,6 +22,7 @@ Colour = tuple[int, int, int]
 
 FREE = 0
 NOISE = 255
+MAX_POINTS = 5_000_000  # in a scan; a 128-beam sensor gives about half a million at most
 MAX_FRAMES = 512  # in a batch; a sparse voxel's key has 9 bits for its frame
 
 

@@ -9,7 +9,7 @@ def _away_from_the_checkout(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def options(kitti_root, nuscenes_root):
     """For each task, `fit` options that learn a little in seconds."""
-    common = ["--trainer.log_every_n_steps=1", "--data.epoch_size=8"]
+    common = ["--trainer.log_every_n_steps=1", "--data.epoch_size=8", "--data.batch_size=2"]
     return {
         "seg": ["-c", "seg/sample", f"--data.root={kitti_root}", "--trainer.max_steps=10", *common],
         "occ": [

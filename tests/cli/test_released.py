@@ -34,5 +34,6 @@ def test_a_released_checkpoint_predicts_what_it_did(ringvox, released):
 def test_a_released_run_resumes_with_its_config(ringvox, released, capsys):
     run, root, _ = released
     checkpoint = run / "checkpoints/last.ckpt"
+    before = checkpoint.read_bytes()
     ringvox("fit", "-c", run / "config.yaml", "--ckpt_path", checkpoint, "--data.root", root)
-    assert "had already finished" in capsys.readouterr().out
+    assert "mIoU" in capsys.readouterr().out and checkpoint.read_bytes() == before

@@ -2,18 +2,12 @@
 
 import json
 import shutil
-import signal
 import struct
-import subprocess
-import sys
 
 import pytest
 import torch
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
-
-from ringvox.datasets import NuScenesReader
-from ringvox.training import Task
 
 tasks = pytest.mark.parametrize("task", ["seg", "occ"])
 
@@ -137,37 +131,3 @@ def test_a_run_stopped_in_the_last_stage_resumes_there(options, ringvox, tmp_pat
     for name, value in finished["state_dict"].items():
         if "ring_segmenter" in name or name.endswith("last_head.weight"):
             assert torch.equal(value, stopped["state_dict"][name]) == ("ring_segmenter" in name)
-
-
-def test_sigterm_is_not_reported_as_success(options, ringvox, monkeypatch):
-    monkeypatch.setattr(Task, "on_train_batch_end", lambda *_: signal.raise_signal(signal.SIGTERM))
-    before = signal.getsignal(signal.SIGTERM)
-    with pytest.raises(SystemExit) as stopped:
-        ringvox("fit", *options["seg"])
-    signal.signal(signal.SIGTERM, before)
-    assert stopped.value.code == 143
-
-
-@tasks
-def test_two_processes_train_one_run_and_count_each_frame_once(task, options, ringvox, tmp_path):
-    extra = []
-    if task == "occ":  # three frames do not divide between two ranks
-        root = options[task][2].partition("=")[2]
-        (tmp_path / "three.txt").write_text("\n".join(NuScenesReader(root).frame_ids[:3]))
-        extra = ["--data.val_split=three.txt"]
-    command = [
-        sys.executable,
-        "-m",
-        "ringvox",
-        "fit",
-        *options[task],
-        *extra,
-        "--trainer.devices=2",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=280)
-    assert result.returncode == 0, result.stderr
-    (run,) = tmp_path.glob("runs/*")
-    assert len(list(run.glob("wandb/offline-run-*"))) == 1
-    ringvox("validate", "--ckpt_path", run / "checkpoints/last.ckpt", "--run_dir=alone")
-    assert metrics(run)["frames"] == 3
-    assert metrics(run) == metrics(tmp_path / "alone")

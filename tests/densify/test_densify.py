@@ -54,7 +54,7 @@ def test_a_boxed_object_is_carried_and_the_ego_vehicle_dropped(nuscenes_copy, tm
             reader.index.world_from_lidar[row],
         )
         points = [[*(centre + turn.apply([end, 0, 0])), 9, 0], [0.1, 0.1, -0.3, 9, 0]]
-        with reader._scan_path(row).open("ab") as scan, reader._label_path(token).open("ab") as ids:
+        with reader.scan_path(row).open("ab") as scan, reader.label_path(token).open("ab") as ids:
             scan.write(np.array(points, "<f4").tobytes())
             ids.write(bytes([RAW_MOTORCYCLE, RAW_EGO]))
         annotations.append(

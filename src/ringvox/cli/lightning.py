@@ -3,23 +3,28 @@
 import logging
 import signal
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 from jsonargparse import Namespace, set_parsing_settings
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from ringvox.cli.arguments import expand_arguments, pin_paths
+from ringvox.cli.parser import Parser
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.sparse import Backend, use_backend
 from ringvox.structures import LabelSpace
 from ringvox.training import LidarData, Task, callbacks, checkpoint, tracking
+from ringvox.training.guard import Diverged, Guard, Terminated
 from ringvox.training.run_directory import RunDirectory
+from ringvox.training.saving import Checkpoints, WholeFiles
 from ringvox.training.trainer import suit_machine
 
 TRAINER_DEFAULTS = {
@@ -36,26 +41,9 @@ _NEEDLESS_WARNINGS = (
     "LeafSpec",
     "in eval mode at the start of training",  # the image backbone's norms
     "Using `DistributedSampler` with",  # the repeats that it adds are not scored
+    "dataloader is not resumable",  # its sampler is
+    "used to create the checkpoint",  # which lists callbacks that only training has
 )
-_PARSER_CHATTER = (
-    "Does not validate against",
-    "Subtypes:",
-    "Errors:",
-    "Given value",
-    "Expected a <class 'NoneType'>",
-)
-
-
-class Parser(LightningArgumentParser):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # An abbreviated --ckpt_path or --config would slip past `expand_arguments`.
-        super().__init__(*args, allow_abbrev=False, **kwargs)
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """The cause alone, without the pages of usage and of types that were tried."""
-        lines = (line.strip(" -") for line in message.splitlines())
-        causes = [line for line in lines if not line.startswith(_PARSER_CHATTER)]
-        raise ConfigError(" ".join(causes))
 
 
 class RingvoxCLI(LightningCLI):
@@ -76,6 +64,12 @@ class RingvoxCLI(LightningCLI):
             type=Backend,
             default="auto",
             help="The kernels for sparse convolution. A checkpoint works with any of them.",
+        )
+        parser.add_argument(
+            "--save_minutes",
+            type=float,
+            default=15.0,
+            help="Also write last.ckpt this often within an epoch.",
         )
         parser.link_arguments("model.class_path", "data.init_args.task", _task_of)
         parser.link_arguments(
@@ -109,27 +103,41 @@ class RingvoxCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         options, command, data = self.options, self.subcommand, self.datamodule
         machine = suit_machine(dict(self.config_init[command].trainer))
-        if options.ckpt_path:
-            checkpoint.require_match(Path(options.ckpt_path), self.model)
-            if command == "fit":
-                checkpoint.require_same_run(Path(options.ckpt_path), self.rerun_config)
-        data.check(command)
-
         self.run = RunDirectory.choose(options.run_dir, command, data.task, options.ckpt_path)
-        self.reporter = callbacks.Reporter(
-            self.run, data, None if command == "fit" else options.ckpt_path
-        )
-        own = [self.reporter, callbacks.Throughput(), callbacks.PredictionWriter(self.run, data)]
-        if options.trainer.enable_checkpointing is not False:
-            description = checkpoint.describe(self.rerun_config, data)
-            own.append(callbacks.Checkpoints(self.run, description))
-        if options.trainer.enable_progress_bar is not False:
-            own.append(callbacks.ProgressBar())
-        self.trainer_defaults["callbacks"] = own
+        if command == "fit" and not options.ckpt_path and self.run.last.exists():
+            options.ckpt_path = str(self.run.last)
+        self.description = checkpoint.describe(self.rerun_config, data) if command == "fit" else {}
+        if options.ckpt_path:
+            if command == "fit":
+                checkpoint.require_same_run(Path(options.ckpt_path), self.description)
+            checkpoint.require_match(Path(options.ckpt_path), self.model)
+
+        self.trainer_defaults["callbacks"] = self._callbacks()
+        machine["enable_checkpointing"] = command == "fit" and self._saves
         try:
-            return super().instantiate_trainer(**machine)
-        except MisconfigurationException as error:
+            trainer = super().instantiate_trainer(**machine)
+        except (MisconfigurationException, ValueError) as error:
             raise ConfigError(str(error)) from None
+        trainer.strategy.checkpoint_io = WholeFiles()
+        return trainer
+
+    @property
+    def _saves(self) -> bool:
+        return self.options.trainer.enable_checkpointing is not False
+
+    def _callbacks(self) -> list[Callback]:
+        options, data, fitting = self.options, self.datamodule, self.subcommand == "fit"
+        self.reporter = callbacks.Reporter(self.run, data, None if fitting else options.ckpt_path)
+        saving = Checkpoints(self.run, data, self.description) if fitting and self._saves else None
+        own = [
+            callbacks.PredictionWriter(self.run, data),
+            Guard(saving, options.save_minutes),
+            self.reporter,
+            callbacks.Throughput(),
+            saving,
+            callbacks.ProgressBar() if options.trainer.enable_progress_bar is not False else None,
+        ]
+        return [callback for callback in own if callback is not None]
 
     @cached_property
     def rerun_config(self) -> dict[str, Any]:
@@ -141,30 +149,55 @@ class RingvoxCLI(LightningCLI):
         return config
 
     def _run_subcommand(self, subcommand: str) -> None:
-        if not self.trainer.is_global_zero:
-            return super()._run_subcommand(subcommand)
-        config, run = self.rerun_config, self.run
-        run.claim(subcommand, self.options.ckpt_path, config)
-        run.write_config(subcommand, config)
-        print(f"Run directory: {run.path}")
-        reader = self.datamodule.reader(subcommand)
-        marks = [mark for mark in tracking.MARKS if getattr(reader, mark)]
-        with tracking.wandb_run(run.path, subcommand, config, marks) as logger:
-            self.trainer.loggers = [logger, *self.trainer.loggers]
-            try:
+        try:
+            with self._recorded() if self.trainer.is_global_zero else nullcontext():
                 super()._run_subcommand(subcommand)
-            except SIGTERMException:  # which would exit as if all had gone well
-                print(f"Stopped by SIGTERM before the end. The run so far is in {run.path}")
-                raise SystemExit(128 + signal.SIGTERM) from None
-            if subcommand == "predict":
+                if subcommand == "fit":
+                    self._score_last()
+        except (Terminated, SIGTERMException, Diverged) as stop:
+            # Lightning kills the first rank if another fails, and the first has the run to close.
+            if self.trainer.local_rank:
+                return
+            if isinstance(stop, Diverged):
+                raise
+            print(f"Stopped by SIGTERM. The run so far is in {self.run.path}")
+            raise SystemExit(128 + signal.SIGTERM) from None
+
+    @contextmanager
+    def _recorded(self) -> Iterator[None]:
+        """What the first rank alone does: check the data, and keep the directory and W&B run."""
+        command, run, given = self.subcommand, self.run, self.options.ckpt_path
+        self.datamodule.check(command, self.trainer.world_size)
+        reader, resumed_id = self.datamodule.reader(command), None
+        if command == "fit" and run.holds(given):
+            resumed_id = checkpoint.read_checkpoint(Path(given))["ringvox"].get("wandb_id")
+        marks = [mark for mark in tracking.MARKS if getattr(reader, mark)]
+        with (
+            run.claimed(command, given, self.rerun_config),
+            tracking.wandb_run(run.path, command, self.rerun_config, marks, resumed_id) as logger,
+        ):
+            print(f"Run directory: {run.path}")
+            if logger is not None:
+                self.trainer.loggers = [logger, *self.trainer.loggers]
+            self.description["wandb_id"] = logger.version if logger else resumed_id
+            yield
+            if command == "predict":
                 print(f"Predictions for the split {reader.split} are in {run.predictions}")
-            if self.reporter.report is not None:
+            elif self.reporter.report is not None:
                 self.reporter.report.print()
-            elif subcommand == "fit":
+            else:
                 print("Nothing was validated: the run had already finished, or validation is off.")
 
+    def _score_last(self) -> None:
+        """For a run that was stopped between its last step and the end of its last validation."""
+        trainer = self.trainer
+        pending = self.model.scores is None and not self.run.last_is_scored()
+        if trainer.strategy.broadcast(pending) and trainer.limit_val_batches:
+            trainer.validate(self.model, self.datamodule, verbose=False)
+
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
-        kwargs = super()._prepare_subcommand_kwargs(subcommand) | {"weights_only": True}
+        kwargs = super()._prepare_subcommand_kwargs(subcommand)
+        kwargs |= {"weights_only": True, "ckpt_path": self.options.ckpt_path}
         # The callbacks print the scores and write the predictions.
         return kwargs | dict.fromkeys({"verbose", "return_predictions"} & kwargs.keys(), False)
 

@@ -31,7 +31,8 @@ def run(command: str, args: list[str]) -> None:
     marks = [mark for mark in tracking.MARKS if any(run.get(mark) for run in runs.values())]
     with tracking.wandb_run(out, command, {"runs": list(runs)}, marks) as logger:
         for name, path in charts.items():
-            logger.log_image(f"report/{name}", [str(path)])
+            if logger is not None:
+                logger.log_image(f"report/{name}", [str(path)])
             print(f"Wrote {path}")
 
 

@@ -12,10 +12,16 @@ from torch import Tensor
 
 from ringvox.datasets.label_spaces import NUSCENES
 from ringvox.datasets.nuscenes_index import VERSIONS, NuScenesIndex, load_index
-from ringvox.datasets.reader import PREDICT_AGAIN, Reader, existing_folder, read_frame_list
+from ringvox.datasets.reader import (
+    PREDICT_AGAIN,
+    Reader,
+    existing_folder,
+    find_level,
+    read_frame_list,
+)
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose
-from ringvox.io.binary import count_points, read_ids, read_points, to_classes
+from ringvox.io.binary import count_points, read_ids, read_points, require_ids, to_classes
 from ringvox.structures import Labels, Scan, Sensor
 
 # The version that holds each split, and the official splits that make it up.
@@ -36,13 +42,14 @@ SUBMISSION_META = {
 
 def find_tables(root: Path) -> Path | None:
     """The folder that holds the v1.0-* tables: `root`, or the level above or below it."""
-    root = root.parent if root.name in VERSIONS and (root / "sample.json").is_file() else root
-    candidates = (root, root / "nuscenes")
-    return next((path for path in candidates if _versions_in(path)), None)
+    above = (
+        [root.parent] if root.name in (*VERSIONS, "samples", "sweeps", "lidarseg", "maps") else []
+    )
+    return find_level(root, [root, root / "nuscenes", *above], versions_in)
 
 
-def _versions_in(root: Path) -> list[str]:
-    return [version for version in VERSIONS if any((root / version).glob("*.json"))]
+def versions_in(root: Path) -> list[str]:
+    return [version for version in VERSIONS if any((root / version).glob("[!.]*.json"))]
 
 
 class NuScenesReader(Reader):
@@ -61,7 +68,7 @@ class NuScenesReader(Reader):
                 "Give the folder that the nuScenes metadata and samples unpacked into."
             )
         self.root = found
-        versions = _versions_in(found)
+        versions = versions_in(found)
         if "v1.0-trainval" not in versions and "v1.0-mini" in versions:
             split = f"mini_{split}" if f"mini_{split}" in SPLITS else split
         if split in SPLITS:
@@ -107,7 +114,7 @@ class NuScenesReader(Reader):
         )
 
     def scan(self, frame_id: str) -> Scan:
-        return self._read_scan(self.index.key_frames[frame_id].row)
+        return self.read_scan(self.index.key_frames[frame_id].row)
 
     def scan_with_sweeps(
         self, frame_id: str, sweeps: int, min_distance: float = 0.0, backwards: bool = False
@@ -117,22 +124,13 @@ class NuScenesReader(Reader):
         Points within `min_distance` of their own sensor in both x and y are dropped. `backwards`
         takes later scans instead, up to the first key frame that is not in this split.
         """
-        index = self.index
-        rows = [index.key_frames[frame_id].row]
-        chain = index.following if backwards else index.previous
-        while len(rows) <= sweeps and (row := int(chain[rows[-1]])) >= 0:
-            if backwards and row in self._rows_of_other_splits:
-                break
-            rows.append(row)
+        index, rows = self.index, self.sweep_rows(frame_id, sweeps, backwards)
         key_from_world = np.linalg.inv(index.world_from_lidar[rows[0]])
         scans = []
         for row in rows:
-            if row != rows[0] and not self._scan_path(row).is_file():
-                raise DataError(
-                    f"The sweep {self._scan_path(row)} is missing. Download the full blobs and "
-                    "not only the key frames, or set --data.sweeps 0."
-                )
-            scan = self._read_scan(row)
+            if row != rows[0]:
+                self.require_sweep(row)
+            scan = self.read_scan(row)
             if min_distance:
                 scan = scan.select(scan.xyz[:, :2].abs().amax(1) >= min_distance)
             pose = key_from_world @ index.world_from_lidar[row]
@@ -144,14 +142,39 @@ class NuScenesReader(Reader):
             scans.append(scan)
         return Scan.merge(scans)
 
+    def sweep_rows(self, frame_id: str, sweeps: int, backwards: bool = False) -> list[int]:
+        """The key frame's row in the index, then its sweeps'."""
+        rows = [self.index.key_frames[frame_id].row]
+        chain = self.index.following if backwards else self.index.previous
+        while len(rows) <= sweeps and (row := int(chain[rows[-1]])) >= 0:
+            if backwards and row in self._rows_of_other_splits:
+                break
+            rows.append(row)
+        return rows
+
+    def require_sweep(self, row: int) -> None:
+        if not self.scan_path(row).is_file():
+            raise DataError(
+                f"The sweep {self.scan_path(row)} is missing. Download the full blobs and "
+                "not only the key frames, or set --data.sweeps 0."
+            )
+        count_points(self.scan_path(row), columns=5)
+
+    def check_files(self, frame_id: str, labelled: bool) -> None:
+        points = count_points(
+            scan := self.scan_path(self.index.key_frames[frame_id].row), columns=5
+        )
+        if labelled:
+            require_ids(self.label_path(frame_id), np.uint8, scan, points, _UNPACK)
+
     def truth(self, frame_id: str) -> Labels:
         return self.point_labels(frame_id)
 
     def point_labels(self, frame_id: str) -> Tensor:
-        return to_classes(self.raw_labels(frame_id), NUSCENES, self._label_path(frame_id), _UNPACK)
+        return to_classes(self.raw_labels(frame_id), NUSCENES, self.label_path(frame_id), _UNPACK)
 
     def raw_labels(self, frame_id: str) -> NDArray[np.uint8]:
-        return self._read_ids(self._label_path(frame_id), frame_id, _UNPACK)
+        return self._read_ids(self.label_path(frame_id), frame_id, _UNPACK)
 
     def prediction_path(self, frame_id: str) -> Path:
         frame = self.index.key_frames[frame_id]
@@ -181,18 +204,18 @@ class NuScenesReader(Reader):
         key_frames = self.index.key_frames
         return {key_frames[token].row for token in key_frames.keys() - set(self.frame_ids)}
 
-    def _label_path(self, frame_id: str) -> Path:
+    def label_path(self, frame_id: str) -> Path:
         token = self.index.key_frames[frame_id].lidar_token
         return self.root / "lidarseg" / self.index.version / f"{token}_lidarseg.bin"
 
-    def _scan_path(self, row: int) -> Path:
+    def scan_path(self, row: int) -> Path:
         return self.root / self.index.filenames[row].decode()
 
-    def _read_scan(self, row: int) -> Scan:
-        points = read_points(self._scan_path(row), columns=5)
+    def read_scan(self, row: int) -> Scan:
+        points = read_points(self.scan_path(row), columns=5)
         reflectivity = points[:, 3] / self.sensor.max_intensity
         return Scan.from_sensor(points[:, :3].contiguous(), reflectivity, points[:, 4].long())
 
     def _read_ids(self, path: Path, frame_id: str, remedy: str) -> NDArray[np.uint8]:
-        scan = self._scan_path(self.index.key_frames[frame_id].row)
+        scan = self.scan_path(self.index.key_frames[frame_id].row)
         return read_ids(path, np.uint8, scan, count_points(scan, columns=5), remedy)

@@ -6,17 +6,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ringvox.datasets.label_spaces import OPENOCCUPANCY, OPENOCCUPANCY_GRID
 from ringvox.datasets.nuscenes import NuScenesReader
 from ringvox.datasets.nuscenes_index import CAMERAS, KeyFrame
 from ringvox.datasets.reader import DENSIFIED_MARKER, PREDICT_AGAIN, existing_folder
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.binary import require_file
 from ringvox.io.files import replacing
-from ringvox.io.images import read_image
+from ringvox.io.images import read_image, require_image
 from ringvox.structures import NOISE, Cameras, Labels, Occupancy, Scan
 
 FOLDER_NAMES = ("nuScenes-Occupancy", "nuScenes-Occupancy-v0.1")
+_REMEDY = (
+    "Unpack OpenOccupancy's labels beside the root, or make labels with `ringvox densify`; "
+    "occupancy_root names their folder."
+)
 _TO_PIXEL_CORNERS = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])  # from whole-number centres
 
 
@@ -64,13 +70,7 @@ class OpenOccupancyReader(NuScenesReader):
         if not self.camera_names:
             return None
         index, frame = self.index, self.index.key_frames[frame_id]
-        rows = index.image_rows[frame.number, [CAMERAS.index(name) for name in self.camera_names]]
-        if rows.min() < 0:
-            raise DataError(
-                f"The tables in {self.root / index.version} list no image of {frame_id} by "
-                f"{self.camera_names[rows.argmin()]}. Leave that camera out of --data.cameras."
-            )
-        paths = [self.root / name.decode() for name in index.image_filenames[rows]]
+        rows, paths = self._images(frame_id)
         read = map(partial(read_image, size=self.image_size), paths, index.image_sizes[rows])
         images, resized_from_file = map(np.stack, zip(*read, strict=True))
         poses = np.linalg.inv(index.world_from_lidar[frame.row]) @ index.world_from_camera[rows]
@@ -82,12 +82,31 @@ class OpenOccupancyReader(NuScenesReader):
             torch.from_numpy(poses[:, :3]).float(),
         )
 
+    def _images(self, frame_id: str) -> tuple[NDArray[np.int64], list[Path]]:
+        """Their rows in the index, and their files."""
+        index, columns = self.index, [CAMERAS.index(name) for name in self.camera_names]
+        rows = index.image_rows[index.key_frames[frame_id].number, columns]
+        if (rows < 0).any():
+            raise DataError(
+                f"The tables in {self.root / index.version} list no image of {frame_id} by "
+                f"{self.camera_names[rows.argmin()]}. Leave that camera out of --data.cameras."
+            )
+        return rows, [self.root / name.decode() for name in index.image_filenames[rows]]
+
+    def check_files(self, frame_id: str, labelled: bool) -> None:
+        super().check_files(frame_id, labelled=False)
+        for row in self.sweep_rows(frame_id, self.sweeps)[1:]:
+            self.require_sweep(row)
+        for path in self._images(frame_id)[1]:
+            require_image(path)
+        if labelled:
+            require_file(self.truth_path(frame_id), _REMEDY)
+
+    def truth_path(self, frame_id: str) -> Path:
+        return self.occupancy_root / self.prediction_path(frame_id)
+
     def truth(self, frame_id: str) -> Occupancy:
-        remedy = (
-            "Unpack OpenOccupancy's labels beside the root, or make labels with "
-            "`ringvox densify`; occupancy_root names their folder."
-        )
-        return read_occupancy(self.occupancy_root / self.prediction_path(frame_id), remedy)
+        return read_occupancy(self.truth_path(frame_id), _REMEDY)
 
     def prediction_path(self, frame_id: str) -> Path:
         return occupancy_path(self.index.key_frames[frame_id])
@@ -111,21 +130,23 @@ def occupancy_path(frame: KeyFrame) -> Path:
 def read_occupancy(path: Path, remedy: str) -> Occupancy:
     """Read rows of (z, y, x, class) or (z, y, x, vx, vy, vz, class), where class 0 is noise."""
     grid = OPENOCCUPANCY_GRID
-    if not path.is_file():
-        raise DataError(f"{path} is missing. {remedy}")
+    require_file(path, remedy)
     try:
         rows = np.load(path)
     except (ValueError, EOFError):
         raise DataError(f"{path} is truncated or is not a numeric .npy file. {remedy}") from None
     if not rows.size:
         rows = np.zeros((0, 4))
+    if rows.ndim == 1 and rows.dtype.kind in "iuf":
+        raise DataError(f"{path} has been flattened: it is one row, not 4 or 7 columns. {remedy}")
     if rows.ndim != 2 or rows.shape[1] not in (4, 7) or rows.dtype.kind not in "iuf":
         raise DataError(f"{path} holds {rows.dtype} {rows.shape}, not 4 or 7 columns. {remedy}")
     rows = rows[:, [2, 1, 0, -1]]
     if not ((rows >= 0) & (rows < np.array([*grid.shape, len(OPENOCCUPANCY.names)]))).all():
         raise DataError(
             f"{path} does not hold (z, y, x, class) rows with z below 40, x and y below 512 and "
-            f"classes up to 16; it may be another benchmark's, such as SurroundOcc's. {remedy}"
+            f"classes up to 16; its axes are swapped, or it is another benchmark's, such as "
+            f"SurroundOcc's. {remedy}"
         )
     columns = torch.from_numpy(rows.astype(np.int64))
     labels = columns[:, 3].masked_fill(columns[:, 3] == 0, NOISE)

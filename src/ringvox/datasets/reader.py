@@ -1,7 +1,8 @@
 """What training and scoring ask of a dataset."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -50,6 +51,10 @@ class Reader(ABC):
         """The input had the drive been played backwards. Without sweeps it is the same."""
         return self.scan(frame_id)
 
+    def check_files(self, frame_id: str, labelled: bool) -> None:
+        """Raise what reading the frame would, as far as its files' names and sizes tell."""
+        return None
+
     def cameras(self, frame_id: str) -> Cameras | None:
         return None
 
@@ -88,6 +93,16 @@ def existing_folder(folder: str | Path) -> Path:
     if not path.is_dir():
         raise DataError(f"{path} is not a folder. Give the folder that the dataset unpacked into.")
     return path.absolute()
+
+
+def find_level(root: Path, usual: Iterable[Path], fits: Callable[[Path], object]) -> Path | None:
+    """The first of the `usual` folders that `fits`, or else the only one a level below `root`."""
+    if found := next(filter(fits, usual), None):
+        return found
+    below = [path for path in sorted(root.glob("[!.]*")) if os.access(path, os.X_OK) and fits(path)]
+    if len({path.resolve() for path in below}) > 1:
+        raise DataError(f"{root} holds both {below[0].name} and {below[1].name}. Give one of them.")
+    return below[0] if below else None
 
 
 def read_frame_list(split: str, official: Collection[str]) -> list[str]:

@@ -9,10 +9,16 @@ from torch import Tensor
 
 from ringvox.datasets.kitti_poses import Poses
 from ringvox.datasets.label_spaces import SEMANTICKITTI
-from ringvox.datasets.reader import PREDICT_AGAIN, Reader, existing_folder, read_frame_list
+from ringvox.datasets.reader import (
+    PREDICT_AGAIN,
+    Reader,
+    existing_folder,
+    find_level,
+    read_frame_list,
+)
 from ringvox.errors import DataError
 from ringvox.geometry import rings_from_order
-from ringvox.io.binary import count_points, read_ids, read_points, to_classes
+from ringvox.io.binary import count_points, read_ids, read_points, require_ids, to_classes
 from ringvox.structures import Labels, Scan, Sensor
 
 # Each split's sequences, and how many scans they hold.
@@ -26,9 +32,15 @@ _UNPACK = "Unpack the SemanticKITTI labels over the scans (the test split has no
 
 
 def find_sequences(root: Path, holding: str = "velodyne") -> Path | None:
-    """The folder of numbered sequences, from any of the three levels of the download."""
-    candidates = (root / "dataset" / "sequences", root / "sequences", root)
-    return next((path for path in candidates if any(path.glob(f"[0-9][0-9]/{holding}"))), None)
+    """The folder of numbered sequences, from any level of the download, or the one above it."""
+
+    def sequences_in(folder: Path) -> Path | None:
+        levels = (folder / "dataset" / "sequences", folder / "sequences", folder)
+        return next((path for path in levels if any(path.glob(f"[0-9][0-9]/{holding}"))), None)
+
+    above = [path.parent for path in (root, root.parent) if re.fullmatch(r"\d\d", path.name)]
+    found = find_level(root, [root, *above], sequences_in)
+    return found and sequences_in(found)
 
 
 class SemanticKittiReader(Reader):
@@ -68,31 +80,36 @@ class SemanticKittiReader(Reader):
                 raise DataError(f"{split} lists {frame_id!r}. Write frame ids like 08/000004.")
             if not self.has_scan(frame_id):
                 raise DataError(
-                    f"{split} lists {frame_id}, but {self._scan_path(frame_id)} is missing. "
+                    f"{split} lists {frame_id}, but {self.scan_path(frame_id)} is missing. "
                     "Unpack that scan, or take it off the list."
                 )
         return frame_ids, len(frame_ids)
 
     def has_scan(self, frame_id: str) -> bool:
-        return self._scan_path(frame_id).is_file()
+        return self.scan_path(frame_id).is_file()
 
     def poses(self, sequence: str) -> Poses:
         return Poses(self.sequences / sequence)
 
     def scan(self, frame_id: str) -> Scan:
-        points = read_points(self._scan_path(frame_id), columns=4)
+        points = read_points(self.scan_path(frame_id), columns=4)
         xyz = points[:, :3].contiguous()
         return Scan.from_sensor(xyz, points[:, 3].contiguous(), rings_from_order(xyz))
+
+    def check_files(self, frame_id: str, labelled: bool) -> None:
+        points = count_points(scan := self.scan_path(frame_id), columns=4)
+        if labelled:
+            require_ids(self.label_path(frame_id), "<u4", scan, points, _UNPACK)
 
     def truth(self, frame_id: str) -> Labels:
         return self.point_labels(frame_id)
 
     def point_labels(self, frame_id: str) -> Tensor:
-        path = self._label_path(frame_id)
+        path = self.label_path(frame_id)
         return to_classes(self.raw_labels(frame_id), SEMANTICKITTI, path, _UNPACK)
 
     def raw_labels(self, frame_id: str) -> NDArray:
-        return self._read_ids(self._label_path(frame_id), frame_id, _UNPACK)
+        return self._read_ids(self.label_path(frame_id), frame_id, _UNPACK)
 
     def prediction_path(self, frame_id: str) -> Path:
         sequence, number = frame_id.split("/")
@@ -108,15 +125,15 @@ class SemanticKittiReader(Reader):
         raw = self._read_ids(path, frame_id, PREDICT_AGAIN)
         return to_classes(raw, SEMANTICKITTI, path, PREDICT_AGAIN)
 
-    def _label_path(self, frame_id: str) -> Path:
+    def label_path(self, frame_id: str) -> Path:
         sequence, number = frame_id.split("/")
         return self.sequences / sequence / "labels" / f"{number}.label"
 
-    def _scan_path(self, frame_id: str) -> Path:
+    def scan_path(self, frame_id: str) -> Path:
         sequence, number = frame_id.split("/")
         return self.sequences / sequence / "velodyne" / f"{number}.bin"
 
     def _read_ids(self, path: Path, frame_id: str, remedy: str) -> NDArray:
-        scan = self._scan_path(frame_id)
+        scan = self.scan_path(frame_id)
         ids = read_ids(path, "<u4", scan, count_points(scan, columns=4), remedy)
         return ids & 0xFFFF  # the rest is the instance

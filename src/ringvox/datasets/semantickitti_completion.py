@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ringvox.datasets.label_spaces import COMPLETION_GRID, SEMANTICKITTI, SEMANTICKITTI_COMPLETION
 from ringvox.datasets.reader import DENSIFIED_MARKER, PREDICT_AGAIN, existing_folder
 from ringvox.datasets.semantickitti import SPLITS, SemanticKittiReader, find_sequences
 from ringvox.errors import DataError
-from ringvox.io.binary import to_classes
+from ringvox.io.binary import require_file, to_classes
 from ringvox.io.files import replacing
 from ringvox.structures import FREE, NOISE, Labels, Occupancy
 
@@ -30,6 +30,7 @@ class SemanticKittiCompletionReader(SemanticKittiReader):
         self, root: str | Path, split: str = "val", occupancy_root: str | Path | None = None
     ) -> None:
         folder = existing_folder(occupancy_root or root)
+        folder = folder if occupancy_root else find_sequences(folder) or folder
         self.voxels = find_sequences(folder, holding="voxels") or folder
         super().__init__(root, split)
         self.densified = (self.voxels / DENSIFIED_MARKER).is_file()
@@ -45,11 +46,20 @@ class SemanticKittiCompletionReader(SemanticKittiReader):
         frame_ids = sorted(set(frame_ids))
         return frame_ids, max(_FRAMES[split], len(frame_ids))  # one download has every scan's
 
-    def truth(self, frame_id: str) -> Occupancy:
+    def check_files(self, frame_id: str, labelled: bool) -> None:
+        super().check_files(frame_id, labelled=False)
+        if labelled:
+            _require_grid(self.truth_path(frame_id), 16, _REMEDY)
+            _require_grid(self.truth_path(frame_id).with_suffix(".invalid"), 1, _REMEDY)
+
+    def truth_path(self, frame_id: str) -> Path:
         sequence, number = frame_id.split("/")
-        path = self.voxels / sequence / "voxels" / f"{number}.label"
+        return self.voxels / sequence / "voxels" / f"{number}.label"
+
+    def truth(self, frame_id: str) -> Occupancy:
+        path = self.truth_path(frame_id)
         classes = _read_classes(path, _REMEDY)
-        packed = _read_grid(path.with_suffix(".invalid"), np.uint8, 8, _REMEDY)
+        packed = np.fromfile(_require_grid(path.with_suffix(".invalid"), 1, _REMEDY), np.uint8)
         classes[torch.from_numpy(np.unpackbits(packed)).bool()] = NOISE
         return Occupancy.from_dense(COMPLETION_GRID, classes)
 
@@ -80,18 +90,17 @@ def write_mask(path: Path, mask: NDArray[np.bool_]) -> None:
 
 def _read_classes(path: Path, remedy: str) -> torch.Tensor:
     """Raw 0 is free; every other id of the ignored class is noise."""
-    raw = _read_grid(path, "<u2", 1, remedy)
+    raw = np.fromfile(_require_grid(path, 16, remedy), "<u2")
     classes = to_classes(raw, SEMANTICKITTI, path, remedy).byte()
     return classes.masked_fill_((classes == FREE) & torch.from_numpy(raw != 0), NOISE)
 
 
-def _read_grid(path: Path, dtype: DTypeLike, voxels_per_value: int, remedy: str) -> NDArray:
-    if not path.is_file():
-        raise DataError(f"{path} is missing. {remedy}")
-    expected = COMPLETION_GRID.size // voxels_per_value * np.dtype(dtype).itemsize
+def _require_grid(path: Path, bits_a_voxel: int, remedy: str) -> Path:
+    require_file(path, remedy)
+    expected = COMPLETION_GRID.size * bits_a_voxel // 8
     if (size := path.stat().st_size) != expected:
         raise DataError(
             f"{path} has {size:,} bytes and not the {expected:,} of a 256 x 256 x 32 grid, so it "
             f"is truncated, or is another benchmark's, such as point labels. {remedy}"
         )
-    return np.fromfile(path, dtype)
+    return path

@@ -8,20 +8,24 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from ringvox.errors import DataError
-from ringvox.structures import LabelSpace
+from ringvox.structures import MAX_POINTS, LabelSpace
 
 
 def count_points(path: Path, columns: int) -> int:
     """How many float32 rows a scan file holds."""
-    if not path.is_file():
-        raise DataError(f"{path} is missing. Unpack the dataset's LiDAR download into the root.")
+    require_file(path, "Unpack the dataset's LiDAR download into the root.")
     size = path.stat().st_size
     if size % (4 * columns):
         raise DataError(
             f"{path} is truncated: {size:,} bytes are not a whole number of "
             f"{4 * columns}-byte points. Unpack or download it again."
         )
-    return size // (4 * columns)
+    if (count := size // (4 * columns)) > MAX_POINTS:
+        raise DataError(
+            f"{path} holds {count:,} points, and a scan may have {MAX_POINTS:,}. "
+            "Give single scans, and not a map."
+        )
+    return count
 
 
 def read_points(path: Path, columns: int) -> Tensor:
@@ -35,15 +39,23 @@ def read_points(path: Path, columns: int) -> Tensor:
 
 def read_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: str) -> NDArray:
     """One id for each of the `points` of `scan`."""
+    require_ids(path, dtype, scan, points, remedy)
+    return np.fromfile(path, dtype)
+
+
+def require_file(path: Path, remedy: str) -> None:
     if not path.is_file():
         raise DataError(f"{path} is missing. {remedy}")
+
+
+def require_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: str) -> None:
+    require_file(path, remedy)
     size, width = path.stat().st_size, np.dtype(dtype).itemsize
     if size != points * width:
         raise DataError(
             f"{path} holds {size / width:,.10g} labels but {scan} has {points:,} points, "
             f"so one of them is truncated or belongs to another frame. {remedy}"
         )
-    return np.fromfile(path, dtype)
 
 
 def to_classes(raw: NDArray, label_space: LabelSpace, path: Path, remedy: str) -> Tensor:

@@ -7,6 +7,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ringvox.errors import DataError
+from ringvox.io.binary import require_file
+
+
+def require_image(path: Path) -> None:
+    require_file(
+        path,
+        "Unpack the camera download into the root, or leave that camera out of --data.cameras.",
+    )
 
 
 def read_image(
@@ -16,6 +24,7 @@ def read_image(
     from the file's pixels to these. Both sizes are (height, width)."""
     height, width = calibrated
     top = max(height - size[0] * width / size[1], 0)
+    require_image(path)
     try:
         with Image.open(path) as image:
             if image.size != (width, height):
@@ -25,11 +34,6 @@ def read_image(
                 )
             box = (0, top, width, height)
             pixels = image.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR, box)
-    except FileNotFoundError:
-        raise DataError(
-            f"The image {path} is missing. Unpack the camera download into the root, or leave "
-            "that camera out of --data.cameras."
-        ) from None
     except OSError:
         raise DataError(f"The image {path} is damaged. Unpack or download it again.") from None
     across, down = size[1] / width, size[0] / (height - top)

@@ -1,12 +1,11 @@
-"""What happens around the steps: checkpoints, reports, pictures and prediction files."""
+"""What happens around the steps: reports, pictures and prediction files."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import WandbLogger
 
 from ringvox.charts import write_charts
@@ -18,52 +17,12 @@ from ringvox.training.tasks import Task
 from ringvox.viz import prediction_beside_truth
 
 
-class Checkpoints(Checkpoint):
-    """`last.ckpt` after every epoch, and `best.ckpt` at the final stage's highest mIoU."""
-
-    def __init__(self, run: RunDirectory, description: dict[str, Any]) -> None:
-        self.run, self.description = run, description
-        self.best = -math.inf
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.run = trainer.strategy.broadcast(self.run)  # rank 0 named it
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        task = cast(Task, pl_module)
-        if trainer.state.fn != "fit" or trainer.sanity_checking or task.scores is None:
-            return
-        miou = task.scores.summary["miou"] or 0.0
-        if task.network.stage == list(task.network.stages)[-1] and miou > self.best:
-            self.best = miou
-            trainer.save_checkpoint(self.run.checkpoints / "best.ckpt", weights_only=False)
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self.on_train_epoch_end(trainer, pl_module)  # a bad validation file must not cost it
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.run.checkpoints / "last.ckpt", weights_only=False)
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        checkpoint["ringvox"] = self.description
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A run resumed in a new directory has no best.ckpt to beat.
-        if (self.run.checkpoints / "best.ckpt").exists():
-            self.best = state_dict["best"]
-
-
 class Reporter(Callback):
     """Writes metrics.json and charts after each evaluation; logs them, and its first frame."""
 
     def __init__(self, run: RunDirectory, data: LidarData, checkpoint: str | None) -> None:
         self.run, self.data = run, data
-        self.checkpoint = checkpoint or str(run.checkpoints.absolute() / "last.ckpt")
+        self.checkpoint = checkpoint or str(run.last.absolute())
         self.report: Report | None = None
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -157,6 +116,8 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        if self.data.is_repeat("predict", batch_idx):
+            return
         for frame_id, prediction in zip(batch.frame_ids, outputs, strict=True):
             self.data.reader("predict").write_prediction(self.run.predictions, frame_id, prediction)
 

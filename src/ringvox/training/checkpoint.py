@@ -1,9 +1,11 @@
 """What ringvox adds to Lightning's checkpoint, as plain data under the key "ringvox"."""
 
+import hashlib
 import pickle
 import zipfile
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,15 @@ from ringvox.training.tasks import Task
 
 FORMAT = 1
 
-_LENGTH_OPTIONS = ("max_epochs", "max_steps", "limit_train_batches")
+_SCHEDULE_OPTIONS = ("max_epochs", "max_steps", "limit_train_batches", "gradient_clip_val")
 # These do not change what is learnt, as long as they lead to the same frames.
 _FREE_ON_RESUME = ("root", "occupancy_root", "_split", "num_workers", "device_batch_size", "tta")
+_CLASS_KEYS = ("class_path", "model", "data", "network", "label_space", "init_args")
+_UNREADABLE = (RuntimeError, OSError, EOFError, ValueError, pickle.PickleError, zipfile.BadZipFile)
 
 
 def describe(config: dict[str, Any], data: LidarData) -> dict[str, Any]:
-    """All that it takes to rebuild the model and find its data."""
+    """All that it takes to rebuild the model, find its data, and know the run again."""
     return {
         "format": FORMAT,
         "version": __version__,
@@ -31,7 +35,12 @@ def describe(config: dict[str, Any], data: LidarData) -> dict[str, Any]:
         "classes": list(data.label_space.names),
         "sensor": asdict(data.sensor),
         "config": {"model": config["model"], "data": config["data"]},
-        "length": {name: config["trainer"][name] for name in _LENGTH_OPTIONS},
+        "length": {name: config["trainer"][name] for name in _SCHEDULE_OPTIONS},
+        "seed": config["seed_everything"],
+        "frames": {
+            command: hashlib.sha256(" ".join(data.reader(command).frame_ids).encode()).hexdigest()
+            for command in ("fit", "validate")
+        },
     }
 
 
@@ -39,15 +48,25 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """Open a checkpoint without running code from it. Its tensors are mapped, not read."""
     if not path.is_file():
         raise DataError(f"{path} is not a file. Give a run's checkpoints/last.ckpt or best.ckpt.")
+    state = path.stat()
+    return _read(path, (state.st_dev, state.st_ino, state.st_size, state.st_ctime_ns))
+
+
+@lru_cache(maxsize=1)
+def _read(path: Path, stamp: tuple[int, ...]) -> dict[str, Any]:
     try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch reads past a wrong checksum
+                raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile):
+    except _UNREADABLE:
         raise DataError(f"{path} is damaged or is not a checkpoint. Copy it again.") from None
-    if not isinstance(checkpoint, dict) or "ringvox" not in checkpoint:
-        raise DataError(f"{path} is not a ringvox checkpoint. Give one that `ringvox fit` wrote.")
-    if checkpoint["ringvox"]["format"] > FORMAT:
-        raise DataError(f"{path} has a newer format than this ringvox reads. Upgrade ringvox.")
-    return checkpoint
+    match checkpoint:
+        case {"ringvox": {"format": int(number)}} if number > FORMAT:
+            raise DataError(f"{path} has a newer format than this ringvox reads. Upgrade ringvox.")
+        case {"state_dict": {}, "ringvox": {"classes": _, "config": {"model": {}, "data": {}}}}:
+            return checkpoint
+    raise DataError(f"{path} is not a ringvox checkpoint. Give one that `ringvox fit` wrote.")
 
 
 def saved_config(path: Path, trusted: bool) -> dict[str, Any]:
@@ -71,15 +90,23 @@ def saved_config(path: Path, trusted: bool) -> dict[str, Any]:
 
 def _classes_named(options: dict[str, Any]) -> Iterator[object]:
     for key, value in options.items():
-        if isinstance(value, dict):
-            yield from _classes_named(value)
-        elif str(key).rpartition(".")[2] in ("class_path", "model", "data", "network", "init_args"):
-            yield value  # where a class is expected, a bare string is imported too
+        expects_class = str(key).rpartition(".")[2] in _CLASS_KEYS
+        for part in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(part, dict):
+                yield from _classes_named(part)
+            # Where a class is expected, a bare string is imported too; and any may be parsed again.
+            elif expects_class or "class_path" in str(part):
+                yield part
 
 
 def require_match(path: Path, task: Task) -> None:
     """Refuse a checkpoint whose weights are not exactly those of `task`."""
     checkpoint = read_checkpoint(path)
+    if (trained_for := checkpoint["ringvox"]["task"]) != task.task:
+        raise DataError(
+            f"{path} is for the task '{trained_for}', not '{task.task}'. "
+            "Leave out the recipe; a checkpoint carries its own model."
+        )
     if checkpoint["ringvox"]["classes"] != list(task.label_space.names):
         raise DataError(
             f"{path} was trained on other classes than {task.label_space.benchmark}'s. "
@@ -94,17 +121,28 @@ def require_match(path: Path, task: Task) -> None:
         )
 
 
-def require_same_run(path: Path, config: dict[str, Any]) -> None:
+def require_same_run(path: Path, description: dict[str, Any]) -> None:
     """Refuse to resume with options that the restored optimiser and stages would not follow."""
     saved = read_checkpoint(path)["ringvox"]
-    before = saved["config"] | {"trainer": saved["length"]}
+
+    def options(run: dict[str, Any]) -> dict[str, Any]:
+        seed = {"seed_everything": run["seed"]} if "seed" in run else {}
+        return run["config"] | {"trainer": run["length"]} | seed
+
     changed = [
         f"{name} was {old} and is now {new}"
-        for name, (old, new) in differences(before, config).items()
+        for name, (old, new) in differences(options(saved), options(description)).items()
         if not name.endswith(_FREE_ON_RESUME)
     ]
+    if saved.get("frames", description["frames"])["fit"] != description["frames"]["fit"]:
+        was, now = (run["config"]["data"]["init_args"] for run in (saved, description))
+        changed.append(
+            f"the training frames of {now['train_split']} in {now['root']} are not those that "
+            f"{was['train_split']} in {was['root']} had"
+        )
     if changed:
+        shown = changed if len(changed) < 6 else [*changed[:4], f"{len(changed) - 4} more differ"]
         raise ConfigError(
-            f"{path} cannot resume with other options: {'; '.join(changed)}. "
-            "Resume with the run's config.yaml, or start a new run."
+            f"{path} cannot resume with other options: {'; '.join(shown)}. "
+            "Resume with the run's config.yaml, or choose another --run_dir."
         )

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
+from tqdm import tqdm
 
 from ringvox.datasets import (
     NuScenesReader,
@@ -17,7 +18,7 @@ from ringvox.datasets import (
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.sample import resolve_root
 from ringvox.structures import Batch, TaskName
-from ringvox.training.loading import Draws, Frames, collate, split_batch
+from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, split_batch
 from ringvox.transforms import Augmentation
 
 
@@ -75,6 +76,7 @@ class LidarData(LightningDataModule):
         self.epoch_size, self.num_workers, self.augment = epoch_size, num_workers, augment
         self.label_space, self.sensor = self.readers[task].label_space, self.readers[task].sensor
         self.occupancy_options: dict[str, Any] = {}  # what the occupancy reader also takes
+        self.resume_at = (0, 0)  # the epoch, and the step in it
         self._opened: dict[str, Reader] = {}
 
     def reader(self, command: str) -> Reader:
@@ -89,11 +91,20 @@ class LidarData(LightningDataModule):
             self._opened[split] = open_reader(root, split, **options)
         return self._opened[split]
 
-    def check(self, command: str) -> None:
-        """Open the command's splits and read a frame of each, so that a bad set-up fails early."""
+    def check(self, command: str, ranks: int = 1) -> None:
+        """Look at the sizes of the files, and read a frame, so that a fault shows early."""
+        if command == "fit":
+            split_batch(self.batch_size, ranks, self.device_batch_size)
         for each in ("fit", "validate") if command == "fit" else (command,):
-            reader = self.reader(each)
-            reader.frame(reader.frame_ids[0], labelled=each != "predict")
+            reader, labelled = self.reader(each), each != "predict"
+            for frame_id in tqdm(reader.frame_ids, "Checking", leave=False, disable=None, delay=2):
+                reader.check_files(frame_id, labelled)
+            reader.frame(reader.frame_ids[0], labelled)
+
+    def is_repeat(self, command: str, batch_idx: int) -> bool:
+        """Whether this rank's batch only pads an evaluation, so that all ranks have as many."""
+        rank, ranks = self._rank_and_ranks()
+        return batch_idx * ranks + rank >= len(self.reader(command).frame_ids)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer is not None:
@@ -103,27 +114,36 @@ class LidarData(LightningDataModule):
         frames = Frames(self.reader("fit"), labelled=True, augment=self.augment)
         steps = -(-(self.epoch_size or len(frames)) // self.batch_size)
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        sampler = Draws(len(frames), steps * self.batch_size, seed, *self._rank_and_ranks())
+        start = self.resume_at[0], self.resume_at[1] * self.batch_size
+        sampler = Draws(len(frames), steps * self.batch_size, seed, *self._rank_and_ranks(), start)
         return self._loader(frames, batch_size=self._split_batch()[0], sampler=sampler)
 
     def val_dataloader(self) -> DataLoader:
-        return self._loader(Frames(self.reader("validate"), labelled=True))
+        return self._evaluation_loader("validate")
 
     def test_dataloader(self) -> DataLoader:
-        return self._loader(Frames(self.reader("test"), labelled=True))
+        return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> DataLoader:
-        return self._loader(Frames(self.reader("predict"), labelled=False))
+        return self._evaluation_loader("predict")
 
     def on_before_batch_transfer(self, batch: Batch | RingvoxError, dataloader_idx: int) -> Batch:
         if isinstance(batch, RingvoxError):
             raise batch
         return batch
 
+    def _evaluation_loader(self, command: str) -> DataLoader:
+        frames, (rank, ranks) = (
+            Frames(self.reader(command), command != "predict"),
+            self._rank_and_ranks(),
+        )
+        return self._loader(frames, sampler=DistributedSampler(frames, ranks, rank, shuffle=False))
+
     def _loader(self, frames: Frames, **options: Any) -> DataLoader:
         options["pin_memory"] = bool(
             self.trainer and self.trainer.strategy.root_device.type == "cuda"
         )
+        options["worker_init_fn"] = outlive_sigterm
         return DataLoader(frames, collate_fn=collate, num_workers=self.num_workers, **options)
 
     def _rank_and_ranks(self) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Which frames each rank draws, and how they become batches."""
 
+import signal
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,9 +18,18 @@ Draw = tuple[int, int]
 class Draws(DistributedSampler):
     """This rank's share of an epoch's draws, which depend on the seed and the epoch alone."""
 
-    def __init__(self, frames: int, epoch_size: int, seed: int, rank: int, ranks: int) -> None:
+    def __init__(
+        self,
+        frames: int,
+        epoch_size: int,
+        seed: int,
+        rank: int,
+        ranks: int,
+        start: tuple[int, int] = (0, 0),
+    ) -> None:
+        """`start` is the first epoch, and how many of its draws have been trained on already."""
         super().__init__(range(epoch_size), ranks, rank, seed=seed)  # type: ignore[arg-type]
-        self.frames = frames
+        self.frames, self.start, self.epoch = frames, start, start[0]
 
     def __iter__(self) -> Iterator[Draw]:
         rng = np.random.default_rng([self.seed, self.epoch])
@@ -28,7 +38,8 @@ class Draws(DistributedSampler):
         draws = list(
             zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True)
         )
-        return iter(draws[self.rank : self.total_size : self.num_replicas])
+        done = self.start[1] if self.epoch == self.start[0] else 0
+        return iter(draws[done + self.rank : self.total_size : self.num_replicas])
 
 
 class Frames(Dataset):
@@ -67,6 +78,11 @@ class Frames(Dataset):
 def collate(items: Sequence[Frame | RingvoxError]) -> Batch | RingvoxError:
     errors = [item for item in items if isinstance(item, RingvoxError)]
     return errors[0] if errors else Batch.collate([i for i in items if isinstance(i, Frame)])
+
+
+def outlive_sigterm(worker: int) -> None:
+    """A cluster signals every process, but the step in hand needs its loaders to finish."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def split_batch(total: int, ranks: int, device_limit: int | None) -> tuple[int, int]:

@@ -1,20 +1,23 @@
 """The two LightningModules."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from lightning import LightningModule
+from numpy.random import SeedSequence
 from torch import Tensor
 
-from ringvox.errors import ConfigError, RingvoxError
+from ringvox.errors import ConfigError
 from ringvox.geometry import turn
 from ringvox.metrics import BenchmarkConfusion, Scores
 from ringvox.models import Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.structures import Batch, Labels, LabelSpace, Occupancy, TaskName
+from ringvox.training.data import LidarData
 from ringvox.training.schedule import Optimiser, Schedule
 
 
@@ -49,6 +52,14 @@ class Task(LightningModule, ABC):
         )
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # Chance depends on the step alone, so a resumed run draws what it would have.
+        place = (
+            int(os.environ.get("PL_GLOBAL_SEED", 0)),
+            self.global_step,
+            batch_idx,
+            self.global_rank,
+        )
+        torch.manual_seed(int(SeedSequence(place).generate_state(1)[0]))
         stage, order = self.schedule.stage_at(self.global_step), list(self.network.stages)
         # Never back, and never twice: beginning a stage may replace its weights.
         if self.global_step == 0 or order.index(stage) > order.index(self.network.stage):
@@ -62,11 +73,6 @@ class Task(LightningModule, ABC):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         terms = self.network.losses(batch)
         loss = torch.stack(list(terms.values())).sum()
-        if not loss.isfinite():
-            raise RingvoxError(
-                f"The loss is {loss.item()} at step {self.global_step}, on the frames "
-                f"{', '.join(batch.frame_ids)}. Check them, or lower the learning rate."
-            )
         self.log("train/loss", loss, prog_bar=True, batch_size=len(batch))
         values = {f"train/loss_{name}": term for name, term in terms.items()}
         values["train/stage"] = self.network.stage_index.float()
@@ -75,13 +81,8 @@ class Task(LightningModule, ABC):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Sequence[Labels]]:
         predictions = self.predict(batch.without_labels())
-        # Lightning pads the split to give all ranks as many frames; the repeats must not count.
-        position = batch_idx * self.trainer.world_size + self.global_rank
-        loader = (
-            self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        )
-        assert loader is not None
-        if position < len(loader.dataset):
+        data = cast(LidarData, self.trainer.datamodule)  # type: ignore[attr-defined]
+        if not data.is_repeat("test" if self.trainer.testing else "validate", batch_idx):
             for prediction, frame in zip(predictions, batch.frames(), strict=True):
                 assert frame.truth is not None
                 self.confusion.update(prediction, frame.truth)

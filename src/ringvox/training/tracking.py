@@ -45,35 +45,83 @@ def git_commit() -> str | None:
     return result.stdout.strip() or None
 
 
+class Tracker(WandbLogger):
+    """After W&B's first failure it logs no more, and the run goes on."""
+
+    failed = False
+
+    @contextmanager
+    def forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failed = True
+            print(f"W&B failed, so the rest of this run is not logged: {error!r}")
+
+    def log_metrics(self, *args: Any, **kwargs: Any) -> None:
+        if not self.failed:
+            with self.forgiving():
+                super().log_metrics(*args, **kwargs)
+
+    def log_image(self, *args: Any, **kwargs: Any) -> None:
+        if not self.failed:
+            with self.forgiving():
+                super().log_image(*args, **kwargs)
+
+
 @contextmanager
 def wandb_run(
-    folder: Path, command: str, config: dict[str, Any], marks: Collection[str]
-) -> Iterator[WandbLogger]:
-    """The run's logger. The WANDB_* variables choose its project, entity, name and group."""
+    folder: Path,
+    command: str,
+    config: dict[str, Any],
+    marks: Collection[str],
+    resumed_id: str | None = None,
+) -> Iterator[Tracker | None]:
+    """The run's logger, or None if W&B cannot start even offline."""
+    config = config | {"git_commit": git_commit(), "version": __version__}
+    config |= {mark: mark in marks for mark in MARKS}
+    try:
+        run = _start(folder, command, config, marks, resumed_id)
+    except Exception as error:
+        print(f"W&B cannot start, so this run is not logged: {error!r}")
+        run = None
+    if run is None:
+        yield None
+        return
+    tracker, offline, exit_code = Tracker(experiment=run, save_dir=folder), run.offline, 1
+    parts = sorted(Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}"))
+    try:
+        yield tracker
+        exit_code = 0
+    finally:
+        with tracker.forgiving():
+            run.finish(exit_code)
+        if offline:
+            print(f"W&B ran offline. To upload the run: wandb sync {shlex.join(map(str, parts))}")
+
+
+def _start(
+    folder: Path, command: str, config: dict[str, Any], marks: Collection[str], run_id: str | None
+) -> wandb.Run:
+    """The WANDB_* variables choose the project, entity, name and group."""
     settings = wandb.setup().settings
     options: dict[str, Any] = {
         "dir": folder,
+        "id": run_id,
         "project": settings.project or "ringvox",
         "name": settings.run_name or folder.name,
         "job_type": settings.run_job_type or command,
         "tags": [*(settings.run_tags or ()), *marks],
-        "config": config
-        | {"git_commit": git_commit(), "version": __version__}
-        | {mark: mark in marks for mark in MARKS},
+        "config": config,
         "settings": wandb.Settings(quiet=True),
     }
+    mode = choose_mode()
     try:
-        run = wandb.init(mode=choose_mode(), **options)
-    except (wandb.errors.CommError, wandb.errors.AuthenticationError) as error:
+        run = wandb.init(
+            mode=mode, resume="allow" if run_id and mode == "online" else None, **options
+        )
+    except wandb.Error as error:
         print(f"W&B cannot be reached, so this run is offline: {error}")
         run = wandb.init(mode="offline", **options)
     run.define_metric("*", step_metric="trainer/global_step")
-    offline, files = run.offline, Path(run.dir).parent
-    exit_code = 1
-    try:
-        yield WandbLogger(experiment=run, save_dir=folder)
-        exit_code = 0
-    finally:
-        run.finish(exit_code)
-        if offline:
-            print(f"W&B ran offline. To upload the run: wandb sync {shlex.quote(str(files))}")
+    return run

@@ -1,10 +1,17 @@
 """Trainer settings that must suit the machine."""
 
 import ctypes
+import os
 import platform
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -28,7 +35,7 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     accelerator = options["accelerator"]
     if accelerator == "auto":  # Lightning's choice would include Apple's MPS, which lacks float64
         accelerator = "cuda" if torch.cuda.is_available() else "cpu"
-    changes = {"accelerator": accelerator}
+    changes: dict[str, Any] = {"accelerator": accelerator}
     if options["max_steps"] >= 0:
         changes["max_epochs"] = -1  # else the recipe's epochs could end the run first
     if accelerator == "cpu":
@@ -37,15 +44,35 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
         if options["precision"] == "bf16-mixed" and not cpu_has_bf16():
             rank_zero_info("This CPU lacks bf16, so the run uses float32, which is faster here.")
             changes["precision"] = "32-true"
-    one_device = options["devices"] in (1, "1") or (accelerator, options["devices"]) == (
-        "cpu",
-        "auto",
-    )
-    several = not one_device or options["num_nodes"] > 1
+    changes |= _launched_by_others()
+    devices, nodes = (changes.get(name, options[name]) for name in ("devices", "num_nodes"))
+    several = nodes > 1 or not (devices in (1, "1") or (accelerator, devices) == ("cpu", "auto"))
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
         # Each stage leaves the other stages' weights unused.
-        changes["strategy"] = DDPStrategy(find_unused_parameters=True)
+        changes["strategy"] = DDPStrategy(
+            find_unused_parameters=True, cluster_environment=_cluster()
+        )
     return changes
+
+
+def _cluster() -> ClusterEnvironment | None:
+    if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
+        return None
+    if int(os.environ["SLURM_NTASKS"]) == 1:
+        return LightningEnvironment()  # one task starts the other processes itself
+    return SLURMEnvironment(auto_requeue=False)  # which would save outside the run directory
+
+
+def _launched_by_others() -> dict[str, int]:
+    """The processes that torchrun or Slurm has started, which are not the Trainer's to choose."""
+    if TorchElasticEnvironment.detect():
+        ranks = int(os.environ["WORLD_SIZE"])
+        nodes = ranks // int(os.environ["LOCAL_WORLD_SIZE"])
+    elif SLURMEnvironment.detect():
+        ranks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
+    else:
+        return {}
+    return {"devices": ranks // nodes, "num_nodes": nodes} if ranks > 1 else {}
 
 
 def cpu_has_bf16() -> bool:
