@@ -29,6 +29,7 @@ SECTIONS = {
     "descriptor": parts.descriptor,
     "scoring": parts.scoring,
     "models": whole.models,
+    "sizes": whole.sizes,
     "scaling": whole.scaling,
     "tables": tables.reopening,
 }

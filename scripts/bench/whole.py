@@ -8,11 +8,14 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from measure import Bench, Row, in_new_process
 from ringvox.datasets import Reader
+from ringvox.datasets.nuscenes_index import CAMERAS
 from ringvox.geometry import azimuth, turn
 from ringvox.models import PVP, RapidSeg
+from ringvox.models.pvp.camera_branch import CameraOptions
 from ringvox.models.pvp.returns import Returns
 from ringvox.models.rapid_seg.rapid import Descriptor
 from ringvox.sparse import Backend, KernelMap, VoxelSet, use_backend
@@ -57,6 +60,29 @@ def models(bench: Bench) -> Iterator[Row]:
                 row = {"model": name, "job": job, "back end": backend, "dtype": str(dtype)[6:]}
                 row |= {phase: f"{1000 * seconds[phase]:,.0f}" for phase in (*_PHASES, "whole")}
                 yield row | {"peak GB": f"{peak / 1e9:.1f}"}
+
+
+def sizes(bench: Bench) -> Iterator[Row]:
+    """PVP's parameters, and the FLOPs of one prediction's products; a multiply-add is two."""
+    use_backend("torch")  # whose products the counter can see
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
+    fusion = CameraOptions("resnet50.a1_in1k", weights="random")
+    for name, camera, cameras in (("LiDAR", CameraOptions(), ()), ("fusion", fusion, CAMERAS)):
+        reader = bench.reader("openoccupancy", cameras=cameras)
+        network = PVP(reader.label_space, camera=camera).to(bench.device).eval()
+        batch = Batch.collate([reader.frame(reader.frame_ids[-1])]).to(bench.device)
+        with torch.no_grad():
+            with FlopCounterMode(display=False, custom_mapping=in_place) as backbone:
+                (frame,), _ = network.encode(batch)
+            with FlopCounterMode(display=False) as head:
+                network.head.predict(frame)
+        yield {
+            "PVP": name,
+            "parameters": f"{sum(weight.numel() for weight in network.parameters()) / 1e6:.1f} M",
+            "GFLOPs before the head": f"{backbone.get_total_flops() / 1e9:,.0f}",
+            "in the head": f"{head.get_total_flops() / 1e9:,.0f}",
+        }
+    use_backend("auto")
 
 
 def scaling(bench: Bench) -> Iterator[Row]:

@@ -95,7 +95,7 @@ class _Split:
             for row in rows[rows >= 0]
         ]
         if any(path.is_file() for path, _ in images):
-            self.findings.each("images", images, lambda image: bool(read_image(*image, (1, 1))))
+            self.findings.each("images", images, lambda i: bool(read_image(i[0], i[1], (1, 1))))
         else:
             self.findings.notes.append("there are no images, which only the fusion recipes need.")
 

@@ -1,6 +1,7 @@
 """Which kernels do a convolution's arithmetic. All take the same weights and maps."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import Literal, get_args
 
 import torch
@@ -43,7 +44,7 @@ def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         features, weight = features.to(dtype), weight.to(dtype)
-    backend = torch_backend  # which alone has a depth-wise kernel
+    backend: ModuleType = torch_backend  # which alone has a depth-wise kernel
     if weight.dim() == 3 and _chosen != "torch" and len(features) and kernel_map.num_outputs:
         if _chosen != "auto":
             backend = import_module(f"ringvox.sparse.{_chosen}_backend")

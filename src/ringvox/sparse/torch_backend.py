@@ -47,9 +47,8 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         features, weight = ctx.saved_tensors
         to_weight = torch.zeros_like(weight)
-        to_features = _apply_taps(
-            grad.contiguous(), *ctx.kernel_map.backward(weight), (features, to_weight)
-        )
+        weight, kernel_map = ctx.kernel_map.backward(weight)
+        to_features = _apply_taps(grad.contiguous(), weight, kernel_map, (features, to_weight))
         return to_features, to_weight.flip(0) if ctx.kernel_map.centred else to_weight, None
 
 

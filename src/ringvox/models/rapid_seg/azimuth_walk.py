@@ -41,7 +41,7 @@ def _sorted_ring(xyz: NDArray, shade: NDArray, rows: NDArray) -> tuple[NDArray, 
         lean = x / (abs(x) + abs(y)) if x else 0.0
         turns[i] = (3 + lean if y < 0 else 1 - lean) / 4
     # A bucket sort, which an insertion sort finishes.
-    low, scale = turns.min(), (count - 1) / max(np.ptp(turns), 1e-12)
+    low, scale = turns.min(), (count - 1) / (turns.max() - turns.min() + 1e-12)
     starts, keys = np.zeros(count + 1, np.int64), np.empty(count)
     for turn in turns:
         starts[int((turn - low) * scale) + 1] += 1
