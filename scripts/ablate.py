@@ -20,8 +20,8 @@ from typing import Any
 
 import yaml
 
-from ringvox.charts import write_charts
 from ringvox.errors import ConfigError, RingvoxError
+from ringvox.viz.charts import write_charts
 
 
 def read_variants(path: Path, only: list[str] | None) -> dict[str, list[str]]:

@@ -50,7 +50,6 @@ def kitti_root(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def nuscenes_root(tmp_path_factory):
-    pytest.importorskip("nuscenes")
     folder = tmp_path_factory.mktemp("generated")
     nuscenes.write(folder, columns=64)
     return folder / "nuscenes"

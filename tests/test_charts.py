@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ringvox.charts import class_radar, range_bands
+from ringvox.viz.charts import class_radar, range_bands
 
 
 def run(car, **facts):

@@ -6,6 +6,7 @@ model:
       class_path: ringvox.models.RapidSeg
       init_args:
         voxel_size: 0.125
+        voxel_offset: 0.0005
         point_width: 16
         class_balance: 0.5
         autoencoder:

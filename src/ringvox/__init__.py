@@ -5,11 +5,13 @@ from importlib.metadata import version
 from typing import Any
 
 __version__ = version("ringvox")
-__all__ = ["rapid"]
+__all__ = ["load", "rapid"]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `ringvox --help` does not wait for torch.
     if name == "rapid":
         return import_module("ringvox.models.rapid_seg.rapid").rapid
+    if name == "load":
+        return import_module("ringvox.inference.predictor").load
     raise AttributeError(f"module 'ringvox' has no attribute {name!r}")

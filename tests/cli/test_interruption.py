@@ -16,8 +16,8 @@ import torch
 import wandb
 
 from ringvox.errors import ConfigError
+from ringvox.inference.checkpoint_file import read_checkpoint
 from ringvox.training import Task, run_directory
-from ringvox.training.checkpoint import read_checkpoint
 from ringvox.training.run_directory import RunDirectory
 
 

@@ -1,4 +1,4 @@
-"""Each recipe takes optimiser steps through the real command line."""
+"""Each recipe takes optimiser steps through the real command line; seg/finetune in its own file."""
 
 import json
 
@@ -29,7 +29,7 @@ NARROWED = {
 }
 
 
-@pytest.mark.parametrize("recipe", recipe_names())
+@pytest.mark.parametrize("recipe", sorted({*recipe_names()} - {"seg/finetune"}))
 def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_root, tmp_path):
     kitti = recipe == "seg/sample" or "semantickitti" in recipe
     frame_id = "08/000000" if kitti else NuScenesReader(nuscenes_root).frame_ids[0]

@@ -1,8 +1,11 @@
 """Whole runs through the real command line, on generated files in the real formats."""
 
 import json
+import re
+import runpy
 import shutil
 import struct
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,6 +85,34 @@ def test_the_offline_wandb_run_holds_what_was_logged(task, terms, trained):
     config = as_dict(started.config.update)
     assert config["model"] == yaml.safe_load((run / "config.yaml").read_text())["model"]
     assert "git_commit" in config and "synthetic" in started.tags
+
+
+@tasks
+def test_every_dashboard_panel_names_a_key_that_a_run_logs(
+    task, trained, options, ringvox, tmp_path
+):
+    pytest.importorskip("wandb_workspaces")
+    run, logged = trained(task), set()
+    if task == "occ":  # only a run with cameras has the depth loss
+        camera = "--model.network.camera={backbone: test_resnet, weights: random, depth_width: 8}"
+        images = ["--data.cameras=[CAM_FRONT]", "--data.image_size=[32, 64]"]
+        quick = ["--trainer.max_steps=1", "--trainer.limit_val_batches=0"]
+        ringvox("fit", *options[task], camera, *images, *quick, "--run_dir", tmp_path)
+    for record in [*wandb_records(run), *(wandb_records(tmp_path) if task == "occ" else [])]:
+        logged |= {key.partition(".")[0] for key in as_dict(record.history.item)}
+        if record.HasField("run"):
+            assert as_dict(record.run.config.update)["task"] == task
+    dashboard = runpy.run_path(str(Path(__file__).parents[2] / "scripts/dashboard.py"))
+    workspace = dashboard["workspace"](task, "entity", "project")
+    assert task in workspace._to_model().spec.model_dump_json()
+    panels = [panel for section in workspace.sections for panel in section.panels]
+    assert len(panels) > 10
+    for panel in panels:
+        if getattr(panel, "metric_regex", None):
+            assert any(re.search(panel.metric_regex, key) for key in logged)
+        else:
+            named = getattr(panel, "media_keys", None) or [panel.x, *panel.y]
+            assert {getattr(key, "name", key) for key in named} <= logged
 
 
 def test_norm_statistics_are_frozen_for_the_last_fifth_of_the_steps(trained):

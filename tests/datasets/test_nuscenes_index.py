@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import sys
 from dataclasses import fields
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 
 from ringvox.datasets import nuscenes_index
 from ringvox.datasets.nuscenes_index import NuScenesIndex, load_index
+from ringvox.datasets.nuscenes_tables import official_scenes
+from ringvox.errors import DataError
 
 VERSION = "v1.0-mini"
 
@@ -16,7 +19,7 @@ VERSION = "v1.0-mini"
 def builds(tmp_path, monkeypatch):
     """How often any process has opened the tables. The cache is the test's own."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    open_tables, log = nuscenes_index.open_sensor_tables, tmp_path / "builds"
+    open_tables, log = nuscenes_index._arrays, tmp_path / "builds"
     log.touch()
 
     def counted(*args):
@@ -24,7 +27,7 @@ def builds(tmp_path, monkeypatch):
             file.write(".")
         return open_tables(*args)
 
-    monkeypatch.setattr(nuscenes_index, "open_sensor_tables", counted)
+    monkeypatch.setattr(nuscenes_index, "_arrays", counted)
     return lambda: len(log.read_text())
 
 
@@ -75,3 +78,12 @@ def test_tables_without_cameras_still_open(nuscenes_copy):
     table = nuscenes_copy / VERSION / "sample_data.json"
     table.write_text(json.dumps([r for r in json.loads(table.read_text()) if not r["width"]]))
     assert (load_index(nuscenes_copy, VERSION).image_rows == -1).all()
+
+
+def test_the_splits_are_the_devkit_s_and_only_trainval_needs_it(monkeypatch):
+    official = pytest.importorskip("nuscenes.utils.splits").create_splits_scenes()
+    assert (official_scenes("v1.0-trainval") | official_scenes(VERSION)).items() <= official.items()
+    monkeypatch.setitem(sys.modules, "nuscenes.utils.splits", None)
+    assert len(official_scenes(VERSION)) == 2
+    with pytest.raises(DataError, match="pip install --no-deps nuscenes-devkit"):
+        official_scenes("v1.0-trainval")

@@ -4,8 +4,9 @@ import torch
 from PIL import Image
 
 from ringvox.datasets import NuScenesReader, OpenOccupancyReader
-from ringvox.datasets.openoccupancy import read_occupancy, write_occupancy
+from ringvox.datasets.label_spaces import OPENOCCUPANCY
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.voxel_rows import read_occupancy, write_occupancy
 from ringvox.structures import NOISE
 
 
@@ -13,7 +14,7 @@ from ringvox.structures import NOISE
 def read(tmp_path):
     def save_and_read(rows):
         np.save(tmp_path / "frame.npy", rows)
-        return read_occupancy(tmp_path / "frame.npy", "Remedy.")
+        return read_occupancy(tmp_path / "frame.npy", "Remedy.", OPENOCCUPANCY)
 
     return save_and_read
 

@@ -58,9 +58,7 @@ def fusion_pvp(camera=TINY):
 
 
 def test_projection_equals_the_devkit_s(reader):
-    from nuscenes import NuScenes
-
-    devkit = NuScenes("v1.0-mini", str(reader.root), verbose=False)
+    devkit = pytest.importorskip("nuscenes").NuScenes("v1.0-mini", str(reader.root), verbose=False)
     frame = reader.frame(reader.frame_ids[-1])
     tokens, ours = devkit.get("sample", frame.id)["data"], project(frame.cameras, frame.scan.xyz)
     for camera, name in enumerate(CAMERAS):

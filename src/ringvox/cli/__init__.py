@@ -15,6 +15,8 @@ COMMANDS = {
     "predict": ("lightning", "write a checkpoint's predictions in the benchmark's format"),
     "score": ("score", "score saved predictions"),
     "submit": ("submit", "check saved predictions and zip them for a leaderboard"),
+    "label": ("label", "label your own scans: ringvox label CKPT INPUT... --out DIR"),
+    "show": ("show", "draw a scan, a prediction or a grid, as PNG or HTML"),
     "check": ("check", "read a dataset, and list its faults"),
     "report": ("report", "chart several runs' scores by class and by range"),
     "densify": ("densify", "make occupancy labels from labelled scans and poses"),

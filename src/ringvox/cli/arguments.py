@@ -9,8 +9,8 @@ from jsonargparse import Namespace
 from ringvox.cli.recipes import find_recipe
 from ringvox.datasets import nuscenes, semantickitti
 from ringvox.errors import ConfigError
+from ringvox.inference.checkpoint_file import saved_config
 from ringvox.sample import SAMPLE
-from ringvox.training.checkpoint import saved_config
 
 
 def expand_arguments(command: str, args: list[str]) -> list[str]:
@@ -20,11 +20,15 @@ def expand_arguments(command: str, args: list[str]) -> list[str]:
         raise ConfigError(f"{command} needs {needed}.")
     recipes, typed = _take_options(args, "-c", "--config")
     configs = [_readable_recipe(recipe) for recipe in recipes]
+    trusted = _take_options(typed, "--trust_checkpoint")[0][-1:] in (["true"], ["True"])
     if checkpoints := _take_options(typed, "--ckpt_path")[0]:
         if command == "fit" and not recipes:
             raise ConfigError("To resume, give the run's config.yaml with -c as well.")
-        trusted = _take_options(typed, "--trust_checkpoint")[0][-1:] in (["true"], ["True"])
         configs.insert(0, json.dumps(saved_config(Path(checkpoints[-1]).expanduser(), trusted)))
+    elif sources := _take_options(typed, "--init_from")[0]:
+        model = saved_config(Path(sources[-1]).expanduser(), trusted)["model"]
+        network = {"network": model["init_args"]["network"]}
+        configs.insert(0, json.dumps({"model": model | {"init_args": network}}))
     return [*(word for config in configs for word in ("--config", config)), *typed]
 
 
@@ -57,7 +61,9 @@ def pin_paths(options: Namespace) -> None:
     """Make paths absolute, so that a saved config or checkpoint works from any folder."""
     not_paths = {SAMPLE, *semantickitti.SPLITS, *nuscenes.SPLITS}
     data = ("root", "occupancy_root", "train_split", "val_split", "test_split", "predict_split")
-    for key in ("ckpt_path", *(f"data.init_args.{name}" for name in data)):
+    for key in ("ckpt_path", "init_from", *(f"data.init_args.{name}" for name in data)):
         value = options.get(key)
         if value and value not in not_paths and (path := Path(value).expanduser()).exists():
+            if key.endswith("_split") and path.is_dir():
+                continue  # the name of a folder in the root
             options[key] = str(path.absolute())

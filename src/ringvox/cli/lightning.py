@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from ringvox.cli.arguments import expand_arguments, pin_paths
 from ringvox.cli.parser import Parser
 from ringvox.errors import ConfigError, RingvoxError
+from ringvox.inference.checkpoint_file import read_checkpoint
 from ringvox.sparse import Backend, use_backend
 from ringvox.structures import LabelSpace
 from ringvox.training import LidarData, Task, callbacks, checkpoint, tracking
@@ -71,6 +72,11 @@ class RingvoxCLI(LightningCLI):
             default=15.0,
             help="Also write last.ckpt this often within an epoch.",
         )
+        parser.add_argument(
+            "--init_from",
+            type=str | None,
+            help="Start training from this checkpoint's network, with a new head.",
+        )
         parser.link_arguments("model.class_path", "data.init_args.task", _task_of)
         parser.link_arguments(
             "data.label_space", "model.init_args.label_space", apply_on="instantiate"
@@ -111,6 +117,8 @@ class RingvoxCLI(LightningCLI):
             if command == "fit":
                 checkpoint.require_same_run(Path(options.ckpt_path), self.description)
             checkpoint.require_match(Path(options.ckpt_path), self.model)
+        elif options.init_from:
+            checkpoint.start_from(Path(options.init_from), self.model)
 
         self.trainer_defaults["callbacks"] = self._callbacks()
         machine["enable_checkpointing"] = command == "fit" and self._saves
@@ -170,11 +178,12 @@ class RingvoxCLI(LightningCLI):
         self.datamodule.check(command, self.trainer.world_size)
         reader, resumed_id = self.datamodule.reader(command), None
         if command == "fit" and run.holds(given):
-            resumed_id = checkpoint.read_checkpoint(Path(given))["ringvox"].get("wandb_id")
+            resumed_id = read_checkpoint(Path(given))["ringvox"].get("wandb_id")
+        config = self.rerun_config | {"task": self.datamodule.task}
         marks = [mark for mark in tracking.MARKS if getattr(reader, mark)]
         with (
             run.claimed(command, given, self.rerun_config),
-            tracking.wandb_run(run.path, command, self.rerun_config, marks, resumed_id) as logger,
+            tracking.wandb_run(run.path, command, config, marks, resumed_id) as logger,
         ):
             print(f"Run directory: {run.path}")
             if logger is not None:

@@ -21,7 +21,14 @@ _CHATTER = (
     "Expected a <class 'NoneType'>",
 )
 _UNKNOWN = re.compile(r"unrecognized arguments: --([\w.-]+)|[Oo]ption '([\w.-]+)'")
-_OWN_OPTIONS = ("run_dir", "ckpt_path", "trust_checkpoint", "sparse_backend", "save_minutes")
+_OWN_OPTIONS = (
+    "run_dir",
+    "ckpt_path",
+    "init_from",
+    "trust_checkpoint",
+    "sparse_backend",
+    "save_minutes",
+)
 _GROUPS = ("config", "seed_everything", "model", "data", "trainer", "init_args", "class_path")
 
 

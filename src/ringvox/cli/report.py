@@ -6,9 +6,9 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from ringvox.charts import write_charts
 from ringvox.errors import ConfigError, DataError
 from ringvox.training import tracking
+from ringvox.viz.charts import write_charts
 
 
 def run(command: str, args: list[str]) -> None:

@@ -1,8 +1,7 @@
 """One reader for each benchmark. They read the downloads as they unpack, and never write there."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ringvox.datasets.nuscenes import NuScenesReader, find_tables
 from ringvox.datasets.openoccupancy import OpenOccupancyReader
@@ -11,7 +10,7 @@ from ringvox.datasets.semantickitti import SemanticKittiReader, find_sequences
 from ringvox.datasets.semantickitti_completion import SemanticKittiCompletionReader
 from ringvox.errors import DataError
 
-READERS: dict[str, Callable[..., Reader]] = {
+READERS: dict[str, Any] = {
     "semantickitti": SemanticKittiReader,
     "nuscenes": NuScenesReader,
     "openoccupancy": OpenOccupancyReader,

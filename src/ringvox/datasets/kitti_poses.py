@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from ringvox.errors import DataError
 
-_REMEDY = "Unpack SemanticKITTI's labels and KITTI's odometry calibration over the scans."
+_REMEDY = (
+    "Unpack SemanticKITTI's labels, and then data_odometry_calib.zip, over the scans; "
+    "the calib.txt that comes with KITTI's images has no `Tr:`."
+)
 
 
 class Poses:

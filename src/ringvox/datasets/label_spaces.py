@@ -1,8 +1,11 @@
 """Each benchmark's classes: name, colour and raw ids."""
 
+from collections.abc import Sequence
+from colorsys import hsv_to_rgb
 from dataclasses import replace
 
-from ringvox.structures import Grid, LabelSpace
+from ringvox.errors import ConfigError
+from ringvox.structures import NOISE, Grid, LabelSpace
 
 _names, _colours, _raw_ids = zip(
     ("ignored", (190, 190, 190), (0, 1, 52, 99)),
@@ -99,3 +102,20 @@ OPENOCCUPANCY = replace(
         1724391378,
     ),
 )  # fmt: skip
+
+
+def own_classes(names: Sequence[str]) -> LabelSpace:
+    """A user's classes, with the ids 1, 2, ... and hues that keep apart."""
+    if not 1 < len(names) < NOISE or len(set(names)) < len(names):
+        raise ConfigError(
+            f"Give from 2 to {NOISE - 1} classes with different names: --data.classes."
+        )
+    hues = (hsv_to_rgb(0.618 * n % 1, 0.85, 230 - 50 * (n // 5 % 3)) for n in range(len(names)))
+    return LabelSpace(
+        "folder",
+        ("ignored", *names),
+        (NUSCENES.colours[0], *((int(r), int(g), int(b)) for r, g, b in hues)),
+        tuple((label,) for label in range(len(names) + 1)),
+        absent_scores_zero=False,
+        also_reported=("accuracy",),
+    )

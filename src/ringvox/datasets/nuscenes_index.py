@@ -3,6 +3,7 @@
 import hashlib
 import os
 import zipfile
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
@@ -13,7 +14,12 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from ringvox.datasets.nuscenes_tables import SENSOR_TABLES, open_sensor_tables, whole_tables
+from ringvox.datasets.nuscenes_tables import (
+    SENSOR_TABLES,
+    official_scenes,
+    read_table,
+    whole_tables,
+)
 from ringvox.errors import DataError
 from ringvox.geometry import pose_matrices
 from ringvox.io.files import cache_folder, replacing
@@ -97,7 +103,7 @@ def _load_index(root: Path, version: str, stamp: str) -> NuScenesIndex:
         if index := _read_cache(path, version, stamp):
             return index
         with whole_tables(root / version):
-            arrays = _arrays(open_sensor_tables(root, version), version)
+            arrays = _arrays(root / version)
         with suppress(OSError), replacing(path) as file:  # without a cache it is only slower
             np.savez(file, stamp=stamp, **arrays)
     return NuScenesIndex(version, **arrays)
@@ -115,18 +121,29 @@ def _read_cache(path: Path, version: str, stamp: str) -> NuScenesIndex | None:
     return None
 
 
-def _arrays(tables: Any, version: str) -> dict[str, Any]:
-    from nuscenes.utils.splits import create_splits_scenes
+def _arrays(folder: Path) -> dict[str, Any]:
+    split_of = {s: split for split, names in official_scenes(folder.name).items() for s in names}
+    other = "test" if folder.name == "v1.0-test" else "unofficial"
+    tables = {name: {r["token"]: r for r in read_table(folder, name)} for name in SENSOR_TABLES}
 
-    scans = [record for record in tables.sample_data if record["channel"] == "LIDAR_TOP"]
-    images = [r for r in tables.sample_data if r["channel"] in CAMERAS and r["is_key_frame"]]
+    def linked(records: Iterable[Any], table: str, field: str) -> list[Any]:
+        return [tables[table][record[f"{table}_token"]][field] for record in records]
+
+    sensors = tables["calibrated_sensor"]
+    channels = dict(zip(sensors, linked(sensors.values(), "sensor", "channel"), strict=True))
+    scans: list[Any] = []
+    images: list[Any] = []
+    captures: dict[str, dict[str, str]] = {token: {} for token in tables["sample"]}
+    for record in tables["sample_data"].values():
+        channel, key = channels[record["calibrated_sensor_token"]], record["is_key_frame"]
+        if channel == "LIDAR_TOP" or (key and channel in CAMERAS):
+            (scans if channel == "LIDAR_TOP" else images).append(record)
+        if key:
+            captures[record["sample_token"]][channel] = record["token"]
     if not scans:
-        raise DataError(f"{tables.table_root} lists no LiDAR scans. Unpack the metadata again.")
+        raise DataError(f"{folder} lists no LiDAR scans. Unpack the metadata again.")
     row_of = {record["token"]: row for part in (scans, images) for row, record in enumerate(part)}
     row_of[""] = -1
-
-    def linked(records: list[Any], table: str, field: str) -> list[Any]:
-        return [tables.get(table, record[f"{table}_token"])[field] for record in records]
 
     def world_from_sensor(records: list[Any]) -> NDArray[np.float64]:
         world_from_ego, ego_from_sensor = (
@@ -135,18 +152,17 @@ def _arrays(tables: Any, version: str) -> dict[str, Any]:
         )
         return world_from_ego @ ego_from_sensor
 
-    scenes = create_splits_scenes()
-    split_of = {scene: split for split in VERSIONS[version] for scene in scenes[split]}
-    samples = sorted(tables.sample, key=lambda sample: sample["timestamp"])
+    samples = sorted(tables["sample"].values(), key=lambda sample: sample["timestamp"])
+    taken = [captures[sample["token"]] for sample in samples]
     tokens = [
-        (s["token"], s["data"]["LIDAR_TOP"], s["scene_token"], split_of.get(scene, "unofficial"))
-        for s, scene in zip(samples, linked(samples, "scene", "name"), strict=True)
+        (sample["token"], by["LIDAR_TOP"], sample["scene_token"], split_of.get(scene, other))
+        for sample, by, scene in zip(samples, taken, linked(samples, "scene", "name"), strict=True)
     ]
     lenses = linked(images, "calibrated_sensor", "camera_intrinsic")
     return {
         "tokens": np.array(tokens, np.bytes_).reshape(-1, 4),
-        "scan_rows": np.array([row_of[s["data"]["LIDAR_TOP"]] for s in samples]),
-        "image_rows": np.array([[row_of[s["data"].get(c, "")] for c in CAMERAS] for s in samples]),
+        "scan_rows": np.array([row_of[by["LIDAR_TOP"]] for by in taken]),
+        "image_rows": np.array([[row_of[by.get(c, "")] for c in CAMERAS] for by in taken]),
         "filenames": np.array([scan["filename"].encode() for scan in scans]),
         "world_from_lidar": world_from_sensor(scans),
         "timestamps": np.array([scan["timestamp"] for scan in scans]),

@@ -9,6 +9,10 @@ from typing import Any
 from ringvox.errors import DataError
 
 SENSOR_TABLES = ["sensor", "calibrated_sensor", "ego_pose", "scene", "sample", "sample_data"]
+MINI_SCENES = {
+    "mini_train": [f"scene-{n:04d}" for n in (61, 553, 655, 757, 796, 1077, 1094, 1100)],
+    "mini_val": ["scene-0103", "scene-0916"],
+}
 _REMEDY = "Unpack the metadata download again."
 
 
@@ -31,18 +35,16 @@ def whole_tables(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def open_sensor_tables(root: Path, version: str) -> Any:
-    """The devkit's database without its maps and boxes, which are slow and may be absent."""
-    from nuscenes import NuScenes
-
-    class SensorTables(NuScenes):
-        def __init__(self) -> None:
-            self.dataroot, self.version, self.table_names = str(root), version, SENSOR_TABLES
-            self.sample_annotation: list = []
-            self.log: list = []
-            self.map: list = [{"log_tokens": []}]
-            for name in SENSOR_TABLES:
-                setattr(self, name, read_table(root / version, name))
-            self.__make_reverse_index__(verbose=False)
-
-    return SensorTables()
+def official_scenes(version: str) -> dict[str, list[str]]:
+    """The names of the scenes in each split. The test version has no others."""
+    if version != "v1.0-trainval":
+        return MINI_SCENES if version == "v1.0-mini" else {}
+    try:
+        from nuscenes.utils.splits import train, val
+    except ImportError:
+        raise DataError(
+            "The train and val splits are listed in nuscenes-devkit, whose pin on numpy keeps pip "
+            "from installing it on Python 3.13. It runs there all the same: "
+            "pip install --no-deps nuscenes-devkit"
+        ) from None
+    return {"train": train, "val": val}

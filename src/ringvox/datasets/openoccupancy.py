@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringvox.datasets.label_spaces import OPENOCCUPANCY, OPENOCCUPANCY_GRID
+from ringvox.datasets.label_spaces import OPENOCCUPANCY
 from ringvox.datasets.nuscenes import NuScenesReader
 from ringvox.datasets.nuscenes_index import CAMERAS, KeyFrame
-from ringvox.datasets.reader import DENSIFIED_MARKER, PREDICT_AGAIN, existing_folder
+from ringvox.datasets.reader import DENSIFIED_MARKER, existing_folder
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
-from ringvox.io.files import replacing
 from ringvox.io.images import read_image, require_image
-from ringvox.structures import NOISE, Cameras, Labels, Occupancy, Scan
+from ringvox.io.voxel_rows import read_occupancy
+from ringvox.structures import Cameras, Occupancy, Scan
 
 FOLDER_NAMES = ("nuScenes-Occupancy", "nuScenes-Occupancy-v0.1")
 _REMEDY = (
@@ -106,54 +106,11 @@ class OpenOccupancyReader(NuScenesReader):
         return self.occupancy_root / self.prediction_path(frame_id)
 
     def truth(self, frame_id: str) -> Occupancy:
-        return read_occupancy(self.truth_path(frame_id), _REMEDY)
+        return read_occupancy(self.truth_path(frame_id), _REMEDY, OPENOCCUPANCY)
 
     def prediction_path(self, frame_id: str) -> Path:
         return occupancy_path(self.index.key_frames[frame_id])
 
-    def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
-        assert isinstance(prediction, Occupancy)
-        write_occupancy(folder / self.prediction_path(frame_id), prediction)
-
-    def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
-        path = folder / self.prediction_path(frame_id)
-        prediction = read_occupancy(path, PREDICT_AGAIN)
-        if (prediction.labels == NOISE).any():
-            raise DataError(f"{path} predicts class 0, which is noise. Leave free voxels unlisted.")
-        return prediction
-
 
 def occupancy_path(frame: KeyFrame) -> Path:
     return Path(f"scene_{frame.scene_token}", "occupancy", f"{frame.lidar_token}.npy")
-
-
-def read_occupancy(path: Path, remedy: str) -> Occupancy:
-    """Read rows of (z, y, x, class) or (z, y, x, vx, vy, vz, class), where class 0 is noise."""
-    grid = OPENOCCUPANCY_GRID
-    require_file(path, remedy)
-    try:
-        rows = np.load(path)
-    except (ValueError, EOFError):
-        raise DataError(f"{path} is truncated or is not a numeric .npy file. {remedy}") from None
-    if not rows.size:
-        rows = np.zeros((0, 4))
-    if rows.ndim == 1 and rows.dtype.kind in "iuf":
-        raise DataError(f"{path} has been flattened: it is one row, not 4 or 7 columns. {remedy}")
-    if rows.ndim != 2 or rows.shape[1] not in (4, 7) or rows.dtype.kind not in "iuf":
-        raise DataError(f"{path} holds {rows.dtype} {rows.shape}, not 4 or 7 columns. {remedy}")
-    rows = rows[:, [2, 1, 0, -1]]
-    if not ((rows >= 0) & (rows < np.array([*grid.shape, len(OPENOCCUPANCY.names)]))).all():
-        raise DataError(
-            f"{path} does not hold (z, y, x, class) rows with z below 40, x and y below 512 and "
-            f"classes up to 16; its axes are swapped, or it is another benchmark's, such as "
-            f"SurroundOcc's. {remedy}"
-        )
-    columns = torch.from_numpy(rows.astype(np.int64))
-    labels = columns[:, 3].masked_fill(columns[:, 3] == 0, NOISE)
-    return Occupancy.by_majority(grid, columns[:, :3], labels)
-
-
-def write_occupancy(path: Path, occupancy: Occupancy) -> None:
-    classes = occupancy.labels.masked_fill(occupancy.labels == NOISE, 0)
-    with replacing(path) as file:
-        np.save(file, torch.column_stack([occupancy.voxels.flip(1), classes]).short().cpu().numpy())

@@ -7,9 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
+import torch
+
 from ringvox.errors import DataError
+from ringvox.io.voxel_rows import read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
-from ringvox.structures import Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
+from ringvox.structures import NOISE, Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file that the sample generator leaves beside its data, so that its scores are marked."""
@@ -30,7 +34,7 @@ class Reader(ABC):
         folder: Where the generated sample would have left its marker.
     """
 
-    label_space: ClassVar[LabelSpace]
+    label_space: LabelSpace
     sensor: ClassVar[Sensor]
     densified = False
 
@@ -61,15 +65,24 @@ class Reader(ABC):
     @abstractmethod
     def truth(self, frame_id: str) -> Labels: ...
 
-    @abstractmethod
     def prediction_path(self, frame_id: str) -> Path:
-        """The frame's file in the benchmark's layout, relative to a predictions folder."""
+        """The frame's file, relative to a predictions folder. A benchmark has its own layout."""
+        return Path(f"{frame_id}.npy")
 
-    @abstractmethod
-    def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None: ...
+    def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
+        if isinstance(prediction, Occupancy):
+            write_occupancy(folder / self.prediction_path(frame_id), prediction)
+        else:
+            np.save(self._new_prediction_file(folder, frame_id), prediction.byte().cpu().numpy())
 
-    @abstractmethod
-    def read_prediction(self, folder: Path, frame_id: str) -> Labels: ...
+    def read_prediction(self, folder: Path, frame_id: str) -> Labels:
+        path = folder / self.prediction_path(frame_id)
+        if self.label_space.grid is None:
+            return torch.from_numpy(np.load(path)).long()
+        prediction = read_occupancy(path, PREDICT_AGAIN, self.label_space)
+        if (prediction.labels == NOISE).any():
+            raise DataError(f"{path} predicts class 0, which is noise. Leave free voxels unlisted.")
+        return prediction
 
     def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
         scan = self.scan_backwards(frame_id) if backwards else self.scan(frame_id)

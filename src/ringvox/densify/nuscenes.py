@@ -13,10 +13,11 @@ from torch import Tensor
 from ringvox.datasets.label_spaces import OPENOCCUPANCY_GRID
 from ringvox.datasets.nuscenes import NuScenesReader
 from ringvox.datasets.nuscenes_tables import read_table, whole_tables
-from ringvox.datasets.openoccupancy import occupancy_path, write_occupancy
+from ringvox.datasets.openoccupancy import occupancy_path
 from ringvox.densify.output import claim
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose, pose_matrices
+from ringvox.io.voxel_rows import write_occupancy
 from ringvox.structures import NOISE, Occupancy
 
 _EGO_VEHICLE = 31  # its raw id

@@ -11,6 +11,14 @@ from ringvox.errors import DataError
 from ringvox.structures import MAX_POINTS, LabelSpace
 
 
+def require_scan_size(source: object, points: int) -> None:
+    if points > MAX_POINTS:
+        raise DataError(
+            f"{source} holds {points:,} points, and a scan may have {MAX_POINTS:,}. "
+            "Give single scans, and not a map."
+        )
+
+
 def count_points(path: Path, columns: int) -> int:
     """How many float32 rows a scan file holds."""
     require_file(path, "Unpack the dataset's LiDAR download into the root.")
@@ -20,12 +28,8 @@ def count_points(path: Path, columns: int) -> int:
             f"{path} is truncated: {size:,} bytes are not a whole number of "
             f"{4 * columns}-byte points. Unpack or download it again."
         )
-    if (count := size // (4 * columns)) > MAX_POINTS:
-        raise DataError(
-            f"{path} holds {count:,} points, and a scan may have {MAX_POINTS:,}. "
-            "Give single scans, and not a map."
-        )
-    return count
+    require_scan_size(path, size // (4 * columns))
+    return size // (4 * columns)
 
 
 def read_points(path: Path, columns: int) -> Tensor:

@@ -1,7 +1,7 @@
 """What training asks of a network. Subclass one of these to plug in your own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,10 @@ class Network(nn.Module, ABC):
         """Called before the stage's first optimiser step."""
         self.stage = stage
         self.stage_index.fill_(list(self.stages).index(stage))
+
+    def class_layers(self) -> Sequence[nn.Module]:
+        """The layers that give the classes' logits, which fine-tuning starts afresh."""
+        return []
 
     def slow_parts(self) -> Mapping[nn.Module, float]:
         """The parts that learn at a share of the optimiser's rate, such as a pretrained one."""

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections import defaultdict
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from scipy.spatial.transform import Rotation
 
 from ringvox.datasets.label_spaces import NUSCENES, OPENOCCUPANCY_GRID
 from ringvox.datasets.nuscenes import NuScenesReader
-from ringvox.datasets.openoccupancy import FOLDER_NAMES, write_occupancy
+from ringvox.datasets.nuscenes_tables import MINI_SCENES
+from ringvox.datasets.openoccupancy import FOLDER_NAMES
 from ringvox.datasets.reader import SYNTHETIC_MARKER
 from ringvox.geometry import apply_pose
 from ringvox.io.binary import to_classes
+from ringvox.io.voxel_rows import write_occupancy
 from ringvox.sample.street import Street
 from ringvox.structures import NOISE, Occupancy
 
@@ -28,6 +30,17 @@ _VERSION = "v1.0-mini"
 _TICKS, _KEY_TICKS, _TICK = 15, (4, 9), 0.1  # scans in a scene, the key frames, and seconds apart
 _IMAGE_SIZE = (160, 90)
 _INTRINSICS = np.array([[110.0, 0, 80], [0, 110, 45], [0, 0, 1]])
+# In the order of their raw ids.
+_CATEGORIES = """
+    noise animal human.pedestrian.adult human.pedestrian.child human.pedestrian.construction_worker
+    human.pedestrian.personal_mobility human.pedestrian.police_officer human.pedestrian.stroller
+    human.pedestrian.wheelchair movable_object.barrier movable_object.debris
+    movable_object.pushable_pullable movable_object.trafficcone static_object.bicycle_rack
+    vehicle.bicycle vehicle.bus.bendy vehicle.bus.rigid vehicle.car vehicle.construction
+    vehicle.emergency.ambulance vehicle.emergency.police vehicle.motorcycle vehicle.trailer
+    vehicle.truck flat.driveable_surface flat.other flat.sidewalk flat.terrain static.manmade
+    static.other static.vegetation vehicle.ego
+""".split()  # noqa: SIM905
 _CAMERA_YAWS = {
     "CAM_FRONT": 0,
     "CAM_FRONT_LEFT": 55,
@@ -53,13 +66,10 @@ _MOUNTS = {"LIDAR_TOP": _pose((0.94, 0, NuScenesReader.sensor.height), -90)} | {
 
 def write(folder: Path, columns: int = 540) -> None:
     """Write `folder/nuscenes` and `folder/nuScenes-Occupancy`."""
-    from nuscenes.utils.color_map import get_colormap
-    from nuscenes.utils.splits import mini_train, mini_val
-
     writer = _Writer(folder, columns)
-    for index, name in enumerate(get_colormap()):  # the devkit lists them in raw id order
+    for index, name in enumerate(_CATEGORIES):
         writer.add("category", name=name, description="", index=index)
-    for number, name in enumerate([*mini_train, *mini_val]):
+    for number, name in enumerate(chain(*MINI_SCENES.values())):
         writer.add_scene(number, name)
     writer.finish()
 
@@ -134,9 +144,9 @@ class _Writer:
                 image.save(_new_file(self.root / record["filename"]))
 
         in_order = list(samples.values())
-        for chain in (in_order, *chains.values()):
-            chain[0]["prev"] = chain[-1]["next"] = ""
-            for earlier, later in pairwise(chain):
+        for linked in (in_order, *chains.values()):
+            linked[0]["prev"] = linked[-1]["next"] = ""
+            for earlier, later in pairwise(linked):
                 earlier["next"], later["prev"] = later["token"], earlier["token"]
         scene["first_sample_token"], scene["last_sample_token"] = (
             in_order[0]["token"],

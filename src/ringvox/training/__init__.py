@@ -1,6 +1,7 @@
-"""All the Lightning code: two modules, three data modules, callbacks and the run directory."""
+"""All the Lightning code: two modules, the data modules, callbacks and the run directory."""
 
 from ringvox.training.data import (
+    FolderData,
     LidarData,
     NuScenesData,
     OpenOccupancyData,
@@ -9,6 +10,7 @@ from ringvox.training.data import (
 from ringvox.training.tasks import OccupancyTask, SegmentationTask, Task
 
 __all__ = [
+    "FolderData",
     "LidarData",
     "NuScenesData",
     "OccupancyTask",

@@ -6,15 +6,15 @@ from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
-from lightning.pytorch.loggers import WandbLogger
 
-from ringvox.charts import write_charts
 from ringvox.metrics import Report
 from ringvox.structures import Batch, Labels
 from ringvox.training.data import LidarData
 from ringvox.training.run_directory import RunDirectory
 from ringvox.training.tasks import Task
-from ringvox.viz import prediction_beside_truth
+from ringvox.training.tracking import Tracker
+from ringvox.viz.charts import write_charts
+from ringvox.viz.scene import labelled_scene
 
 
 class Reporter(Callback):
@@ -40,17 +40,15 @@ class Reporter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if batch_idx or trainer.sanity_checking or not isinstance(trainer.logger, WandbLogger):
+        if batch_idx or trainer.sanity_checking or not isinstance(trainer.logger, Tracker):
             return
-        frame = batch.frames()[0]
-        assert frame.truth is not None
-        picture = prediction_beside_truth(
-            frame.scan, outputs["predictions"][0], frame.truth, self.data.label_space
-        )
         command, prefix = ("test", "test") if trainer.testing else ("validate", "val")
+        frame, prediction = batch.frames()[0], outputs["predictions"][0]
         caption = frame.id + (" (synthetic)" if self.data.reader(command).synthetic else "")
-        step = trainer.global_step
-        trainer.logger.log_image(f"{prefix}/prediction", [picture], step, caption=[caption])
+        scene = labelled_scene(
+            caption, frame.scan.xyz, prediction, frame.truth, self.data.label_space
+        )
+        trainer.logger.log_scene(prefix, scene, trainer.global_step)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -62,7 +60,7 @@ class Reporter(Callback):
             metrics = self.report.as_dict() | {"checkpoint": self.checkpoint}
             self.run.write_metrics(metrics)
             charts = write_charts({self.run.path.absolute().name: metrics}, self.run.path)
-            if isinstance(trainer.logger, WandbLogger):
+            if isinstance(trainer.logger, Tracker):
                 for name, path in charts.items():
                     key = f"{'test' if trainer.testing else 'val'}/{name}"
                     trainer.logger.log_image(key, [str(path)], trainer.global_step)

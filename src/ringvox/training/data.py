@@ -1,4 +1,4 @@
-"""The three data modules, which both tasks share."""
+"""The data modules, which both tasks share."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,8 +15,10 @@ from ringvox.datasets import (
     SemanticKittiCompletionReader,
     SemanticKittiReader,
 )
+from ringvox.datasets.folder import FolderReader, label_space_of
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.sample import resolve_root
+from ringvox.sensors.conventions import Conventions
 from ringvox.structures import Batch, TaskName
 from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, split_batch
 from ringvox.transforms import Augmentation
@@ -75,7 +77,7 @@ class LidarData(LightningDataModule):
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.epoch_size, self.num_workers, self.augment = epoch_size, num_workers, augment
         self.label_space, self.sensor = self.readers[task].label_space, self.readers[task].sensor
-        self.occupancy_options: dict[str, Any] = {}  # what the occupancy reader also takes
+        self.reader_options: dict[TaskName, dict[str, Any]] = {}  # besides the root and the split
         self.resume_at = (0, 0)  # the epoch, and the step in it
         self._opened: dict[str, Reader] = {}
 
@@ -87,8 +89,7 @@ class LidarData(LightningDataModule):
         if split not in self._opened:
             root = resolve_root(self.root, self.label_space.benchmark)
             open_reader: Callable[..., Reader] = self.readers[self.task]
-            options = self.occupancy_options if self.task == "occ" else {}
-            self._opened[split] = open_reader(root, split, **options)
+            self._opened[split] = open_reader(root, split, **self.reader_options.get(self.task, {}))
         return self._opened[split]
 
     def check(self, command: str, ranks: int = 1) -> None:
@@ -164,7 +165,7 @@ class SemanticKittiData(LidarData):
 
     def __init__(self, occupancy_root: str | None = None, **options: Any) -> None:
         super().__init__(**options)
-        self.occupancy_options = {"occupancy_root": occupancy_root}
+        self.reader_options["occ"] = {"occupancy_root": occupancy_root}
 
 
 class NuScenesData(LidarData):
@@ -199,11 +200,40 @@ class OpenOccupancyData(LidarData):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.occupancy_options = {
+        self.reader_options["occ"] = {
             "occupancy_root": occupancy_root,
             "sweeps": sweeps,
             "min_distance": min_distance,
             "cameras": cameras,
             "image_size": image_size,
             "blank_images": blank_images,
+        }
+
+
+class FolderData(LidarData):
+    """Your own labelled scans, in the root's `train/` and `val/`.
+
+    Args:
+        classes: Names, for the ids 1, 2, ... in the files; or each name with a list of its ids.
+        ignored: The ids that are neither trained on nor scored, unless a class has them.
+        label_field: The field that holds the ids, if it is not `label` or `classification`.
+        conventions: The sensor's. They become the checkpoint's own.
+    """
+
+    readers: ClassVar = {"seg": FolderReader}
+
+    def __init__(
+        self,
+        classes: list[str] | dict[str, list[int]],
+        ignored: tuple[int, ...] = (0,),
+        label_field: str | None = None,
+        conventions: Conventions = Conventions(),
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.label_space = label_space_of(classes, ignored)
+        self.reader_options["seg"] = {
+            "label_space": self.label_space,
+            "conventions": conventions,
+            "label_field": label_field,
         }

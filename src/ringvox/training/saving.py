@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from ringvox.errors import RingvoxError
+from ringvox.inference.checkpoint_file import read_checkpoint
 from ringvox.io.files import replacing
-from ringvox.training.checkpoint import read_checkpoint
 from ringvox.training.data import LidarData
 from ringvox.training.run_directory import RunDirectory
 from ringvox.training.tasks import Task

@@ -4,14 +4,21 @@ import shlex
 import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import wandb
 from lightning.pytorch.loggers import WandbLogger
+from PIL import Image
 from wandb.sdk.lib import wbauth
 
 from ringvox import __version__
+from ringvox.viz import picture
+from ringvox.viz.scene import Scene
+
+_VIEW_POINTS = 50_000  # W&B stores them as JSON
 
 MARKS = ("synthetic", "densified")
 """What sets a run's scores apart from a benchmark's. Each is a tag, and a flag in the config."""
@@ -67,6 +74,18 @@ class Tracker(WandbLogger):
         if not self.failed:
             with self.forgiving():
                 super().log_image(*args, **kwargs)
+
+    def log_scene(self, prefix: str, scene: Scene, step: int) -> None:
+        """As a picture, and its first panel as points that can be turned."""
+        picture.write(scene, png := BytesIO())
+        self.log_image(f"{prefix}/prediction", [Image.open(png)], step, caption=[scene.title])
+        points = np.column_stack(
+            [scene.panels[0].xyz.astype(float).round(2), scene.colours(scene.panels[0])]
+        )
+        if len(points) and not self.failed:
+            with self.forgiving():
+                view = wandb.Object3D(points[:: 1 + len(points) // _VIEW_POINTS])
+                self.log_metrics({f"{prefix}/view_3d": view}, step)
 
 
 @contextmanager

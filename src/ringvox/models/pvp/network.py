@@ -119,6 +119,9 @@ class PVP(OccupancyNetwork):
         counts = torch.tensor(label_space.voxel_counts, dtype=torch.float64)
         self.register_buffer("class_weights", (1 / counts.log()).float(), persistent=False)
 
+    def class_layers(self) -> list[nn.Module]:
+        return [self.head.coarse[-1], *([self.head.fine[-1]] if self.head.refine else [])]
+
     def slow_parts(self) -> Mapping[nn.Module, float]:
         return {self.camera.image_encoder.backbone: self.backbone_rate} if self.camera else {}
 

@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ringvox.nn.sparse_layers import conv_norm
 from ringvox.sparse import Shape, SparseTensor
@@ -81,6 +82,11 @@ class DenseLayer(nn.Module):
         self.norm = nn.BatchNorm3d(out_channels)
 
     def forward(self, volume: Tensor) -> Tensor:
-        if self.wraps:
-            volume = torch.cat([volume[:, :, :, -1:], volume, volume[:, :, :, :1]], 3)
-        return self.norm(self.conv(volume)).relu_()
+        if not self.wraps:
+            return self.norm(self.conv(volume)).relu_()
+        # Backward pads again rather than keep the copy; it does not repeat the convolution.
+        result = checkpoint(self._wrapped, volume, use_reentrant=False, preserve_rng_state=False)
+        return self.norm(result).relu_()
+
+    def _wrapped(self, volume: Tensor) -> Tensor:
+        return self.conv(torch.cat([volume[:, :, :, -1:], volume, volume[:, :, :, :1]], 3))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ringvox.devices import tally
 from ringvox.errors import ConfigError
@@ -38,6 +38,8 @@ class RapidSeg(SegmentationNetwork):
         descriptor: How the RAPiD rows are made.
         autoencoder: The nested autoencoder's sizes and training.
         unet: The U-Net's sizes.
+        voxel_offset: Moves the voxels' faces, in metres. At 0.0005, a point that a file rounds to
+            the millimetre stays in its voxel.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class RapidSeg(SegmentationNetwork):
         descriptor: Descriptor = Descriptor(),
         autoencoder: AutoencoderOptions = AutoencoderOptions(),
         unet: UNetOptions = UNetOptions(),
+        voxel_offset: float = 0.0,
     ) -> None:
         described = variant != "unet" and (descriptor.geometry or descriptor.reflectivity)
         embedded, two_pass = described and embedding, described and variant == "class"
@@ -68,7 +71,7 @@ class RapidSeg(SegmentationNetwork):
         super().__init__(label_space, {name: share for name, share in shares.items() if share})
 
         self.rate_factors["class"] = class_rate
-        self.variant, self.voxel_size = variant, voxel_size
+        self.variant, self.voxel_size, self.voxel_offset = variant, voxel_size, voxel_offset
         self.class_regions, self.class_balance = class_regions, class_balance
         self.described, self.predict_with_ring = described, predict_with_ring
         self.descriptor = (
@@ -86,7 +89,7 @@ class RapidSeg(SegmentationNetwork):
         self.class_segmenter = segmenter(2 * width) if two_pass else None
 
     def forward(self, batch: Batch) -> Tensor:
-        x = Voxelised.of(batch, self.voxel_size)
+        x = Voxelised.of(batch, self.voxel_size, self.voxel_offset)
         features = [self._embed(self._ring_rows(batch), x)] if self.described else []
         logits = self.ring_segmenter(x, features)
         if (
@@ -101,7 +104,7 @@ class RapidSeg(SegmentationNetwork):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         stage, truth, autoencoder = self.stage, batch.points.labels, self.autoencoder
         assert truth is not None
-        x = Voxelised.of(batch, self.voxel_size)
+        x = Voxelised.of(batch, self.voxel_size, self.voxel_offset)
         labels = group_majority(truth, x.voxel, len(x.voxels), self.label_space.num_classes)
         if not self.described:
             return self._class_losses(self.ring_segmenter(x, []), labels)
@@ -127,6 +130,10 @@ class RapidSeg(SegmentationNetwork):
                 regions = self.ring_segmenter(x, features).argmax(1)[x.voxel]
         features.append(self._embed(self._rows(batch, regions), x))
         return self._class_losses(self.class_segmenter(x, features), labels)
+
+    def class_layers(self) -> list[nn.Module]:
+        unets = [each.unet for each in (self.ring_segmenter, self.class_segmenter) if each]
+        return [head for u in unets for head in (u.bottleneck_head, u.middle_head, u.last_head)]
 
     def begin_stage(self, stage: str) -> None:
         super().begin_stage(stage)

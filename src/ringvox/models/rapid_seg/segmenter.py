@@ -30,8 +30,8 @@ class Voxelised:
     num_frames: int
 
     @classmethod
-    def of(cls, batch: Batch, voxel_size: float) -> Self:
-        scaled = batch.points.xyz / voxel_size
+    def of(cls, batch: Batch, voxel_size: float, offset: float = 0.0) -> Self:
+        scaled = (batch.points.xyz + offset) / voxel_size
         corner = scaled.floor()
         voxels, voxel = VoxelSet.of(batch.frame_index, corner.long())
         xyz = batch.points.xyz.clamp(-_FARTHEST, _FARTHEST)

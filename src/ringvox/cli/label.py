@@ -1,0 +1,79 @@
+"""`ringvox label`."""
+
+import sys
+from argparse import ArgumentParser
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import get_args
+
+from tqdm import tqdm
+
+from ringvox.errors import DataError, RingvoxError
+from ringvox.inference.labelling import Labeller, list_inputs
+from ringvox.inference.predictor import load
+from ringvox.io.clouds import is_bag, read_clouds
+from ringvox.sensors.conventions import UNITS, Axis, Conventions
+
+
+def run(command: str, args: list[str]) -> None:
+    options = _parser(command).parse_args(_with_axes_joined(args))
+    out = options.out.expanduser()
+    inputs = list_inputs([path.expanduser() for path in options.inputs], out)
+    predictor = load(options.checkpoint, options.device, options.trust_checkpoint)
+    typed = {field.name: getattr(options, field.name) for field in fields(Conventions)}
+    conventions = replace(
+        predictor.conventions, **{k: v for k, v in typed.items() if v is not None}
+    )
+    labeller = Labeller(predictor, conventions, list(inputs), out, options.overwrite)
+
+    done, failed, said = 0, 0, set()
+    total = None if any(map(is_bag, inputs)) else len(inputs)
+    with tqdm(desc="Labelling", total=total, unit=" scans", leave=False, disable=None) as bar:
+        for path, folder in inputs.items():
+            try:
+                for cloud in read_clouds(path, options.topic):
+                    notes = "; ".join(labeller.label(cloud, folder))
+                    if notes not in said:
+                        said.add(notes)
+                        bar.write(f"{cloud.source}, and those like it: {notes}.")
+                    done += 1
+                    bar.update()
+            except (RingvoxError, OSError) as error:
+                failed += 1
+                bar.write(f"error: {error}", sys.stderr)
+    print(f"Labelled {done:,} scan{'s' * (done != 1)}{f' into {out}' if done else ''}.")
+    if failed:
+        raise DataError(f"{failed:,} of the {len(inputs):,} inputs failed, as said above.")
+
+
+def _parser(command: str) -> ArgumentParser:
+    parser = ArgumentParser(f"ringvox {command}", description="Label your own scans.")
+    add = parser.add_argument
+    add("checkpoint", type=Path)
+    add("inputs", nargs="+", type=Path, help="files, folders and bags")
+    add("--out", type=Path, required=True, help="the folder for the labelled copies")
+    add("--overwrite", action="store_true", help="replace earlier copies, but never an input")
+    add("--topic", help="of a bag; by default every PointCloud2 topic")
+    add("--device", help="by default the GPU, if there is one")
+    add("--trust_checkpoint", action="store_true", help="import a network that is not ringvox's")
+    add = parser.add_argument_group(
+        "the sensor's conventions; by default, the checkpoint's"
+    ).add_argument
+    add("--height", type=float, help="of the origin above the road, in metres")
+    add("--forward", choices=get_args(Axis), help="the axis that points ahead")
+    add("--up", choices=get_args(Axis), help="the axis that points up")
+    add("--units", choices=UNITS)
+    add("--origin", type=float, nargs=3, metavar=("X", "Y", "Z"), help="where the sensor is")
+    add("--intensity_max", type=float, help="the value that is full reflectivity")
+    add("--intensity_field", help="its name, or `none`")
+    add("--ring_field", help="its name, or `none` to recover the rings")
+    return parser
+
+
+def _with_axes_joined(args: list[str]) -> list[str]:
+    """argparse would take the -z of `--up -z` for an option."""
+    words: list[str] = []
+    for word in args:
+        joined = words[-1:] in (["--up"], ["--forward"]) and word in get_args(Axis)
+        words.append(f"{words.pop()}={word}" if joined else word)
+    return words

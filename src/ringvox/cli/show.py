@@ -1,0 +1,102 @@
+"""`ringvox show`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ringvox.datasets import READERS
+from ringvox.datasets.label_spaces import OPENOCCUPANCY
+from ringvox.errors import ConfigError, DataError
+from ringvox.inference.sidecars import classes_beside
+from ringvox.io.clouds import read_clouds
+from ringvox.io.files import replacing
+from ringvox.io.voxel_rows import read_occupancy
+from ringvox.sample import resolve_root
+from ringvox.viz import page, picture
+from ringvox.viz.scene import Scene, bare_scene, labelled_scene
+
+_USAGE = """
+  ringvox show FILE --out PICTURE [--truth FIELD]
+  ringvox show BENCHMARK ROOT [PREDICTIONS] --out PICTURE [--split S] [--frame ID]"""
+_WRITERS = {".png": picture.write, ".html": page.write}
+
+
+def run(command: str, args: list[str]) -> None:
+    parser = ArgumentParser(f"ringvox {command}", _USAGE, "Draw a scan, its labels, or a grid.")
+    parser.add_argument("what", nargs="+", help=f"BENCHMARK is one of {', '.join(READERS)}")
+    parser.add_argument("--out", type=Path, nargs="+", required=True, help=".png or .html files")
+    parser.add_argument("--truth", help="the file's field that holds true class ids")
+    parser.add_argument("--split", default="val", help="an official name, or a file of frame ids")
+    parser.add_argument("--frame", help="its id; by default the split's first")
+    parser.add_argument(
+        "--occupancy_root", help="the occupancy labels, if not in their usual place"
+    )
+    options = parser.parse_args(args)
+    if strange := [out for out in options.out if out.suffix.lower() not in _WRITERS]:
+        raise ConfigError(f"--out is {strange[0]}. Give a name that ends in .png or .html.")
+    if len(options.what) == 1:
+        scene = _file_scene(Path(options.what[0]).expanduser(), options.truth)
+    elif options.what[0] in READERS and len(options.what) <= 3:
+        scene = _frame_scene(options, *options.what)
+    else:
+        parser.error("give one file, or a benchmark, its root and perhaps predictions")
+    for out in options.out:
+        try:
+            with replacing(out.expanduser()) as file:
+                _WRITERS[out.suffix.lower()](scene, file)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write {out}: {error.strerror}. Give another --out."
+            ) from None
+        print(f"Wrote {out}")
+
+
+def _frame_scene(options: Namespace, benchmark: str, root: str, predictions: str = "") -> Scene:
+    voxels = READERS[benchmark].label_space.grid is not None
+    extra = {"occupancy_root": options.occupancy_root} if voxels else {}
+    reader = READERS[benchmark](resolve_root(root, benchmark), options.split, **extra)
+    frame_id = options.frame or reader.frame_ids[0]
+    if frame_id not in reader.frame_ids:
+        raise DataError(f"The split {reader.split} has no frame {frame_id}. Give its --split.")
+    scan, prediction = reader.scan(frame_id), None
+    truth = None if reader.split == "test" else reader.truth(frame_id)
+    if predictions:
+        folder = Path(predictions).expanduser()
+        folder = folder / "predictions" if (folder / "predictions").is_dir() else folder
+        prediction = reader.read_prediction(folder, frame_id)
+    title = f"{benchmark} {frame_id}{' (synthetic)' * reader.synthetic}"
+    return labelled_scene(title, scan.xyz, prediction, truth, reader.label_space)
+
+
+def _file_scene(path: Path, truth_field: str | None) -> Scene:
+    label_space = classes_beside(path) or (
+        OPENOCCUPANCY if path.parent.name == "occupancy" else None
+    )
+    if label_space and label_space.grid and path.suffix == ".npy":
+        voxels = read_occupancy(path, "Give a grid that ringvox wrote.", label_space)
+        return labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space)
+    cloud = next(read_clouds(path))
+    columns = {name.lower(): column for name, column in cloud.columns.items()}
+    if missing := [name for name in [*"xyz", truth_field] if name and name.lower() not in columns]:
+        raise DataError(f"{path} has no field {missing[0]}. It has: {', '.join(cloud.columns)}.")
+    stored = np.stack([columns[axis] for axis in "xyz"], 1).astype(np.float64)
+    returned = np.isfinite(stored).all(1) & stored.any(1)
+    middle = np.median(stored[returned], 0) if returned.any() else np.zeros(3)
+    # Far from the origin, float32 would show as steps.
+    xyz = torch.from_numpy(stored[returned] - middle * (np.abs(middle).max() > 100)).float()
+    ours = [name for name in columns if name.replace("ringvox_", "") == "label"]
+    if label_space is None or not ours:
+        if truth_field:
+            raise DataError(f"{path} has no labels with a classes.csv. Run `ringvox label` first.")
+        return bare_scene(path.name, xyz)
+
+    def classes(name: str) -> torch.Tensor:
+        ids = columns[name.lower()][returned]
+        if not np.isin(ids, np.arange(len(label_space.names))).all():
+            raise DataError(f"{path} has ids in {name} that classes.csv lacks. Use that table's.")
+        return torch.from_numpy(ids.astype(np.int64))
+
+    truth = classes(truth_field) if truth_field else None
+    return labelled_scene(path.name, xyz, classes(ours[-1]), truth, label_space)

@@ -1,0 +1,122 @@
+"""A folder of the user's own labelled scans. A frame id is a file's path under the root."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringvox.datasets import Reader, SemanticKittiReader
+from ringvox.datasets.label_spaces import own_classes
+from ringvox.datasets.reader import existing_folder, read_frame_list
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.binary import read_ids, require_file
+from ringvox.io.clouds import Cloud, find_clouds, is_bag, read_clouds
+from ringvox.sensors.conventions import Conventions, adapt, find_column
+from ringvox.structures import Frame, Labels, LabelSpace, Scan
+
+Classes = Sequence[str] | Mapping[str, Sequence[int]]
+
+
+def label_space_of(classes: Classes, ignored: Sequence[int]) -> LabelSpace:
+    """Listed names have the ids 1, 2, ... in the files; a mapping gives each name its ids."""
+    label_space = own_classes(list(classes))
+    ids = (
+        [tuple(each) for each in classes.values()]
+        if isinstance(classes, Mapping)
+        else label_space.raw_ids[1:]
+    )
+    claimed = [raw for each in ids for raw in each]
+    if not all(ids) or len(set(claimed)) < len(claimed):
+        raise ConfigError("Give each class one id or more, and each id to only one class.")
+    return replace(label_space, raw_ids=(tuple(raw for raw in ignored if raw not in claimed), *ids))
+
+
+class FolderReader(Reader):
+    """A split is a subfolder of the root, or a text file of paths under it."""
+
+    label_space = SemanticKittiReader.label_space  # until the user's classes replace it
+    sensor = SemanticKittiReader.sensor  # scans are brought into its frame
+
+    def __init__(
+        self,
+        root: str | Path,
+        split: str,
+        label_space: LabelSpace,
+        conventions: Conventions,
+        label_field: str | None,
+    ) -> None:
+        self.root, self.label_space = existing_folder(root), label_space
+        self.conventions, self.label_field = conventions, label_field
+        if (self.root / split).is_dir():
+            frame_ids = [
+                (split / path.relative_to(self.root / split)).as_posix()
+                for path in find_clouds(self.root / split)
+            ]
+        else:
+            folders = [path.name for path in sorted(self.root.glob("[!.]*")) if path.is_dir()]
+            if not Path(split).expanduser().is_file():
+                raise DataError(
+                    f"{self.root} has no folder {split}. Put scans in its train/ and val/, or "
+                    "give a text file of their paths as the split."
+                )
+            frame_ids = read_frame_list(split, folders)
+        if not frame_ids:
+            raise DataError(f"{self.root / split} holds no scan files. Put the scans there.")
+        super().__init__(split, frame_ids, len(frame_ids), self.root)
+
+    def check_files(self, frame_id: str, labelled: bool) -> None:
+        if is_bag(path := self.root / frame_id):
+            raise DataError(f"{path} is a bag. `ringvox label` makes a file of each of its scans.")
+        require_file(path, "Take it off the list.")
+
+    def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
+        cloud = self._cloud(frame_id)
+        try:
+            scan, _ = adapt(
+                cloud.columns, self.conventions, self.sensor, cloud.source, cloud.intensity_bits
+            )
+        except DataError as error:  # which names the options as `ringvox label` has them
+            raise DataError(
+                re.sub(" --(?=origin|units|intensity_)", " --data.conventions.", str(error))
+            ) from None
+        labels = self._classes(cloud)[scan.source_index] if labelled else None
+        return Frame(frame_id, replace(scan, labels=labels))
+
+    def scan(self, frame_id: str) -> Scan:
+        return self.frame(frame_id, labelled=False).scan
+
+    def truth(self, frame_id: str) -> Labels:
+        labels = self.frame(frame_id).scan.labels
+        assert labels is not None
+        return labels
+
+    def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
+        raise ConfigError("A folder of scans has no benchmark's format. Use `ringvox label`.")
+
+    def _cloud(self, frame_id: str) -> Cloud:
+        return next(read_clouds(self.root / frame_id))
+
+    def _classes(self, cloud: Cloud) -> Tensor:
+        """From the file's own field, or else from a SemanticKITTI-style file beside it."""
+        path, count = Path(cloud.source), len(next(iter(cloud.columns.values())))
+        usual = ("label", "labels", "class", "classification")
+        if field := find_column(cloud.columns, self.label_field, usual, cloud.source):
+            ids = cloud.columns[field]
+        else:
+            remedy = (
+                f"Put uint32 ids there, or name a field of {path.name} with --data.label_field."
+            )
+            ids = read_ids(path.with_suffix(".label"), "<u4", path, count, remedy) & 0xFFFF
+        classes = np.full(count, -1)
+        for label, raw_ids in enumerate(self.label_space.raw_ids):
+            classes[np.isin(ids, raw_ids)] = label
+        if (classes < 0).any():
+            raise DataError(
+                f"{path} has the label {ids[classes < 0][0]:g}, which no class has. "
+                "Add it to --data.classes or --data.ignored."
+            )
+        return torch.from_numpy(classes)

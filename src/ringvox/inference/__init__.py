@@ -1,0 +1,1 @@
+"""Labelling scans with a checkpoint, without a Trainer or W&B."""

@@ -1,0 +1,84 @@
+"""Writing a labelled copy of each scan, without ever touching an input."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ringvox.errors import ConfigError, DataError
+from ringvox.inference.predictor import PointLabels, Predictor
+from ringvox.inference.sidecars import sidecars
+from ringvox.io.clouds import Cloud, find_clouds
+from ringvox.io.clouds.cloud import Columns
+from ringvox.io.files import replacing
+from ringvox.io.voxel_rows import write_occupancy
+from ringvox.sensors.conventions import Conventions
+
+
+def list_inputs(given: Sequence[Path], out: Path) -> dict[Path, Path]:
+    """Each file or bag, and the folder for its copy. A folder's contents keep their places."""
+    inputs: dict[Path, Path] = {}
+    for path in given:
+        found = list(find_clouds(path, skipped=[out.resolve()]))
+        if not found:
+            raise DataError(f"{path} holds no scan files. Give a folder of them, or the files.")
+        inputs |= {
+            file: out if file == path else out / file.parent.relative_to(path) for file in found
+        }
+    if len({folder / file.name for file, folder in inputs.items()}) < len(inputs):
+        # Only their own folders tell namesakes apart.
+        parents = {file: Path(os.path.normpath(file.absolute())).parent for file in inputs}
+        shared = os.path.commonpath(list(parents.values()))
+        inputs = {file: out / parent.relative_to(shared) for file, parent in parents.items()}
+    return inputs
+
+
+class Labeller:
+    def __init__(
+        self,
+        predictor: Predictor,
+        conventions: Conventions,
+        inputs: Sequence[Path],
+        out: Path,
+        overwrite: bool,
+    ) -> None:
+        self.predictor, self.conventions, self.overwrite = predictor, conventions, overwrite
+        self.protected = {_identity(path) for path in inputs if path.exists()}
+        self.sidecars = {out / name: text for name, text in sidecars(predictor.label_space).items()}
+        for path, text in self.sidecars.items():
+            # Earlier labels in the folder would be read by the new table, so not even on request.
+            if path.exists() and path.read_bytes() != text:
+                raise ConfigError(f"{path} is another model's, or was edited. Give another --out.")
+
+    def label(self, cloud: Cloud, folder: Path) -> Iterator[str]:
+        """Write the cloud's copy, and yield what was inferred."""
+        target = folder / cloud.name
+        if self.predictor.label_space.grid is not None:
+            target = target.with_name(f"{target.name}.npy")
+        if target.exists() and _identity(target) in self.protected:
+            raise ConfigError(f"{target} is an input, or another's copy. Give another --out.")
+        if target.exists() and not self.overwrite:
+            raise ConfigError(f"{target} already exists. Give another --out, or --overwrite.")
+        result = self.predictor.predict_columns(
+            cloud.columns, self.conventions, cloud.source, cloud.intensity_bits
+        )
+        yield from result.notes
+        while self.sidecars:
+            path, text = self.sidecars.popitem()
+            with replacing(path) as file:
+                file.write(text)
+        if isinstance(result, PointLabels):
+            added: Columns = {"label": result.labels, "confidence": result.confidence}
+            while {name.lower() for name in cloud.columns} & added.keys():
+                added = {f"ringvox_{name}": column for name, column in added.items()}
+            if "label" not in added:
+                yield f"the new fields are {' and '.join(added)}, since a plain name was taken"
+            with replacing(target) as file:
+                cloud.write_with(file, added)
+        else:
+            write_occupancy(target, result.occupancy)
+        self.protected.add(_identity(target))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    state = path.stat()
+    return state.st_dev, state.st_ino

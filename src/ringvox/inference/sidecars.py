@@ -1,0 +1,49 @@
+"""The class table, and for occupancy the grid, that are written beside labelled scans."""
+
+import csv
+import io
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from ringvox.datasets.label_spaces import own_classes
+from ringvox.errors import DataError
+from ringvox.structures import Grid, LabelSpace
+
+_CLASSES, _GRID = "classes.csv", "grid.json"
+
+
+def sidecars(label_space: LabelSpace) -> dict[str, bytes]:
+    """Each file's name and content."""
+    names = ["free" if label_space.grid else "unlabelled", *label_space.names[1:]]
+    table = csv.writer(text := io.StringIO(), lineterminator="\n")
+    table.writerow(["id", "name", "colour"])
+    for label, (name, colour) in enumerate(zip(names, label_space.colours, strict=True)):
+        table.writerow([label, name, f"#{bytes(colour).hex()}"])
+    files = {_CLASSES: text.getvalue().encode()}
+    if label_space.grid is not None:
+        files[_GRID] = json.dumps(asdict(label_space.grid)).encode()
+    return files
+
+
+def classes_beside(path: Path) -> LabelSpace | None:
+    """From the nearest folder above `path` that has a class table."""
+    folder = next((up for up in path.absolute().parents if (up / _CLASSES).is_file()), None)
+    if folder is None:
+        return None
+    try:
+        with (folder / _CLASSES).open(encoding="utf-8-sig", newline="") as file:
+            rows = {int(row["id"]): row for row in csv.DictReader(file) if any(row.values())}
+        names = [rows[label]["name"].strip() for label in range(1, len(rows))]
+        codes = (bytes.fromhex(rows[n]["colour"].strip().lstrip("#")) for n in range(len(rows)))
+        label_space = replace(own_classes(names), colours=tuple((r, g, b) for r, g, b in codes))
+        if (folder / _GRID).is_file():
+            grid = json.loads((folder / _GRID).read_bytes())
+            box = Grid(tuple(grid["shape"]), tuple(grid["origin"]), grid["voxel_size"])
+            return replace(label_space, grid=box)
+    except (KeyError, ValueError, AttributeError):
+        raise DataError(
+            f"{folder / _CLASSES}, or the grid beside it, cannot be read. It must be UTF-8 with "
+            "commas: the line id,name,colour and then lines like 0,unlabelled,#bebebe."
+        ) from None
+    return label_space

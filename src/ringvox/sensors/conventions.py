@@ -1,0 +1,192 @@
+"""From a file's columns, in its sensor's conventions, to the scan that a model expects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.clouds.cloud import Columns
+from ringvox.sensors.rings import recover_rings
+from ringvox.structures import Scan, Sensor
+
+Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
+
+UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048}
+# An Ouster gives both of the first two, and only reflectivity is calibrated.
+_INTENSITY = ("reflectivity", "intensity", "intensities", "i", "reflectance", "remission")
+_RING = ("ring", "channel", "laser_id", "laser_number", "laser", "beam", "line")
+_TYPICAL_REFLECTIVITY = 0.2
+_LOWEST_MOUNT, _LONGEST_RANGE = 0.2, 250.0  # metres
+_WIDEST = 150.0  # metres; half of a real scan's points are within about 10 of its middle
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How a sensor's files are to be read. What is left out is taken to be as in training.
+
+    Args:
+        height: Of the origin above the road, in metres. 0 for a frame on the ground.
+        forward: The axis that points ahead.
+        up: The axis that points up.
+        units: Of x, y and z.
+        origin: Where the sensor is, in the file's own coordinates.
+        intensity_max: The value that is full reflectivity. By default 1 or 255, as the values show.
+        intensity_field: Its name, if it is not a usual one; or `none`.
+        ring_field: The same. With `none`, rings are recovered.
+    """
+
+    height: float | None = None
+    forward: Axis | None = None
+    up: Axis = "z"
+    units: Literal["m", "cm", "mm", "ft"] = "m"
+    origin: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    intensity_max: float | None = None
+    intensity_field: str | None = None
+    ring_field: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.units not in UNITS:
+            raise ConfigError(f"units is {self.units}. Give one of {', '.join(UNITS)}.")
+        if self.intensity_max is not None and not 0 < self.intensity_max < np.inf:
+            raise ConfigError(f"intensity_max is {self.intensity_max}. Give a number above 0.")
+        if not np.isfinite([self.height or 0, *self.origin]).all() or len(self.origin) != 3:
+            raise ConfigError("Give one number for the height, and three for the origin.")
+
+
+class Adapted(NamedTuple):
+    scan: Scan  # the returns; `source_index` has their rows
+    notes: list[str]  # what was inferred
+
+
+def adapt(
+    columns: Columns,
+    conventions: Conventions,
+    sensor: Sensor,
+    source: str,
+    intensity_bits: int | None = None,
+) -> Adapted:
+    """Rows without a return, which are NaN or all zero, are left out."""
+    axes = [find_column(columns, None, [axis], source) for axis in "xyz"]
+    if None in axes:
+        raise DataError(f"{source} has no x, y and z. Its fields: {', '.join(columns)}.")
+    stored = np.stack([columns[str(axis)] for axis in axes], 1)
+    offsets = stored - np.array(conventions.origin)
+    rows = np.flatnonzero(np.isfinite(stored).all(1) & stored.any(1) & offsets.any(1))
+    stored, metres = stored[rows], offsets[rows] * UNITS[conventions.units]
+    _require_one_scan(stored, metres, conventions, source)
+    notes = ["rows without a return are left unlabelled"] * (len(rows) < len(offsets))
+
+    intensity = find_column(columns, conventions.intensity_field, _INTENSITY, source)
+    if intensity is not None:
+        values = np.nan_to_num(columns[intensity][rows].astype(np.float64), posinf=0, neginf=0)
+        full = conventions.intensity_max or _full_scale(values, intensity_bits, source)
+        reflectivity = (values / full).clip(0, 1)
+        notes.append(
+            f"{intensity} is read as 0-{full:g}" + ", and is all zero" * (not values.any())
+        )
+    elif conventions.intensity_field == "none":
+        reflectivity = np.full(len(rows), _TYPICAL_REFLECTIVITY)
+    else:
+        raise DataError(
+            f"{source} has no intensity; its fields are {', '.join(columns)}. Name one with "
+            "--intensity_field, or give `none` there and expect worse labels."
+        )
+
+    forward = conventions.forward or (
+        sensor.forward if sensor.forward not in conventions.up else "z"
+    )
+    xyz = metres @ _axes(forward, conventions.up).T  # ahead, left and up
+    if (ring := find_column(columns, conventions.ring_field, _RING, source)) is not None:
+        rings = torch.from_numpy(np.unique(columns[ring][rows], return_inverse=True)[1])
+        notes.append(f"rings are read from {ring}")
+    else:
+        # No beam starts on the road, so there the sensor is taken to be as high as in training.
+        on_road = conventions.height is not None and conventions.height < _LOWEST_MOUNT
+        start = np.array([0, 0, sensor.height - (conventions.height or 0)]) * on_road
+        rings, way = recover_rings(torch.from_numpy(xyz - start), sensor.beams)
+        notes.append(f"rings are recovered from {way}")
+    xyz = xyz @ _axes(sensor.forward, "z")
+    xyz[:, 2] += 0 if conventions.height is None else conventions.height - sensor.height
+    points, shade = (
+        torch.from_numpy(array).float() for array in (xyz.clip(-1e6, 1e6), reflectivity)
+    )
+    return Adapted(
+        Scan(points, shade, rings, torch.zeros(len(rows)), torch.from_numpy(rows)), notes
+    )
+
+
+def find_column(
+    columns: Columns, given: str | None, usual: Sequence[str], source: str
+) -> str | None:
+    """The `given` name, or the first of the `usual` ones, as any program spells it."""
+    if given == "none" or given in columns:
+        return None if given == "none" else given
+    if given is not None:
+        raise DataError(f"{source} has no field {given}. Choose from: {', '.join(columns)}.")
+    spelled = {name.lower().removeprefix("scalar_"): name for name in reversed(list(columns))}
+    return next((spelled[name] for name in usual if name in spelled), None)
+
+
+def _axes(forward: str, up: str) -> NDArray[np.float64]:
+    """(3, 3): ahead, left and up, as rows."""
+    if forward[-1] == up[-1] or not {forward.lstrip("-"), up.lstrip("-")} <= set("xyz"):
+        raise ConfigError(f"forward is {forward} and up is {up}. Give two different axes.")
+    ahead, above = (
+        np.eye(3)["xyz".index(a[-1])] * (-1 if a[0] == "-" else 1) for a in (forward, up)
+    )
+    return np.stack([ahead, np.cross(above, ahead), above])
+
+
+def _full_scale(values: NDArray[np.float64], bits: int | None, source: str) -> float:
+    least, greatest = values.min(initial=0), values.max(initial=0)
+    if least >= 0 and greatest <= 1:
+        return 1
+    if least >= 0 and greatest <= 255 and (values == values.round()).all():
+        return 255
+    if bits and greatest >= 2 ** (bits - 1):  # many writers fill only the low bits
+        return 2**bits - 1
+    raise DataError(
+        f"{source} has intensity from {least:g} to {greatest:g}, on a scale that cannot be told. "
+        "Give the value that is full reflectivity with --intensity_max."
+    )
+
+
+def _require_one_scan(
+    stored: NDArray, metres: NDArray, conventions: Conventions, source: str
+) -> None:
+    """By medians, so that a stray point does not count."""
+    if not len(metres):
+        return
+    middle = np.median(metres, 0)
+    away, spread = np.linalg.norm(middle), np.median(np.linalg.norm(metres - middle, axis=1))
+    fragment = len(metres) < 100 or spread < 2  # which may lie anywhere in range
+    far = away > max(_LONGEST_RANGE if fragment else 40, 3 * spread)
+    if far and spread > _WIDEST:
+        raise DataError(
+            f"{source} spreads over {2 * spread:,.0f} m, {away:,.0f} m from the origin: it is a "
+            "map or an aerial survey, and not one vehicle's scan. If it is one, give its --units "
+            "and --origin."
+        )
+    if far:
+        guess = " ".join(f"{value:.1f}" for value in np.median(stored, 0))
+        raise DataError(
+            f"{source} lies {away:,.0f} m from the origin, so it is in a map's frame. Give the "
+            f"sensor's position with --origin X Y Z; the middle of the points is at {guess}."
+        )
+    if spread > _WIDEST:
+        raise DataError(
+            f"{source} spreads over {2 * spread:,.0f} m, which no vehicle's scan does. "
+            f"Give its units, such as --units {'mm' if spread > 20 * _WIDEST else 'cm'}."
+        )
+    step = (
+        np.spacing(np.abs(conventions.origin).max().astype(np.float32)) * UNITS[conventions.units]
+    )
+    if stored.dtype.str[1:] == "f4" and step > 0.02:
+        raise DataError(
+            f"{source} is float32, which so far out rounds points to {step:.2f} m. "
+            "Export it in the sensor's frame, or as float64 or LAS."
+        )

@@ -1,0 +1,1 @@
+"""Pictures of labels in the benchmark's colours, and charts of scores."""

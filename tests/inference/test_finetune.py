@@ -1,0 +1,100 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("pypcd4")
+from scan_files import points_of, save_bin, save_pcd
+
+import ringvox as package
+from ringvox.datasets import SemanticKittiReader
+from ringvox.datasets.folder import FolderReader, label_space_of
+from ringvox.errors import DataError
+from ringvox.sensors.conventions import Conventions
+
+GROUND = (9, 10, 11, 17)
+
+
+@pytest.fixture
+def root(kitti_root):
+    """In millimetres, with ground as 1 and the rest as 2."""
+    reader = SemanticKittiReader(kitti_root, "trainval")
+    for split, frame_ids in (("train", reader.frame_ids[:9:3]), ("val", ["08/000000"])):
+        Path("mine", split).mkdir(parents=True)
+        for number, frame_id in enumerate(frame_ids):
+            scan = reader.frame(frame_id).scan.moved(lambda xyz: xyz * 1000)
+            ids = ((2 - np.isin(scan.labels, GROUND)) * (scan.labels.numpy() > 0)).astype("<u4")
+            if number == 1:
+                save_bin(f"mine/{split}/{number}.bin", points_of(scan))
+                ids.tofile(f"mine/{split}/{number}.label")
+            else:
+                save_pcd(f"mine/{split}/{number}.pcd", points_of(scan, label=ids))
+    return Path("mine")
+
+
+def fit(ringvox, checkpoint, *extra):
+    ringvox(
+        *(
+            "fit",
+            "-c",
+            "seg/finetune",
+            "--init_from",
+            checkpoint,
+            "--data.root=mine",
+            "--run_dir=run",
+        ),
+        *("--data.conventions.units=mm", *extra),
+    )
+    return torch.load("run/checkpoints/last.ckpt")["state_dict"]
+
+
+def test_it_learns_new_classes_and_then_knows_its_own_sensor(root, ringvox, checkpoint, scan):
+    fit(
+        ringvox,
+        checkpoint,
+        "--data.classes=[ground, things]",
+        "--trainer.max_steps=60",
+        "--model.optimiser.learning_rate=0.02",
+    )
+    scores = json.loads(Path("run/metrics.json").read_text())
+    assert list(scores["per_class"]) == ["ground", "things"] and scores["miou"] > 0.75
+    labels = package.load("run/checkpoints/last.ckpt")(
+        points_of(scan.moved(lambda xyz: xyz * 1000))
+    )
+    right = (labels == 2 - np.isin(scan.labels, GROUND))[scan.labels > 0]
+    assert right.mean() == pytest.approx(scores["accuracy"], abs=0.002)
+    ringvox("validate", "--ckpt_path=run/checkpoints/last.ckpt", "--run_dir=again")
+    assert json.loads(Path("again/metrics.json").read_text())["miou"] == scores["miou"]
+
+
+def test_all_but_the_head_starts_from_the_checkpoint(root, ringvox, checkpoint):
+    classes = "--data.classes={z: [2], a: [1]}"
+    after = fit(
+        ringvox, checkpoint, classes, "--trainer.max_steps=3", "--model.optimiser.learning_rate=0"
+    )
+    for name, weight in torch.load(checkpoint)["state_dict"].items():
+        if "_head." in name:
+            assert len(after[name]) == 2
+        elif "ring_segmenter" in name and name.endswith("weight"):
+            assert torch.equal(after[name], weight)
+    assert package.load("run/checkpoints/last.ckpt").label_space.names == ("ignored", "z", "a")
+
+
+def test_other_sizes_are_no_partial_load(root, ringvox, checkpoint):
+    with pytest.raises(SystemExit, match="does not fit this model"):
+        fit(ringvox, checkpoint, "--data.classes=[a, b]", "--model.network.point_width=12")
+
+
+def test_ids_are_mapped_and_a_stranger_is_named(root):
+    def truth(classes, ignored=(0,), units="mm"):
+        space = label_space_of(classes, ignored)
+        return FolderReader(root, "val", space, Conventions(units=units), None).truth("val/0.pcd")
+
+    plain = truth(["ground", "things"])
+    assert torch.equal(truth({"rest": [0, 2], "ground": [1]}), 1 + (plain == 1))
+    with pytest.raises(DataError, match=r"0\.pcd has the label 2, which no class has"):
+        truth({"ground": [1], "other": [7]})
+    with pytest.raises(DataError, match=r"--data\.conventions\.units mm"):
+        truth(["ground", "things"], units="m")
