@@ -20,6 +20,9 @@ steps+=(--data.batch_size 2 --trainer.profiler simple)
     --data.train_split "${3:-train}" "${steps[@]}"
 "$python" -m ringvox fit -c occ/openoccupancy-fusion --data.root "${2:-@sample}" \
     --data.train_split "${3:-train}" --model.network.camera.weights random "${steps[@]}"
+if (($("$python" -c 'import torch; print(torch.cuda.device_count())') > 1)); then
+    "$python" -m ringvox fit -c occ/semantickitti --data.root @sample --trainer.devices 2 "${steps[@]}"
+fi
 for recipe in seg/semantickitti occ/semantickitti; do
     "$python" -m ringvox fit -c "$recipe" --data.root @sample --sparse_backend triton "${steps[@]}"
 done

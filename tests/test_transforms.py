@@ -6,7 +6,7 @@ import torch
 from helpers import SMALL_GRID, occupancy_frame, random_scan
 
 from ringvox.datasets import SemanticKittiReader
-from ringvox.structures import Occupancy
+from ringvox.structures import NOISE, Occupancy
 from ringvox.transforms import Augmentation, laser_mix, lift, polar_mix, quarter_turn
 
 
@@ -33,7 +33,9 @@ def test_lifted_points_stay_in_their_voxels_and_none_pile_up_on_the_border(metre
     voxels = SMALL_GRID.locate(lifted.scan.xyz)
     inside = SMALL_GRID.contains(voxels)
     expected = Occupancy.by_majority(SMALL_GRID, voxels[inside], lifted.scan.labels[inside])
-    assert torch.equal(lifted.occupancy.dense(), expected.dense())
+    expected = expected.dense()
+    expected[:, :, slice(layers) if layers >= 0 else slice(layers, None)] = NOISE
+    assert torch.equal(lifted.occupancy.dense(), expected)
 
 
 def test_laser_mix_alternates_bands_and_keeps_rings_apart(reader):

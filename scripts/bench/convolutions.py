@@ -51,7 +51,11 @@ def layers(bench: Bench) -> Iterator[Row]:
         for level, width in ((0, 32), (0, 96), (2, 128), (3, 256)):
             layer = Layer.random(levels[level].kernel_map((3, 3, 3)), (width, width), dtype)
             row = {"dtype": _name(dtype), "voxels": f"{len(levels[level]):,}", "width": str(width)}
-            yield row | _race_layers(bench, [layer], dtype, plain=True)
+            peers = {"plain": _Plain.apply}
+            if bench.on_gpu or dtype == torch.float32:
+                for name, library in spconv_peer.installed(bench.on_gpu).items():
+                    peers[name] = spconv_peer.submanifold(library, levels[level], layer.weight)
+            yield row | _race_layers(bench, [layer], dtype, peers)
 
 
 def together(bench: Bench) -> Iterator[Row]:
@@ -64,7 +68,7 @@ def together(bench: Bench) -> Iterator[Row]:
     for dtype in bench.dtypes:
         each = [Layer.random(kernel_map, channels, dtype) for kernel_map, channels in shapes]
         row = {"dtype": _name(dtype), "GFLOPs": f"{sum(layer.flops for layer in each) / 1e9:,.0f}"}
-        yield row | _race_layers(bench, each, dtype, plain=False)
+        yield row | _race_layers(bench, each, dtype, {})
 
 
 def unet_step(bench: Bench) -> Iterator[Row]:
@@ -109,13 +113,15 @@ def unet_step(bench: Bench) -> Iterator[Row]:
     use_backend("auto")
 
 
-def _race_layers(bench: Bench, layers: list[Layer], dtype: torch.dtype, plain: bool) -> Row:
+def _race_layers(
+    bench: Bench, layers: list[Layer], dtype: torch.dtype, peers: dict[str, Convolve]
+) -> Row:
     def on(backend: Backend, *args: Tensor) -> Tensor:
         use_backend(backend)
         return convolve(*args)
 
     functions = {name: partial(on, name) for name in bench.backends(dtype)}
-    functions |= {"plain": _plain} if plain else {}
+    functions |= peers
     for layer in layers:
         (_, expected), *others = [(name, layer.run(each)) for name, each in functions.items()]
         for name, results in others:
@@ -158,9 +164,6 @@ class _Plain(torch.autograd.Function):
             to_features.index_add_(0, sources, gathered @ weight[tap].T)
             to_weight[tap] = features.index_select(0, sources).T @ gathered
         return to_features, to_weight, None
-
-
-_plain = _Plain.apply
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,6 +1,7 @@
 """The same U-Net with the same weights, on spconv's or spconv-triton's maps and convolutions."""
 
 import copy
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -30,11 +31,27 @@ def twin_of(unet: nn.Module, library: ModuleType) -> nn.Module:
 
 
 def run(twin: nn.Module, library: ModuleType, features: Tensor, voxels: VoxelSet) -> Tensor:
+    return twin(SparseTensor(features, _Level(_tensor(library, features, voxels))))
+
+
+def submanifold(library: ModuleType, voxels: VoxelSet, like: Tensor) -> Callable:
+    """A 3x3x3 `convolve` for weights `like` this one, with the library's map at hand."""
+    conv = library.SubMConv3d(*like.shape[1:], 3, bias=False, indice_key="same").to(like)
+    mapped = conv(_tensor(library, like.new_zeros(len(voxels), like.shape[1]), voxels))
+
+    def convolve(features: Tensor, weight: Tensor, _: object) -> Tensor:
+        theirs = {"weight": weight.permute(2, 0, 1).unflatten(1, (3, 3, 3)).contiguous()}
+        return torch.func.functional_call(
+            conv, theirs, (mapped.replace_feature(features),)
+        ).features
+
+    return convolve
+
+
+def _tensor(library: ModuleType, features: Tensor, voxels: VoxelSet) -> Any:
     indices = torch.column_stack([voxels.frame, voxels.coords]).int()
     shape = (voxels.coords.amax(0) // 16 * 16 + 16).tolist()
-    return twin(
-        SparseTensor(features, _Level(library.SparseConvTensor(features, indices, shape, 1)))
-    )
+    return library.SparseConvTensor(features, indices, shape, 1)
 
 
 class _Level:

@@ -8,9 +8,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from measure import Bench, Row, in_new_process
+from measure import Bench, Row, in_new_process, require_agreement
 from ringvox.datasets import Reader
 from ringvox.datasets.nuscenes_index import CAMERAS
 from ringvox.geometry import azimuth, turn
@@ -54,9 +55,13 @@ def models(bench: Bench) -> Iterator[Row]:
     the blocks that hold a return and no others."""
     dtype = bench.dtypes[-1]
     for name in ("C-RAPiD-Seg", "PVP"):
+        losses = []
         for backend in bench.backends(dtype)[: None if bench.on_gpu else 1]:
             for job in ("training", "prediction"):
-                seconds, peak = in_new_process(_time_model, bench, name, backend, job, dtype)
+                seconds, peak, loss = in_new_process(_time_model, bench, name, backend, job, dtype)
+                if loss is not None:
+                    losses.append(torch.tensor(loss))
+                    require_agreement(backend, losses[-1:], losses[:1], dtype)
                 row = {"model": name, "job": job, "back end": backend, "dtype": str(dtype)[6:]}
                 row |= {phase: f"{1000 * seconds[phase]:,.0f}" for phase in (*_PHASES, "whole")}
                 yield row | {"peak GB": f"{peak / 1e9:.1f}"}
@@ -106,14 +111,14 @@ def _build(bench: Bench, name: str) -> tuple[Task, Reader]:
 
 def _time_model(
     bench: Bench, name: str, backend: Backend, job: str, dtype: torch.dtype
-) -> tuple[Counter, int]:
+) -> tuple[Counter, int, float | None]:
     task, reader = _build(bench, name)
     bench.backends(dtype)
     use_backend(backend)
     optimiser, watch = task.optimiser.build(task.network), Stopwatch(bench)
     task.train(job == "training")
 
-    def run(phase: Callable[[str], Any]) -> None:
+    def run(phase: Callable[[str], Any]) -> Tensor | None:
         with phase("read"):
             batch = Batch.collate([reader.frame(reader.frame_ids[-1])]).to(bench.device)
         if job == "prediction":
@@ -121,7 +126,7 @@ def _time_model(
                 (prediction,) = task.predict(batch.without_labels())
             with phase("scoring"):
                 task.confusion.update(prediction, batch.frames()[0].truth)
-            return
+            return None
         with phase("forward"), bench.autocast(dtype):
             loss = sum(task.network.losses(batch).values())
         with phase("backward"):
@@ -129,8 +134,9 @@ def _time_model(
         with phase("optimiser"):
             optimiser.step()
             optimiser.zero_grad()
+        return loss.detach()
 
-    run(Stopwatch(bench).phase)  # compiles and allocates
+    first = run(Stopwatch(bench).phase)  # compiles and allocates
     with ExitStack() as patches:
         for phase, functions in _INSIDE_THE_NETWORK.items():
             for owner, method in functions:
@@ -140,7 +146,7 @@ def _time_model(
     watch.seconds["whole"] = watch.seconds.total()
     if bench.on_gpu:  # where waiting for each phase slows the whole
         watch.seconds["whole"] = bench.race({"": lambda: run(lambda _: ExitStack())})[""]
-    return watch.seconds, bench.peak_bytes()
+    return watch.seconds, bench.peak_bytes(), None if first is None else float(first)
 
 
 def _time_copies(bench: Bench, name: str, copies: int) -> tuple[int, float, int]:

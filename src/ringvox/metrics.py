@@ -132,12 +132,12 @@ class Report:
     synthetic: bool
     densified: bool = False  # the labels are `ringvox densify`'s
     tta: int | None = None  # views averaged; None where that is unknown or does not apply
+    inputs: str | None = None  # the same, for what the model was given
 
     def as_dict(self) -> dict[str, Any]:
         facts = asdict(self)
         scores = facts.pop("scores")
-        if self.tta is None:
-            del facts["tta"]
+        facts = {name: value for name, value in facts.items() if value is not None}
         if not scores["by_range"]:
             del scores["by_range"]
         return {**scores.pop("summary"), **scores, **facts}
@@ -153,6 +153,8 @@ class Report:
         if self.tta is not None:
             views = f"{self.tta} views" if self.tta > 1 else "none"
             notes.append(f"Test-time augmentation: {views}.")
+        if self.inputs is not None:
+            notes.append(f"Input: {self.inputs}.")
         if self.synthetic:
             notes.append("SYNTHETIC: scored on the generated sample, not on real data.")
         if self.densified:

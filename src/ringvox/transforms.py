@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from ringvox.errors import ConfigError
 from ringvox.geometry import azimuth, elevation, turn
-from ringvox.structures import Cameras, Frame, Grid, LabelSpace, Occupancy, Scan, Sensor
+from ringvox.structures import NOISE, Cameras, Frame, Grid, LabelSpace, Occupancy, Scan, Sensor
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,11 @@ def lift(frame: Frame, metres: float) -> Frame:
     scan = frame.scan.select((layer >= 0) & (layer < grid.shape[2]))
     voxels = frame.occupancy.voxels + step
     inside = grid.contains(voxels)
-    occupancy = Occupancy(grid, voxels[inside], frame.occupancy.labels[inside])
+    # Nothing is known of the layers that come in from beyond the grid.
+    x, y, z = map(torch.arange, grid.shape)
+    unknown = torch.cartesian_prod(x, y, z[(z < step[2]) | (z >= len(z) + step[2])])
+    labels = torch.cat([frame.occupancy.labels[inside], torch.full((len(unknown),), NOISE)])
+    occupancy = Occupancy(grid, torch.cat([voxels[inside], unknown]), labels)
     return replace(frame, scan=scan).moved(lambda xyz: xyz + step * grid.voxel_size, occupancy)
 
 

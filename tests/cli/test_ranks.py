@@ -16,7 +16,8 @@ from helpers import small_pvp, small_rapid_seg
 from torch import nn
 
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
-from ringvox.training.trainer import suit_machine
+from ringvox.models.pvp.image_encoder import ImageEncoder
+from ringvox.training.trainer import PlainNormsOnly, suit_machine
 
 RINGVOX = [sys.executable, "-m", "ringvox"]
 
@@ -231,8 +232,15 @@ def test_one_rank_s_nan_stops_all_and_names_its_frames(options):
 def test_on_gpus_every_norm_is_synchronised(build):
     options = {"precision": 32, "accumulate_grad_batches": 1, "max_steps": -1, "num_nodes": 1}
     options |= {"accelerator": "cuda", "devices": 2, "strategy": "auto"}
-    assert "sync_batchnorm" not in suit_machine(options)
-    network = nn.SyncBatchNorm.convert_sync_batchnorm(build())
+    (plugin,) = suit_machine(options | {"sync_batchnorm": True, "plugins": None})["plugins"]
+    network = plugin.apply(build())
     owners = {name.rpartition(".")[0] for name in network.state_dict() if "running_mean" in name}
     assert len(owners) > 10
     assert all(isinstance(network.get_submodule(name), nn.SyncBatchNorm) for name in owners)
+
+
+def test_synchronising_keeps_the_activations_in_a_timm_backbone_s_norms():
+    encoder = ImageEncoder("test_efficientnet", "random", 4, checkpointing=False).eval()
+    images = torch.randint(256, (1, 3, 64, 64)).byte()
+    before = encoder(images)
+    assert torch.equal(PlainNormsOnly().apply(encoder)(images), before)

@@ -54,6 +54,7 @@ def test_the_logged_score_equals_that_of_the_written_predictions(task, trained, 
     assert scored.items() <= metrics(run).items()
     assert scored["synthetic"] and scored["miou"] > 0
     assert ("iou" in scored) == (task == "occ")
+    assert metrics(run).get("inputs") == ("2 sweeps, 0 cameras" if task == "occ" else None)
     shutil.rmtree(sorted(run.glob("wandb/offline-run-*"))[-1])
 
 

@@ -164,6 +164,7 @@ def test_a_benchmark_s_labels_are_never_replaced(nuscenes_copy, kitti_copy, ring
     for root, out in (
         (nuscenes_copy, nuscenes_copy.parent / "nuScenes-Occupancy"),
         (kitti_copy,) * 2,
+        (kitti_copy.parent,) * 2,
     ):
         before = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
         with pytest.raises(SystemExit, match="files that densify did not write"):

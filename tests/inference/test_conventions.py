@@ -38,6 +38,8 @@ def renamed(columns, **names):
         (lambda c: renamed(c, x="X", intensity="scalar_Intensity"), {}),
         (lambda c: renamed(c, intensity="reflectivity") | {"intensity": c["x"] * 99}, {}),
         (lambda c: renamed(c, intensity="power"), {"intensity_field": "power"}),
+        (lambda c: c | {"reflectivity": c["x"] * 0, "ring": c["x"] * 0}, {}),
+        (lambda c: c | {"column_4": np.arange(len(c["x"])) % 9}, {}),
     ],
 )
 def test_each_convention_gives_the_same_scan(change, conventions, columns, scan):
@@ -69,6 +71,7 @@ def test_the_scan_is_turned_into_the_frame_of_the_model_s_sensor(columns, scan):
         (lambda c: c | {"intensity": (c["intensity"] * 4095).round()}, {}, "--intensity_max"),
         (lambda c: c | {"intensity": c["intensity"] * 100}, {}, "--intensity_max"),
         (lambda c: renamed(c, intensity="power"), {}, "power.*--intensity_field"),
+        (lambda c: c | {"intensity": c["x"] * 0}, {}, "no intensity that varies"),
         (lambda c: c, {"ring_field": "beam"}, "no field beam"),
         (lambda c: renamed(c, z="height"), {}, "no x, y and z"),
     ],
@@ -76,6 +79,12 @@ def test_the_scan_is_turned_into_the_frame_of_the_model_s_sensor(columns, scan):
 def test_nonsense_is_refused_with_the_option_that_mends_it(change, conventions, message, columns):
     with pytest.raises(DataError, match=rf"scan\.pcd .*{message}"):
         adapted(change(columns), **conventions)
+
+
+def test_an_array_s_fifth_column_is_the_ring_if_it_is_one(columns, scan):
+    assert torch.equal(
+        adapted(columns | {"column_4": 70.0 - scan.ring.numpy()}).ring, 63 - scan.ring
+    )
 
 
 def test_a_stray_point_is_no_reason_to_refuse(columns):

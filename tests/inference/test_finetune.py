@@ -6,7 +6,7 @@ import pytest
 import torch
 
 pytest.importorskip("pypcd4")
-from scan_files import points_of, save_bin, save_pcd
+from scan_files import points_of, save_bin, save_las, save_pcd
 
 import ringvox as package
 from ringvox.datasets import SemanticKittiReader
@@ -98,3 +98,39 @@ def test_ids_are_mapped_and_a_stranger_is_named(root):
         truth({"ground": [1], "other": [7]})
     with pytest.raises(DataError, match=r"--data\.conventions\.units mm"):
         truth(["ground", "things"], units="m")
+
+
+def test_ids_that_are_not_as_listed_stop_the_run_before_it_starts(root, ringvox, checkpoint):
+    with pytest.raises(SystemExit, match=r"No point of the split train has the class c.*\[3\]"):
+        fit(ringvox, checkpoint, "--data.classes=[a, b, c]")
+    assert not Path("run").exists()
+
+
+def test_a_label_file_beats_the_classification_that_every_las_has(root, scan):
+    save_las(
+        root / "val/1.las", points_of(scan, intensity=(scan.reflectivity * 255).round().numpy())
+    )
+    np.full(len(scan), 2, "<u4").tofile(root / "val/1.label")
+    reader = FolderReader(root, "val", label_space_of(["a", "b"], [0]), Conventions(), None)
+    assert (reader.truth("val/1.las") == 2).all()
+
+
+def test_a_second_fine_tuning_keeps_the_conventions_and_resumes_without_its_source(
+    root, ringvox, checkpoint
+):
+    short = ["--data.classes=[a, b]", "--trainer.max_steps=1"]
+    fit(ringvox, checkpoint, *short)
+    source = Path("run/checkpoints/last.ckpt").rename("first.ckpt")
+    again = [
+        "fit",
+        "-c",
+        "seg/finetune",
+        "--init_from",
+        source,
+        "--data.root=mine",
+        "--run_dir=two",
+    ]
+    ringvox(*again, *short)
+    source.unlink()
+    ringvox(*again, *short)
+    assert package.load("two/checkpoints/last.ckpt").conventions.units == "mm"

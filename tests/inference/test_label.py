@@ -67,7 +67,7 @@ def test_a_file_comes_back_whole_with_its_labels(name, save, read, label, scan, 
     assert not labels[[0, 10]].any() and not confidence[[0, 10]].any()
     assert agreement(np.delete(labels, [0, 10]), expected) > 0.99
     assert np.delete(confidence, [0, 10]).min() >= 1 / 19 and confidence.max() <= 1
-    assert Path("out/classes.csv").read_text().splitlines()[2] == "1,car,#6496f5"
+    assert Path("out/classes.csv").read_text().splitlines()[2] == "1,car,#6496f5,10 252"
 
 
 def test_an_ascii_pcd_keeps_tiny_values_and_may_have_loose_spacing(label):
@@ -78,13 +78,12 @@ def test_an_ascii_pcd_keeps_tiny_values_and_may_have_loose_spacing(label):
         header + "5  1\t-1 0.5 4.2108e-39 -3 4 \nnan nan nan 0 0 0 0\n\n", newline="\r\n"
     )
     label("a.pcd")
-    after = PointCloud.from_path("out/a.pcd")
-    assert after.pc_data["rgb"][0] == np.float32(4.2108e-39) and after.pc_data["n__0001"][0] == 4
-    assert (after.metadata.height, after.metadata.viewpoint[2], after.metadata.data) == (
-        2,
-        1,
-        "ascii",
+    copy = Path("out/a.pcd").read_text()
+    assert "\n5  1\t-1 0.5 4.2108e-39 -3 4 " in copy and copy.endswith(
+        "\nnan nan nan 0 0 0 0 0 0.0\n"
     )
+    for line in ("COUNT 1 1 1 1 1 2 1 1", "HEIGHT 2", "VIEWPOINT 0.0 0.0 1.0 1.0", "DATA ascii"):
+        assert f"\n{line}" in copy
 
 
 @pytest.mark.parametrize("name", ["a.las", "a.laz"])
@@ -166,7 +165,7 @@ def test_namesakes_keep_their_folders(label, scan):
 
 
 def test_after_bad_files_it_carries_on_and_fails(label, scan, capsys):
-    points = points_of(scan, intensity=np.ones(len(scan), "f4"))[:500]
+    points = points_of(scan, intensity=np.arange(len(scan), dtype="f4") % 99)[:500]
     Path("in").mkdir()
     savers = {
         "bin": save_bin,
@@ -225,3 +224,73 @@ def test_real_files_are_labelled_or_refused_with_the_reason(label, real_data, ca
         errors.count("in a map's frame") == 2 and "aerial" in errors and "lidar_packets" in errors
     )
     assert len(list(Path("out").glob("*.p??"))) == 3
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary", "binary_compressed"])
+def test_odd_field_names_and_no_count_line(encoding, label, scan, expected):
+    save_pcd("a.pcd", points_of(scan, AAA=np.ones(len(scan)), ring=scan.ring.numpy()), encoding)
+    content = Path("a.pcd").read_bytes().replace(b"AAA", b"Scalar_(#2)", 1)
+    Path("a.pcd").write_bytes(content.replace(b"COUNT 1 1 1 1 1 1\n", b"", 1))
+    label("a.pcd")
+    copy = Path("out/a.pcd").read_bytes()
+    assert b"FIELDS x y z intensity Scalar_(#2) ring label confidence\n" in copy
+    Path("plain.pcd").write_bytes(copy.replace(b"Scalar_(#2)", b"AAA", 1))
+    after = read_pcd("plain.pcd")
+    assert (after["ring"] == scan.ring.numpy()).all() and agreement(after["label"], expected) > 0.99
+
+
+def test_a_ply_as_pcl_writes_it(label, scan):
+    points = points_of(scan)
+    header = (
+        f"ply\nformat binary_little_endian 1.0\ncomment caf\xe9\nelement vertex {len(points)}\n"
+    )
+    header += "".join(f"property float {name}\n" for name in points.dtype.names)
+    rest = b"element face 0\nelement camera 1\nproperty int viewportx\nend_header\n"
+    Path("a.ply").write_bytes(header.encode("latin-1") + rest + points.tobytes() + b"1234\n")
+    label("a.ply")
+    start, _, body = Path("out/a.ply").read_bytes().partition(rest)
+    assert start.startswith(header.encode("latin-1")) and body.endswith(b"1234\n")
+    after = np.frombuffer(body[:-5], [*points.dtype.descr, ("label", "u1"), ("confidence", "<f4")])
+    assert (after["x"] == points["x"]).all() and after["label"].all()
+
+
+def test_a_las_keeps_the_no_data_value_of_its_extra_bytes(label, scan):
+    save_las(Path("a.las"), points_of(scan, intensity=(scan.reflectivity * 255).round().numpy()))
+    las = laspy.read("a.las")
+    las.add_extra_dim(laspy.ExtraBytesParams("slope", "f4", no_data=[-999]))
+    las.write("a.las")
+    label("a.las")
+    (described,) = laspy.read("out/a.las").vlrs.get("ExtraBytesVlr")
+    assert described.extra_bytes_structs[0].no_data == -999
+
+
+def test_overwrite_spares_an_original_in_the_output_folder(ringvox, checkpoint, scan):
+    Path("in/day").mkdir(parents=True)
+    for name in ("in/0.pcd", "in/1.pcd", "in/day/1.pcd"):
+        save_pcd(name, points_of(scan)[:50])
+    original = Path("in/day/1.pcd").read_bytes()
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="1 of the 2"):
+            ringvox("label", checkpoint, "in", "--out=in/day", "--overwrite")
+    assert Path("in/day/1.pcd").read_bytes() == original
+
+
+def test_a_bin_of_another_layout_is_not_scrambled(label, scan, capsys):
+    save_bin("xyz.bin", points_of(scan, intensity=None)[:2000])
+    with pytest.raises(SystemExit):
+        label("xyz.bin", "--intensity_max=255")
+    assert "neither KITTI's four" in capsys.readouterr().err
+
+
+def test_a_field_of_several_values_and_a_bag_that_is_half_done(label, scan):
+    points = points_of(scan)[:300]
+    wide = np.zeros(300, [*points.dtype.descr, ("normal", "f4", 3)])
+    wide[list(points.dtype.names)], wide["normal"] = points, [1, 2, 3]
+    np.save("a.npy", wide)
+    save_bag(Path("a.bag"), points, messages=3)
+    label("a.npy", "a.bag", "--topic=lidar/points")
+    assert (read_pcd("out/a.npy.pcd")["normal_2"] == 3).all()
+    (last := max(Path("out/a.bag").rglob("*.pcd"))).unlink()
+    with pytest.raises(SystemExit):
+        label("a.bag")
+    assert last.exists()

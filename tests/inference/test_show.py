@@ -51,14 +51,16 @@ def test_the_nearer_point_hides_the_farther_and_names_are_text():
 def test_show_draws_files_and_frames(ringvox, checkpoint, occupancy_checkpoint, kitti_root):
     pytest.importorskip("pypcd4")
     scan = kitti_root / "sequences/08/velodyne/000000.bin"
-    ringvox("label", checkpoint, scan, "--out=points")
+    raw_ids = np.fromfile(kitti_root / "sequences/08/labels/000000.label", "<u4") & 0xFFFF
+    np.save("own.npy", np.column_stack([np.fromfile(scan, "<f4").reshape(-1, 4), raw_ids]))
+    ringvox("label", checkpoint, scan, "own.npy", "--out=points")
     ringvox("label", occupancy_checkpoint, scan, "--out=voxels")
     shutil.copytree(kitti_root / "sequences/08/labels", "run/sequences/08/predictions")
     road, wrong = SEMANTICKITTI.colours[9], (213, 50, 30)
     for args, panels, shown, absent in [
         ([scan], 1, (68, 1, 84), road),
         (["points/000000.bin.pcd"], 1, road, wrong),
-        (["points/000000.bin.pcd", "--truth=label"], 3, road, wrong),
+        (["points/own.npy.pcd", "--truth=column_4"], 3, wrong, (0, 114, 178)),
         (["voxels/000000.bin.pcd.npy"], 1, NUSCENES.colours[15], road),
         (["semantickitti", kitti_root, "run", "--frame=08/000001"], 3, road, wrong),
         (["semantickitti-completion", kitti_root], 1, road, wrong),

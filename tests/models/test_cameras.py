@@ -273,3 +273,8 @@ def test_moving_the_cameras_moves_their_rays(frame):
     moved = Cameras.moved(frame.cameras, motion)
     expected = motion(unproject(frame.cameras, samples))
     torch.testing.assert_close(unproject(moved, samples), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_backbone_for_one_image_size_is_refused():
+    with pytest.raises(ConfigError, match="one size only"):
+        ImageEncoder("test_vit", "random", 4, False)

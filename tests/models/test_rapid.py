@@ -57,7 +57,8 @@ def test_equals_brute_force(search, cloud, cut):
         patch.setattr(neighbours, "_LONGEST_WALK", 0 if search == "tree" else 10**6)
         patch.setattr(devices, "HOST_DEVICES", set() if search == "device" else {"cpu"})
         patch.setattr(device_neighbours, "_RUN", 16)
-        patch.setattr(device_neighbours, "_SLAB", 30)
+        patch.setattr(device_neighbours, "_SLAB", 7)
+        patch.setattr(device_neighbours, "_BOXES", 40)
         actual = rapid(*cloud, max_distance=cut)
     np.testing.assert_allclose(actual, brute_force(*cloud, cut=cut or np.inf), atol=1e-5)
 

@@ -149,7 +149,7 @@ from ringvox.sparse import triton_backend as backend
 for kernel in (backend.convolve_tiles, backend.correlate_tiles):
     assert kernel.do_not_specialize == ["rows"]
     for dtype, architecture in (("bf16", 80), ("bf16", 90), ("fp16", 90), ("fp32", 80)):
-        fixed = backend.sizes(27, 32, 64)
+        fixed = backend.sizes(27, 256, 256, int(dtype[2:]) // 8)
         last = "*fp32" if kernel is backend.correlate_tiles else "*" + dtype
         types = ["*" + dtype, "*" + dtype, last, "*i32", "*i64", "*i8", "i32"]
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(fixed), strict=True))
@@ -175,3 +175,11 @@ def test_an_absent_torchsparse_points_to_its_guide(monkeypatch, ringvox):
         ringvox("fit", "-c", "seg/sample", "--sparse_backend=torchsparse")
     with pytest.raises(ConfigError, match="no back end spconv"):
         use_backend("spconv")
+
+
+@pytest.mark.parametrize(("more_rows", "taps", "channels"), [(-1, 27, 4), (0, 8, 4), (0, 27, 9)])
+def test_shapes_that_do_not_fit_never_reach_a_kernel(more_rows, taps, channels):
+    kernel_map = random_voxels((6, 8, 4), "cpu").kernel_map((3, 3, 3))
+    features = torch.zeros(kernel_map.num_inputs + more_rows, 4)
+    with pytest.raises(ValueError, match="do not fit"):
+        convolve(features, torch.zeros(taps, channels, 5), kernel_map)

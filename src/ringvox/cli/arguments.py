@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import yaml
 from jsonargparse import Namespace
@@ -11,6 +12,7 @@ from ringvox.datasets import nuscenes, semantickitti
 from ringvox.errors import ConfigError
 from ringvox.inference.checkpoint_file import saved_config
 from ringvox.sample import SAMPLE
+from ringvox.training.run_directory import RunDirectory
 
 
 def expand_arguments(command: str, args: list[str]) -> list[str]:
@@ -26,10 +28,23 @@ def expand_arguments(command: str, args: list[str]) -> list[str]:
             raise ConfigError("To resume, give the run's config.yaml with -c as well.")
         configs.insert(0, json.dumps(saved_config(Path(checkpoints[-1]).expanduser(), trusted)))
     elif sources := _take_options(typed, "--init_from")[0]:
-        model = saved_config(Path(sources[-1]).expanduser(), trusted)["model"]
-        network = {"network": model["init_args"]["network"]}
-        configs.insert(0, json.dumps({"model": model | {"init_args": network}}))
+        # Once the run has a checkpoint of its own, its source is no longer needed.
+        runs = [
+            RunDirectory(Path(run).expanduser()) for run in _take_options(typed, "--run_dir")[0]
+        ]
+        source = runs[-1].last if runs and runs[-1].last.exists() else Path(sources[-1])
+        configs.insert(0, json.dumps(_inherited(saved_config(source.expanduser(), trusted))))
     return [*(word for config in configs for word in ("--config", config)), *typed]
+
+
+def _inherited(config: dict[str, Any]) -> dict[str, Any]:
+    """What fine-tuning keeps of a checkpoint's options: the network, and a sensor's conventions."""
+    kept = {"model": "network", "data": "conventions"}
+    return {
+        part: config[part] | {"init_args": {name: config[part]["init_args"][name]}}
+        for part, name in kept.items()
+        if name in config[part]["init_args"]
+    }
 
 
 def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:

@@ -2,6 +2,9 @@
 
 import sys
 from argparse import ArgumentParser
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import get_args
@@ -13,6 +16,8 @@ from ringvox.inference.labelling import Labeller, list_inputs
 from ringvox.inference.predictor import load
 from ringvox.io.clouds import is_bag, read_clouds
 from ringvox.sensors.conventions import UNITS, Axis, Conventions
+
+_FAULTS_SHOWN = 3  # of one bag's messages
 
 
 def run(command: str, args: list[str]) -> None:
@@ -26,24 +31,33 @@ def run(command: str, args: list[str]) -> None:
     )
     labeller = Labeller(predictor, conventions, list(inputs), out, options.overwrite)
 
-    done, failed, said = 0, 0, set()
+    done, faults, said = 0, Counter[Path](), set()
+
+    @contextmanager
+    def carrying_on(path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (RingvoxError, OSError) as error:
+            faults[path] += 1
+            if faults[path] <= _FAULTS_SHOWN:
+                bar.write(f"error: {error}", sys.stderr)
+
     total = None if any(map(is_bag, inputs)) else len(inputs)
     with tqdm(desc="Labelling", total=total, unit=" scans", leave=False, disable=None) as bar:
         for path, folder in inputs.items():
-            try:
+            with carrying_on(path):
                 for cloud in read_clouds(path, options.topic):
-                    notes = "; ".join(labeller.label(cloud, folder))
-                    if notes not in said:
-                        said.add(notes)
-                        bar.write(f"{cloud.source}, and those like it: {notes}.")
-                    done += 1
+                    with carrying_on(path):
+                        notes, done = "; ".join(labeller.label(cloud, folder)), done + 1
+                        if notes not in said:
+                            said.add(notes)
+                            bar.write(f"{cloud.source}, and those like it: {notes}.")
                     bar.update()
-            except (RingvoxError, OSError) as error:
-                failed += 1
-                bar.write(f"error: {error}", sys.stderr)
+            if faults[path] > 1:
+                bar.write(f"{path}: {faults[path]:,} messages failed; --topic takes one topic.")
     print(f"Labelled {done:,} scan{'s' * (done != 1)}{f' into {out}' if done else ''}.")
-    if failed:
-        raise DataError(f"{failed:,} of the {len(inputs):,} inputs failed, as said above.")
+    if faults:
+        raise DataError(f"{len(faults):,} of the {len(inputs):,} inputs failed, as said above.")
 
 
 def _parser(command: str) -> ArgumentParser:

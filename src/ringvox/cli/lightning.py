@@ -186,6 +186,8 @@ class RingvoxCLI(LightningCLI):
             tracking.wandb_run(run.path, command, config, marks, resumed_id) as logger,
         ):
             print(f"Run directory: {run.path}")
+            if command == "fit" and given:
+                print(f"Resuming from {given}")
             if logger is not None:
                 self.trainer.loggers = [logger, *self.trainer.loggers]
             self.description["wandb_id"] = logger.version if logger else resumed_id

@@ -1,12 +1,14 @@
 """`ringvox show`."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from ringvox.datasets import READERS
+from ringvox.datasets.folder import classes_by_ids
 from ringvox.datasets.label_spaces import OPENOCCUPANCY
 from ringvox.errors import ConfigError, DataError
 from ringvox.inference.sidecars import classes_beside
@@ -27,7 +29,9 @@ def run(command: str, args: list[str]) -> None:
     parser = ArgumentParser(f"ringvox {command}", _USAGE, "Draw a scan, its labels, or a grid.")
     parser.add_argument("what", nargs="+", help=f"BENCHMARK is one of {', '.join(READERS)}")
     parser.add_argument("--out", type=Path, nargs="+", required=True, help=".png or .html files")
-    parser.add_argument("--truth", help="the file's field that holds true class ids")
+    parser.add_argument(
+        "--truth", help="the field with true ids, as the model's training files had them"
+    )
     parser.add_argument("--split", default="val", help="an official name, or a file of frame ids")
     parser.add_argument("--frame", help="its id; by default the split's first")
     parser.add_argument(
@@ -92,11 +96,12 @@ def _file_scene(path: Path, truth_field: str | None) -> Scene:
             raise DataError(f"{path} has no labels with a classes.csv. Run `ringvox label` first.")
         return bare_scene(path.name, xyz)
 
-    def classes(name: str) -> torch.Tensor:
-        ids = columns[name.lower()][returned]
-        if not np.isin(ids, np.arange(len(label_space.names))).all():
-            raise DataError(f"{path} has ids in {name} that classes.csv lacks. Use that table's.")
-        return torch.from_numpy(ids.astype(np.int64))
+    def classes(name: str, raw_ids: Sequence[Sequence[int]]) -> torch.Tensor:
+        found = classes_by_ids(columns[name.lower()][returned], raw_ids)
+        if (found < 0).any():
+            raise DataError(f"{path} has ids in {name} that its classes.csv lacks. Add them there.")
+        return found
 
-    truth = classes(truth_field) if truth_field else None
-    return labelled_scene(path.name, xyz, classes(ours[-1]), truth, label_space)
+    prediction = classes(ours[-1], [[label] for label in range(len(label_space.names))])
+    truth = classes(truth_field, label_space.raw_ids) if truth_field else None
+    return labelled_scene(path.name, xyz, prediction, truth, label_space)

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from tqdm import tqdm
 
 from ringvox.datasets import Reader, SemanticKittiReader
 from ringvox.datasets.label_spaces import own_classes
@@ -35,6 +37,14 @@ def label_space_of(classes: Classes, ignored: Sequence[int]) -> LabelSpace:
     return replace(label_space, raw_ids=(tuple(raw for raw in ignored if raw not in claimed), *ids))
 
 
+def classes_by_ids(ids: NDArray, raw_ids: Sequence[Sequence[int]]) -> Tensor:
+    """(N,) the class that lists each id, or -1."""
+    classes = np.full(len(ids), -1)
+    for label, own in enumerate(raw_ids):
+        classes[np.isin(ids, own)] = label
+    return torch.from_numpy(classes)
+
+
 class FolderReader(Reader):
     """A split is a subfolder of the root, or a text file of paths under it."""
 
@@ -57,13 +67,13 @@ class FolderReader(Reader):
                 for path in find_clouds(self.root / split)
             ]
         else:
-            folders = [path.name for path in sorted(self.root.glob("[!.]*")) if path.is_dir()]
-            if not Path(split).expanduser().is_file():
+            listing = self.root / split if (self.root / split).is_file() else Path(split)
+            if not listing.expanduser().is_file():
                 raise DataError(
                     f"{self.root} has no folder {split}. Put scans in its train/ and val/, or "
                     "give a text file of their paths as the split."
                 )
-            frame_ids = read_frame_list(split, folders)
+            frame_ids = read_frame_list(str(listing), ())
         if not frame_ids:
             raise DataError(f"{self.root / split} holds no scan files. Put the scans there.")
         super().__init__(split, frame_ids, len(frame_ids), self.root)
@@ -72,6 +82,18 @@ class FolderReader(Reader):
         if is_bag(path := self.root / frame_id):
             raise DataError(f"{path} is a bag. `ringvox label` makes a file of each of its scans.")
         require_file(path, "Take it off the list.")
+
+    def require_every_class(self) -> None:
+        """Read the whole split. A class without a point means that the ids are not as listed."""
+        frames = tqdm(self.frame_ids, "Reading", leave=False, disable=None, delay=2)
+        seen = {int(label) for frame_id in frames for label in self.truth(frame_id).unique()}
+        for label, name in enumerate(self.label_space.names):
+            if label and label not in seen:
+                raise DataError(
+                    f"No point of the split {self.split} has the class {name}, whose ids are "
+                    f"{list(self.label_space.raw_ids[label])}. Give each class its own, like "
+                    '--data.classes "{ground: [0], car: [1]}", and check --data.label_field.'
+                )
 
     def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
         cloud = self._cloud(frame_id)
@@ -89,7 +111,7 @@ class FolderReader(Reader):
     def scan(self, frame_id: str) -> Scan:
         return self.frame(frame_id, labelled=False).scan
 
-    def truth(self, frame_id: str) -> Labels:
+    def truth(self, frame_id: str) -> Tensor:
         labels = self.frame(frame_id).scan.labels
         assert labels is not None
         return labels
@@ -101,9 +123,10 @@ class FolderReader(Reader):
         return next(read_clouds(self.root / frame_id))
 
     def _classes(self, cloud: Cloud) -> Tensor:
-        """From the file's own field, or else from a SemanticKITTI-style file beside it."""
+        """From the named field, or a SemanticKITTI-style file beside it, or a usual field."""
         path, count = Path(cloud.source), len(next(iter(cloud.columns.values())))
-        usual = ("label", "labels", "class", "classification")
+        beside = path.with_suffix(".label").exists()
+        usual = () if beside else ("label", "labels", "class", "classification")
         if field := find_column(cloud.columns, self.label_field, usual, cloud.source):
             ids = cloud.columns[field]
         else:
@@ -111,12 +134,10 @@ class FolderReader(Reader):
                 f"Put uint32 ids there, or name a field of {path.name} with --data.label_field."
             )
             ids = read_ids(path.with_suffix(".label"), "<u4", path, count, remedy) & 0xFFFF
-        classes = np.full(count, -1)
-        for label, raw_ids in enumerate(self.label_space.raw_ids):
-            classes[np.isin(ids, raw_ids)] = label
+        classes = classes_by_ids(ids, self.label_space.raw_ids)
         if (classes < 0).any():
             raise DataError(
-                f"{path} has the label {ids[classes < 0][0]:g}, which no class has. "
+                f"{path} has the label {ids[classes.numpy() < 0][0]:g}, which no class has. "
                 "Add it to --data.classes or --data.ignored."
             )
-        return torch.from_numpy(classes)
+        return classes

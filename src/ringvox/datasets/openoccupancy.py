@@ -49,6 +49,9 @@ class OpenOccupancyReader(NuScenesReader):
         if any(pixels < 1 or pixels % 32 for pixels in image_size):
             raise ConfigError(f"image_size is {list(image_size)}. Give two multiples of 32.")
         self.camera_names = [name for name in CAMERAS if name in cameras]
+        self.inputs = (
+            f"{sweeps} sweeps, {len(self.camera_names)} cameras" + ", blank" * blank_images
+        )
         self.image_size, self.blank_images = image_size, blank_images
         if occupancy_root is None:
             places = [self.root.parent, self.root.resolve().parent, self.root]

@@ -37,6 +37,7 @@ class Reader(ABC):
     label_space: LabelSpace
     sensor: ClassVar[Sensor]
     densified = False
+    inputs: str | None = None  # what a model is given, if options change that
 
     def __init__(
         self, split: str, frame_ids: list[str], expected_frames: int, folder: Path

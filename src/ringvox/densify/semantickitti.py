@@ -35,7 +35,7 @@ def densify(reader: SemanticKittiReader, out: Path) -> Iterator[int]:
     """Write each of the reader's frames under `out/sequences`, and yield its number of voxels."""
     for count, frame in enumerate(_completed(reader, reader.frame_ids)):
         if not count:
-            claim(out / "sequences")
+            claim(out, "sequences")
         yield frame.write(out / "sequences")
 
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ringvox.errors import ConfigError, DataError
+from ringvox.errors import ConfigError
 from ringvox.inference.predictor import PointLabels, Predictor
 from ringvox.inference.sidecars import sidecars
-from ringvox.io.clouds import Cloud, find_clouds
+from ringvox.io.clouds import Cloud, find_clouds, read_clouds
 from ringvox.io.clouds.cloud import Columns
 from ringvox.io.files import replacing
 from ringvox.io.voxel_rows import write_occupancy
@@ -18,9 +18,7 @@ def list_inputs(given: Sequence[Path], out: Path) -> dict[Path, Path]:
     """Each file or bag, and the folder for its copy. A folder's contents keep their places."""
     inputs: dict[Path, Path] = {}
     for path in given:
-        found = list(find_clouds(path, skipped=[out.resolve()]))
-        if not found:
-            raise DataError(f"{path} holds no scan files. Give a folder of them, or the files.")
+        found = list(find_clouds(path, skipped=[out.resolve()])) or [path]  # which then fails
         inputs |= {
             file: out if file == path else out / file.parent.relative_to(path) for file in found
         }
@@ -42,8 +40,11 @@ class Labeller:
         overwrite: bool,
     ) -> None:
         self.predictor, self.conventions, self.overwrite = predictor, conventions, overwrite
+        if out.exists() and not out.is_dir():
+            raise ConfigError(f"{out} is a file. Give a folder as --out.")
         self.protected = {_identity(path) for path in inputs if path.exists()}
         self.sidecars = {out / name: text for name, text in sidecars(predictor.label_space).items()}
+        self.used_before = all(path.exists() for path in self.sidecars)
         for path, text in self.sidecars.items():
             # Earlier labels in the folder would be read by the new table, so not even on request.
             if path.exists() and path.read_bytes() != text:
@@ -56,6 +57,8 @@ class Labeller:
             target = target.with_name(f"{target.name}.npy")
         if target.exists() and _identity(target) in self.protected:
             raise ConfigError(f"{target} is an input, or another's copy. Give another --out.")
+        if target.exists() and not self._is_a_copy(target):
+            raise ConfigError(f"{target} exists, and is not a labelled copy. Give another --out.")
         if target.exists() and not self.overwrite:
             raise ConfigError(f"{target} already exists. Give another --out, or --overwrite.")
         result = self.predictor.predict_columns(
@@ -77,6 +80,11 @@ class Labeller:
         else:
             write_occupancy(target, result.occupancy)
         self.protected.add(_identity(target))
+
+    def _is_a_copy(self, path: Path) -> bool:
+        if not self.used_before or path.suffix == ".npy":
+            return self.used_before
+        return any(name.endswith("confidence") for name in next(read_clouds(path)).columns)
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.datasets import READERS
-from ringvox.datasets.label_spaces import own_classes
+from ringvox.datasets.folder import label_space_of
 from ringvox.errors import ConfigError, DataError
 from ringvox.inference.checkpoint_file import read_checkpoint, require_weights, saved_config
 from ringvox.io.binary import require_scan_size
@@ -123,7 +123,8 @@ def _label_space(path: Path, described: dict[str, Any]) -> LabelSpace:
             return reader.label_space
     if described["task"] != "seg":
         raise DataError(f"{path} is for a grid that ringvox does not know. Use `ringvox predict`.")
-    return own_classes(names[1:])
+    data = described["config"]["data"]["init_args"]
+    return label_space_of(data.get("classes", names[1:]), data.get("ignored", (0,)))
 
 
 def _build(network: dict[str, Any], label_space: LabelSpace) -> Network:

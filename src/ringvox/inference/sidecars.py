@@ -17,9 +17,10 @@ def sidecars(label_space: LabelSpace) -> dict[str, bytes]:
     """Each file's name and content."""
     names = ["free" if label_space.grid else "unlabelled", *label_space.names[1:]]
     table = csv.writer(text := io.StringIO(), lineterminator="\n")
-    table.writerow(["id", "name", "colour"])
+    table.writerow(["id", "name", "colour", "training_ids"])
     for label, (name, colour) in enumerate(zip(names, label_space.colours, strict=True)):
-        table.writerow([label, name, f"#{bytes(colour).hex()}"])
+        raw_ids = " ".join(map(str, label_space.raw_ids[label]))
+        table.writerow([label, name, f"#{bytes(colour).hex()}", raw_ids])
     files = {_CLASSES: text.getvalue().encode()}
     if label_space.grid is not None:
         files[_GRID] = json.dumps(asdict(label_space.grid)).encode()
@@ -37,6 +38,8 @@ def classes_beside(path: Path) -> LabelSpace | None:
         names = [rows[label]["name"].strip() for label in range(1, len(rows))]
         codes = (bytes.fromhex(rows[n]["colour"].strip().lstrip("#")) for n in range(len(rows)))
         label_space = replace(own_classes(names), colours=tuple((r, g, b) for r, g, b in codes))
+        raw_ids = (tuple(map(int, rows[n]["training_ids"].split())) for n in range(len(rows)))
+        label_space = replace(label_space, raw_ids=tuple(raw_ids))
         if (folder / _GRID).is_file():
             grid = json.loads((folder / _GRID).read_bytes())
             box = Grid(tuple(grid["shape"]), tuple(grid["origin"]), grid["voxel_size"])
@@ -44,6 +47,6 @@ def classes_beside(path: Path) -> LabelSpace | None:
     except (KeyError, ValueError, AttributeError):
         raise DataError(
             f"{folder / _CLASSES}, or the grid beside it, cannot be read. It must be UTF-8 with "
-            "commas: the line id,name,colour and then lines like 0,unlabelled,#bebebe."
+            "commas: the line id,name,colour,training_ids and then lines like 1,car,#6496f5,10 252."
         ) from None
     return label_space

@@ -20,6 +20,8 @@ def read_occupancy(path: Path, remedy: str, label_space: LabelSpace) -> Occupanc
         rows = np.load(path)
     except (ValueError, EOFError):
         raise DataError(f"{path} is truncated or is not a numeric .npy file. {remedy}") from None
+    if not isinstance(rows, np.ndarray):
+        raise DataError(f"{path} is an .npz, as another benchmark's are, such as Occ3D's. {remedy}")
     if not rows.size:
         rows = np.zeros((0, 4))
     if rows.ndim == 1 and rows.dtype.kind in "iuf":

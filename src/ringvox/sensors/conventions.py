@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from ringvox.errors import ConfigError, DataError
+from ringvox.geometry import elevation
 from ringvox.io.clouds.cloud import Columns
-from ringvox.sensors.rings import recover_rings
+from ringvox.sensors.rings import are_beams, recover_rings
 from ringvox.structures import Scan, Sensor
 
 Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
@@ -21,6 +22,7 @@ _INTENSITY = ("reflectivity", "intensity", "intensities", "i", "reflectance", "r
 _RING = ("ring", "channel", "laser_id", "laser_number", "laser", "beam", "line")
 _TYPICAL_REFLECTIVITY = 0.2
 _LOWEST_MOUNT, _LONGEST_RANGE = 0.2, 250.0  # metres
+_FEW = 100  # points; too few to judge a scan by
 _WIDEST = 150.0  # metres; half of a real scan's points are within about 10 of its middle
 
 
@@ -80,19 +82,20 @@ def adapt(
     _require_one_scan(stored, metres, conventions, source)
     notes = ["rows without a return are left unlabelled"] * (len(rows) < len(offsets))
 
-    intensity = find_column(columns, conventions.intensity_field, _INTENSITY, source)
+    # Writers fill the fields that they lack with one value.
+    filled = {n: c for n, c in columns.items() if len(rows) < _FEW or (c[rows] != c[rows[0]]).any()}
+    named = conventions.intensity_field
+    intensity = find_column(columns if named else filled, named, _INTENSITY, source)
     if intensity is not None:
         values = np.nan_to_num(columns[intensity][rows].astype(np.float64), posinf=0, neginf=0)
         full = conventions.intensity_max or _full_scale(values, intensity_bits, source)
         reflectivity = (values / full).clip(0, 1)
-        notes.append(
-            f"{intensity} is read as 0-{full:g}" + ", and is all zero" * (not values.any())
-        )
+        notes.append(f"{intensity} is read as 0-{full:g}")
     elif conventions.intensity_field == "none":
         reflectivity = np.full(len(rows), _TYPICAL_REFLECTIVITY)
     else:
         raise DataError(
-            f"{source} has no intensity; its fields are {', '.join(columns)}. Name one with "
+            f"{source} has no intensity that varies, among {', '.join(columns)}. Name it with "
             "--intensity_field, or give `none` there and expect worse labels."
         )
 
@@ -100,7 +103,12 @@ def adapt(
         sensor.forward if sensor.forward not in conventions.up else "z"
     )
     xyz = metres @ _axes(forward, conventions.up).T  # ahead, left and up
-    if (ring := find_column(columns, conventions.ring_field, _RING, source)) is not None:
+    named = conventions.ring_field
+    ring = find_column(columns if named else filled, named, _RING, source)
+    if not (ring or named) and "column_4" in filled:  # an array's, which may be anything
+        guess = torch.from_numpy(np.unique(columns["column_4"][rows], return_inverse=True)[1])
+        ring = "column_4" if are_beams(guess, elevation(torch.from_numpy(xyz))) else None
+    if ring is not None:
         rings = torch.from_numpy(np.unique(columns[ring][rows], return_inverse=True)[1])
         notes.append(f"rings are read from {ring}")
     else:
@@ -163,7 +171,7 @@ def _require_one_scan(
         return
     middle = np.median(metres, 0)
     away, spread = np.linalg.norm(middle), np.median(np.linalg.norm(metres - middle, axis=1))
-    fragment = len(metres) < 100 or spread < 2  # which may lie anywhere in range
+    fragment = len(metres) < _FEW or spread < 2  # which may lie anywhere in range
     far = away > max(_LONGEST_RANGE if fragment else 40, 3 * spread)
     if far and spread > _WIDEST:
         raise DataError(

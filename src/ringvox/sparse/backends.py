@@ -40,6 +40,12 @@ def use_backend(name: Backend) -> None:
 
 def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
     """(V_in, C_in) to (V_out, C_out). `weight` is (taps, C_in, C_out), or (taps, C) depth-wise."""
+    wanted = (len(kernel_map.sources), kernel_map.num_inputs, weight.shape[1])
+    if (len(weight), *features.shape) != wanted:  # the kernels would read past the end
+        raise ValueError(
+            f"Features {tuple(features.shape)} and a weight {tuple(weight.shape)} do not fit each "
+            f"other and a map of {wanted[0]} taps on {wanted[1]} voxels."
+        )
     device = features.device.type
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)

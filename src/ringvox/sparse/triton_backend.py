@@ -43,7 +43,7 @@ def tiles(kernel_map: KernelMap) -> Tiles:
     return Tiles(sources, order, active.T.contiguous().to(torch.int8))
 
 
-def sizes(taps: int, in_channels: int, out_channels: int) -> dict[str, Any]:
+def sizes(taps: int, in_channels: int, out_channels: int, itemsize: int) -> dict[str, Any]:
     """The kernels' compile-time arguments."""
 
     def span(channels: int, most: int) -> int:
@@ -56,14 +56,19 @@ def sizes(taps: int, in_channels: int, out_channels: int) -> dict[str, Any]:
         "C_IN": in_channels,
         "C_OUT": out_channels,
         "TILE": TILE,
-        "INS": span(in_channels, 64),
-        "OUTS": span(out_channels, 128),
+        "INS": span(in_channels, 128 // itemsize),
+        "OUTS": span(out_channels, 256 // itemsize),
         "PRECISION": "ieee" if torch.get_float32_matmul_precision() == "highest" else "tf32",
     }
 
 
 def _convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
-    layout, fixed, rows = kernel_map.layout(tiles), sizes(*weight.shape), kernel_map.num_outputs
+    taps, ins, outs = weight.shape
+    layout, fixed, rows = (
+        kernel_map.layout(tiles),
+        sizes(taps, ins, outs, weight.itemsize),
+        kernel_map.num_outputs,
+    )
     result = features.new_empty(rows, weight.shape[2])
     grid = len(layout.active), triton.cdiv(weight.shape[2], fixed["OUTS"])
     with torch.cuda.device_of(features):
@@ -73,7 +78,7 @@ def _convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor
 
 def _correlate(features: Tensor, grad: Tensor, kernel_map: KernelMap) -> Tensor:
     shape = len(kernel_map.sources), features.shape[1], grad.shape[1]
-    layout, fixed = kernel_map.layout(tiles), sizes(*shape)
+    layout, fixed = kernel_map.layout(tiles), sizes(*shape, grad.itemsize)
     patches = triton.cdiv(shape[1], fixed["INS"]) * triton.cdiv(shape[2], fixed["OUTS"])
     shares = min(triton.cdiv(_PROGRAMS, patches * shape[0]), len(layout.active))
     result = grad.new_empty(shares, *shape, dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
@@ -56,7 +57,7 @@ class Reporter(Callback):
         task = cast(Task, pl_module)
         if trainer.is_global_zero and not trainer.sanity_checking and task.scores is not None:
             reader = self.data.reader("test" if trainer.testing else "validate")
-            self.report = reader.report(task.scores, task.tta)
+            self.report = replace(reader.report(task.scores, task.tta), inputs=reader.inputs)
             metrics = self.report.as_dict() | {"checkpoint": self.checkpoint}
             self.run.write_metrics(metrics)
             charts = write_charts({self.run.path.absolute().name: metrics}, self.run.path)

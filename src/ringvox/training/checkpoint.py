@@ -38,11 +38,7 @@ def describe(config: dict[str, Any], data: LidarData) -> dict[str, Any]:
 def require_match(path: Path, task: Task) -> None:
     """Refuse a checkpoint whose weights are not exactly those of `task`."""
     checkpoint = read_checkpoint(path)
-    if (trained_for := checkpoint["ringvox"]["task"]) != task.task:
-        raise DataError(
-            f"{path} is for the task '{trained_for}', not '{task.task}'. "
-            "Leave out the recipe; a checkpoint carries its own model."
-        )
+    _require_task(path, task)
     if checkpoint["ringvox"]["classes"] != list(task.label_space.names):
         raise DataError(
             f"{path} was trained on other classes than {task.label_space.benchmark}'s. "
@@ -51,8 +47,17 @@ def require_match(path: Path, task: Task) -> None:
     require_weights(path, checkpoint["state_dict"], task.state_dict())
 
 
+def _require_task(path: Path, task: Task) -> None:
+    if (trained_for := read_checkpoint(path)["ringvox"]["task"]) != task.task:
+        raise DataError(
+            f"{path} is for the task '{trained_for}', not '{task.task}'. "
+            "Give a checkpoint and a recipe of one task."
+        )
+
+
 def start_from(path: Path, task: Task) -> None:
     """Take all of a checkpoint's weights but those of the layers that give the classes."""
+    _require_task(path, task)
     modules, own = dict(task.named_modules()), task.state_dict()
     heads = tuple(f"{n}." for n, module in modules.items() if module in task.network.class_layers())
     saved = read_checkpoint(path)["state_dict"]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
@@ -237,3 +237,11 @@ class FolderData(LidarData):
             "conventions": conventions,
             "label_field": label_field,
         }
+
+    def check(self, command: str, ranks: int = 1) -> None:
+        """Such a folder is small and new, so all of it is read."""
+        super().check(command, ranks)
+        if command == "fit":
+            cast(FolderReader, self.reader("fit")).require_every_class()
+            for frame_id in self.reader("validate").frame_ids:
+                self.reader("validate").frame(frame_id)

@@ -6,6 +6,7 @@ import platform
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -14,10 +15,25 @@ from lightning.pytorch.plugins.environments import (
 )
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
 
 from ringvox.errors import ConfigError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class PlainNormsOnly(TorchSyncBatchNorm):
+    """A subclass of batch norm may do more, as timm's that hold an activation do, so it stays."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        for parent in list(model.modules()):
+            for name, child in parent.named_children():
+                if type(child) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+                    setattr(parent, name, super().apply(child))
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model  # outside training, a synchronised norm is an ordinary one
 
 
 def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +60,9 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
         if options["precision"] == "bf16-mixed" and not cpu_has_bf16():
             rank_zero_info("This CPU lacks bf16, so the run uses float32, which is faster here.")
             changes["precision"] = "32-true"
+    elif options["sync_batchnorm"]:
+        given = options["plugins"] or []
+        changes["plugins"] = [*(given if isinstance(given, list) else [given]), PlainNormsOnly()]
     changes |= _launched_by_others()
     devices, nodes = (changes.get(name, options[name]) for name in ("devices", "num_nodes"))
     several = nodes > 1 or not (devices in (1, "1") or (accelerator, devices) == ("cpu", "auto"))

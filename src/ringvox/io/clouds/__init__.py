@@ -42,6 +42,8 @@ def read_clouds(path: Path, topic: str | None = None) -> Iterator[Cloud]:
     if not path.exists():
         raise DataError(f"{path} does not exist. Check the path.")
     kind = "bags" if is_bag(path) else SUFFIXES.get(path.suffix.lower())
+    if kind is None and path.is_dir():
+        raise DataError(f"{path} holds no scan files. Give a folder of them, or the files.")
     if kind is None:
         raise DataError(f"{path} is not a scan file. Give one of: {', '.join(SUFFIXES)}.")
     try:

@@ -14,12 +14,13 @@ from ringvox.io.clouds.cloud import Cloud, Columns, columns_of
 
 def read(path: Path) -> Cloud:
     values = np.load(path, mmap_mode="r") if path.suffix.lower() == ".npy" else _read_bin(path)
-    if values.dtype.names:
+    if values.dtype.names and all(values.dtype[n].base.kind in "fiub" for n in values.dtype.names):
         require_scan_size(path, values.size)
         columns = columns_of(np.array(values).reshape(-1))
     elif values.ndim in (2, 3) and 3 <= values.shape[-1] <= 16 and values.dtype.kind in "fiu":
         require_scan_size(path, values.size // values.shape[-1])
-        columns = named_columns(np.array(values).reshape(-1, values.shape[-1]))
+        rows = np.array(values).reshape(-1, values.shape[-1])
+        columns = named_columns(rows, ringed=path.suffix.lower() == ".bin")
     else:
         raise DataError(
             f"{path} holds {values.dtype} {values.shape}. "
@@ -28,9 +29,9 @@ def read(path: Path) -> Cloud:
     return Cloud(str(path), f"{path.name}.pcd", columns, partial(write_as_pcd, columns))
 
 
-def named_columns(points: NDArray) -> Columns:
-    """x, y, z and intensity, then the ring if the fifth column is one, as in nuScenes."""
-    names = ["x", "y", "z", "intensity", *(["ring"] if _has_rings(points) else [])]
+def named_columns(points: NDArray, ringed: bool = False) -> Columns:
+    """x, y, z and intensity, then the ring if they are `ringed`, as nuScenes' are."""
+    names = ["x", "y", "z", "intensity", *["ring"] * ringed]
     names += [f"column_{number}" for number in range(len(names), points.shape[1])]
     return dict(zip(names, points.T, strict=False))
 
@@ -50,16 +51,12 @@ def _read_bin(path: Path) -> NDArray:
         five = floats.reshape(-1, 5)
         if path.name.endswith(".pcd.bin") or (size and _is_whole(five[:, 4]) and five.any()):
             return five
-    if size % 16:
+    if size % 16 or (floats[3::4] < 0).any():  # in any other layout, coordinates fall there
         raise DataError(
             f"{path} is truncated, or is neither KITTI's four float32 a point nor nuScenes' five. "
             "Copy it again, or save it as .npy."
         )
     return floats.reshape(-1, 4)
-
-
-def _has_rings(points: NDArray) -> bool:
-    return points.shape[1] > 4 and _is_whole(points[:, 4]) and len(np.unique(points[:, 4])) > 1
 
 
 def _is_whole(column: NDArray) -> bool:

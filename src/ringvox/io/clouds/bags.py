@@ -23,14 +23,19 @@ _DTYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"], start
 def read(path: Path, topic: str | None) -> Iterator[Cloud]:
     with AnyReader([path], default_typestore=get_typestore(Stores.LATEST)) as bag:
         chosen = [
-            c for c in bag.connections if c.msgtype == _POINT_CLOUD and topic in (None, c.topic)
+            c
+            for c in bag.connections
+            if c.msgtype == _POINT_CLOUD
+            and (topic is None or topic.strip("/") == c.topic.strip("/"))
         ]
         if not sum(connection.msgcount for connection in chosen):
             topics = sorted({f"{c.topic} ({c.msgtype})" for c in bag.connections})
+            remedy = (
+                "Choose one." if topic else "Raw packets need the sensor's driver to decode them."
+            )
             raise DataError(
-                f"{path} has no PointCloud2{f' on {topic}' if topic else ''}. Its topics: "
-                f"{', '.join(topics) or 'none'}. Raw packets need the sensor's driver to decode "
-                "them first."
+                f"{path} has no PointCloud2{f' on {topic}' if topic else ''}. "
+                f"Its topics: {', '.join(topics) or 'none'}. {remedy}"
             )
         numbers: Counter[str] = Counter()
         for connection, _, raw in bag.messages(chosen):

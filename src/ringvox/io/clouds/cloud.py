@@ -1,6 +1,6 @@
 """What every format's reader gives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -20,7 +20,18 @@ class Cloud:
 
 
 def columns_of(records: NDArray) -> Columns:
-    return {name: records[name] for name in records.dtype.names or ()}
+    """A field of several values becomes `name_0`, `name_1` and so on."""
+    return {
+        "_".join([name, *map(str, part)]): records[name][:, *part]
+        for name in records.dtype.names or ()
+        for part in np.ndindex(records.dtype[name].shape)
+    }
+
+
+def write_lines_with(file: BinaryIO, lines: Iterable[bytes], added: Columns, end: bytes) -> None:
+    """Rows of text as they are, so that no digit is lost, each with its values of `added`."""
+    for line, *values in zip(lines, *added.values(), strict=True):
+        file.write(b" ".join([line.rstrip(), *(str(value).encode() for value in values)]) + end)
 
 
 def records_of(columns: Columns) -> NDArray:

@@ -28,7 +28,10 @@ def read(path: Path) -> Cloud:
 
 
 def _write(las: laspy.LasData, compressed: bool, file: BinaryIO, added: Columns) -> None:
+    described = [each for vlr in las.vlrs.get("ExtraBytesVlr") for each in vlr.extra_bytes_structs]
     las.add_extra_dims([laspy.ExtraBytesParams(name, c.dtype) for name, c in added.items()])
+    # laspy describes the earlier ones anew, without their no-data values.
+    las.vlrs.get("ExtraBytesVlr")[0].extra_bytes_structs[: len(described)] = described
     for name, column in added.items():
         las[name] = column
     las.write(file, do_compress=compressed)

@@ -12,7 +12,7 @@ from trimesh.exchange.ply import load_ply
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
-from ringvox.io.clouds.cloud import Cloud, Columns, columns_of, records_of
+from ringvox.io.clouds.cloud import Cloud, Columns, columns_of, records_of, write_lines_with
 
 # The header up to the last property of the vertices, which must come first; then the rest of it.
 _HEADER = re.compile(
@@ -20,6 +20,7 @@ _HEADER = re.compile(
     rb"(?:(?:property +(?!list)|comment).*\n)*)"
     rb"((?:(?!property)(?:.*\n)*?)??end_header *(\r?\n))"
 )
+_NUMPY_NAMES = {"char": "i1", "uchar": "u1", "int": "i4", "uint": "u4", "float": "f4"}
 _TYPES = {"uint8": "uchar", "float32": "float"}
 
 
@@ -31,7 +32,8 @@ def read(path: Path) -> Cloud:
     count = int(header[2])
     require_scan_size(path, count)
     content = path.read_bytes()
-    vertices = load_ply(BytesIO(content), skip_materials=True)["metadata"]["_ply_raw"]["vertex"]
+    alone = BytesIO(_vertices_alone(header, content[header.end() :]))
+    vertices = load_ply(alone, skip_materials=True)["metadata"]["_ply_raw"]["vertex"]
     data = vertices.get("data", np.zeros(0, list(vertices["properties"].items())))
     columns = (
         {n: c.ravel() for n, c in data.items()} if isinstance(data, dict) else columns_of(data)
@@ -43,6 +45,18 @@ def read(path: Path) -> Cloud:
     return Cloud(str(path), path.name, columns, partial(_write, header, content, columns))
 
 
+def _vertices_alone(header: re.Match, body: bytes) -> bytes:
+    """trimesh stumbles on what may follow them, such as PCL's empty `element face 0`."""
+    lines = [line for line in header[1].splitlines() if not line.startswith((b"comment", b"obj_"))]
+    if re.search(rb"format +ascii", header[1]):
+        body = b"\n".join(body.splitlines()[: int(header[2])])
+    else:
+        kinds = [line.split()[1].decode() for line in lines if line.startswith(b"property")]
+        size = sum(np.dtype(_NUMPY_NAMES.get(kind, kind)).itemsize for kind in kinds)
+        body = body[: size * int(header[2])]
+    return b"\n".join([*lines, b"end_header", body])
+
+
 def _write(
     header: re.Match, content: bytes, columns: Columns, file: BinaryIO, added: Columns
 ) -> None:
@@ -51,8 +65,7 @@ def _write(
     file.write(start + b"".join(line + newline for line in properties) + header[3])
     if re.search(rb"format +ascii", start):
         lines = body.splitlines(keepends=True)
-        for line, *values in zip(lines, *added.values(), strict=False):
-            file.write(b" ".join([line.rstrip(), *(str(v).encode() for v in values)]) + newline)
+        write_lines_with(file, lines[:count], added, newline)
         file.writelines(lines[count:])
     else:
         order = ">" if re.search(rb"format +binary_big", start) else "<"

@@ -6,6 +6,7 @@ Volumes here are channels-last, (B, R, A, Z, C). Position enters only as offsets
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ringvox.devices import constant
 from ringvox.models.pvp.cell_grid import CellGrid
@@ -58,7 +59,10 @@ class GRP(nn.Module):
         )
 
     def forward(self, volume: Tensor) -> Tensor:
-        """(B, C, R, A, Z) to the same."""
+        """(B, C, R, A, Z) to the same. It is cheap to redo in backward, and 1 GB to keep."""
+        return checkpoint(self._attend, volume, use_reentrant=False, preserve_rng_state=False)
+
+    def _attend(self, volume: Tensor) -> Tensor:
         cells = self._to_windows(volume.movedim(1, -1))  # (B, R', A', Z', W, C)
         centres = self._to_windows(self._centres(volume.device)[None])  # (1, R', A', Z', W, 3)
         window_centres = centres.mean(-2)

@@ -26,6 +26,10 @@ class ImageEncoder(nn.Module):
         super().__init__()
         self.name, self.weights, self.checkpointing = name, weights, checkpointing
         self.backbone = _create_backbone(name).eval()
+        if self.backbone.pretrained_cfg.get("fixed_input_size"):
+            raise ConfigError(
+                f"{name} takes images of one size only. Give a convolutional backbone."
+            )
         self.awaits_weights = weights != "random"
         self.register_load_state_dict_post_hook(_note_weights)
         stages = self.backbone.feature_info

@@ -12,6 +12,7 @@ from ringvox.models.rapid_seg.neighbours import TIE_SCALE
 
 _RUN = 64  # points
 _SLAB = 4096  # pairs of runs compared at once, which takes 134 MB a tensor
+_BOXES = 1 << 22  # pairs of boxes compared at once, which takes as much
 _CURVE_STEP, _CURVE_BITS = 0.1, 12  # the curve spans 400 m; beyond it, the search is only slower
 
 
@@ -33,9 +34,9 @@ def nearest_on_device(
         return torch.where(regions[runs, :, None] == regions[others, None, :], total, torch.inf)
 
     runs = torch.arange(len(points), device=xyz.device)
-    own = distances(runs, runs)
-    own.diagonal(dim1=1, dim2=2).fill_(torch.inf)
-    own, within = own.topk(k, largest=False)
+    itself = torch.eye(size, dtype=torch.bool, device=xyz.device)
+    slabs = (distances(part, part).masked_fill_(itself, torch.inf) for part in runs.split(_SLAB))
+    own, within = map(torch.cat, zip(*(each.topk(k, largest=False) for each in slabs), strict=True))
     bound = own[..., -1].clamp(max=reach**2).masked_fill(regions.isnan(), 0)
     rows = torch.arange(own.shape[0] * size, device=xyz.device).repeat_interleave(k)
     found = [(rows, (within + size * runs[:, None, None]).flatten(), own.flatten())]
@@ -67,10 +68,10 @@ def _runs_in_reach(points: Tensor, regions: Tensor, bound: Tensor) -> Tensor:
     values = torch.cat([points[..., :3], regions[..., None]], 2)
     low, high = values.nan_to_num(torch.inf).amin(1), values.nan_to_num(-torch.inf).amax(1)
 
-    def gaps(axis: int) -> Tensor:
-        gap = low[:, axis] - high[:, axis, None]
-        return gap.maximum(gap.T).clamp_(min=0)
-
-    squared = gaps(0).square_() + gaps(1).square_() + gaps(2).square_()
-    near = (squared < bound.amax(1, keepdim=True)) & (gaps(3) == 0)
-    return near.fill_diagonal_(False).nonzero()
+    reach, pairs, runs = bound.amax(1), [], torch.arange(len(points), device=points.device)
+    for part in runs.split(max(_BOXES // len(runs), 1)):
+        gaps = torch.maximum(low - high[part, None], low[part, None] - high).clamp_(min=0)
+        near = (gaps[..., :3].square_().sum(2) < reach[part, None]) & (gaps[..., 3] == 0)
+        first, second = (near & (part[:, None] != runs)).nonzero().unbind(1)
+        pairs.append(torch.stack([part[first], second], 1))
+    return torch.cat(pairs)
