@@ -53,20 +53,25 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
     def _add_voxels(self, prediction: Occupancy, truth: Occupancy) -> None:
         # Only listed voxels are visited: all the rest are free in both.
         grid, classes = truth.grid, self.num_classes
-        at_truth, at_prediction = grid.flatten(truth.voxels), grid.flatten(prediction.voxels)
         scratch = truth.labels.new_zeros(grid.size, dtype=torch.uint8)
-        scratch.scatter_(0, at_prediction, prediction.labels.byte())
-        predicted = scratch.index_select(0, at_truth)
-        scratch.scatter_(0, at_truth, FREE)  # which leaves the predictions that truly are free
-        spurious = scratch.index_select(0, at_prediction)
-
         # Noise gets a row of its own, which is then dropped.
-        pairs = torch.cat([truth.labels.clamp(max=classes) * classes + predicted, spurious])
-        columns = torch.cat([at_truth, at_prediction]) // grid.shape[2]
-        bands = _column_bands(grid, pairs.device).index_select(0, columns)
-        cells = (classes + 1) * classes
-        counts = tally(pairs.add_(bands, alpha=cells), len(_BANDS) * cells)
-        counts = counts.view(len(_BANDS), classes + 1, classes)
+        counts = truth.labels.new_zeros(len(_BANDS), classes + 1, classes)
+        cells = counts.view(-1)
+
+        def locate(voxels: Tensor) -> tuple[Tensor, Tensor]:
+            """Each one's offset in the grid, and its band's in `cells`."""
+            columns = voxels[:, 1].add(voxels[:, 0], alpha=grid.shape[1])
+            bands = _column_bands(grid, voxels.device).index_select(0, columns)
+            return voxels[:, 2].add(columns, alpha=grid.shape[2]), bands.mul_(counts[0].numel())
+
+        (at_truth, truth_cells), (at_guess, guess_cells) = map(
+            locate, (truth.voxels, prediction.voxels)
+        )
+        scratch.scatter_(0, at_guess, prediction.labels.byte())
+        truth_cells.add_(truth.labels.int().clamp_(max=classes), alpha=classes)
+        cells += tally(truth_cells.add_(scratch.index_select(0, at_truth)), len(cells))
+        scratch.scatter_(0, at_truth, FREE)  # which leaves the predictions that truly are free
+        cells += tally(guess_cells.add_(scratch.index_select(0, at_guess)), len(cells))
         counts[:, FREE, FREE] = 0
         self.banded += counts[:, :classes]
         self.confmat += counts[:, :classes].sum(0)
@@ -94,7 +99,7 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
 def _column_bands(grid: Grid, device: torch.device) -> Tensor:
     """(X * Y,) the range band of each column's centre."""
     lowest = grid.unflatten(torch.arange(0, grid.size, grid.shape[2], device=device))
-    return (planar_range(grid.centres(lowest)) / _BAND).long().clamp(max=len(_BANDS) - 1)
+    return (planar_range(grid.centres(lowest)) / _BAND).int().clamp(max=len(_BANDS) - 1)
 
 
 def _class_iou(confusion: Tensor, label_space: LabelSpace) -> Tensor:
