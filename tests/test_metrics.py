@@ -9,7 +9,8 @@ from ringvox.structures import NOISE, Grid, Occupancy
 
 
 def score(label_space, *frames):
-    confusion = BenchmarkConfusion(label_space)
+    first = frames[0][0]
+    confusion = BenchmarkConfusion(label_space).to(getattr(first, "labels", first).device)
     for prediction, truth in frames:
         confusion.update(prediction, truth)
     return confusion.scores()
@@ -59,11 +60,11 @@ def test_occupancy_equals_a_dense_count():
     assert score(SMALL_OCCUPANCY, sparse).summary == pytest.approx(expected)
 
 
-def test_each_range_band_is_scored_on_its_own_voxels():
+def test_each_range_band_is_scored_on_its_own_voxels(device):
     grid = Grid((64, 64, 2), (-51.2, -51.2, 0), 1.6)
     prediction, truth = torch.randint(3, (2, *grid.shape))
     truth[torch.rand(grid.shape) < 0.1] = NOISE
-    sparse = [Occupancy.from_dense(grid, labels) for labels in (prediction, truth)]
+    sparse = [Occupancy.from_dense(grid, labels.to(device)) for labels in (prediction, truth)]
     bands = score(SMALL_OCCUPANCY, sparse).by_range
     distance = ((torch.ones(grid.shape).nonzero()[:, :2] - 31.5) * 1.6).norm(dim=1).view(grid.shape)
     for name, near, far in [("0-10m", 0, 10), ("30-40m", 30, 40), ("50m+", 50, 99)]:

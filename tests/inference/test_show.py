@@ -10,6 +10,7 @@ from helpers import SMALL_GRID, SMALL_OCCUPANCY
 from PIL import Image
 
 from ringvox.datasets.label_spaces import NUSCENES, SEMANTICKITTI
+from ringvox.inference.sidecars import classes_beside, sidecars
 from ringvox.structures import NOISE, Occupancy
 from ringvox.viz import page, picture
 from ringvox.viz.scene import labelled_scene
@@ -116,3 +117,16 @@ def test_the_page_turns_and_zooms_offline_and_names_stay_text(scan):
             tab.wait_for_timeout(300)
         assert np.linalg.norm(eye()) > 1.05 * np.linalg.norm(turned)
         assert [getattr(event, "url", event) for event in events] == [tab.url]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
+def test_a_class_table_that_a_spreadsheet_saved(separator):
+    text = sidecars(SEMANTICKITTI)["classes.csv"].decode().replace("id,name", "ID,Name")
+    text = text.replace(",", separator) + separator * 3 + "\n"
+    Path("classes.csv").write_text(text, "utf-8-sig", newline="\r\n")
+    read = classes_beside(Path("scan.pcd"))
+    assert (read.names, read.colours, read.raw_ids) == (
+        SEMANTICKITTI.names,
+        SEMANTICKITTI.colours,
+        SEMANTICKITTI.raw_ids,
+    )

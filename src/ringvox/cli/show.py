@@ -12,7 +12,7 @@ from ringvox.datasets.folder import classes_by_ids
 from ringvox.datasets.label_spaces import OPENOCCUPANCY
 from ringvox.errors import ConfigError, DataError
 from ringvox.inference.sidecars import classes_beside
-from ringvox.io.clouds import read_clouds
+from ringvox.io.clouds import SUFFIXES, read_clouds
 from ringvox.io.files import replacing
 from ringvox.io.voxel_rows import read_occupancy
 from ringvox.sample import resolve_root
@@ -22,6 +22,7 @@ from ringvox.viz.scene import Scene, bare_scene, labelled_scene
 _USAGE = """
   ringvox show FILE --out PICTURE [--truth FIELD]
   ringvox show BENCHMARK ROOT [PREDICTIONS] --out PICTURE [--split S] [--frame ID]"""
+_GRID_NAMES = tuple(f"{suffix}.npy" for suffix in SUFFIXES)  # as `label` names them
 _WRITERS = {".png": picture.write, ".html": page.write}
 
 
@@ -75,10 +76,10 @@ def _frame_scene(options: Namespace, benchmark: str, root: str, predictions: str
 
 
 def _file_scene(path: Path, truth_field: str | None) -> Scene:
-    label_space = classes_beside(path) or (
-        OPENOCCUPANCY if path.parent.name == "occupancy" else None
-    )
-    if label_space and label_space.grid and path.suffix == ".npy":
+    label_space = classes_beside(path) if path.name.endswith(_GRID_NAMES) else None
+    if path.suffix == ".npy" and path.parent.name == "occupancy":
+        label_space = label_space or OPENOCCUPANCY
+    if label_space and label_space.grid:
         voxels = read_occupancy(path, "Give a grid that ringvox wrote.", label_space)
         return labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space)
     cloud = next(read_clouds(path))
@@ -91,7 +92,8 @@ def _file_scene(path: Path, truth_field: str | None) -> Scene:
     # Far from the origin, float32 would show as steps.
     xyz = torch.from_numpy(stored[returned] - middle * (np.abs(middle).max() > 100)).float()
     ours = [name for name in columns if name.replace("ringvox_", "") == "label"]
-    if label_space is None or not ours:
+    label_space = classes_beside(path) if ours else None
+    if label_space is None:
         if truth_field:
             raise DataError(f"{path} has no labels with a classes.csv. Run `ringvox label` first.")
         return bare_scene(path.name, xyz)

@@ -33,8 +33,11 @@ def classes_beside(path: Path) -> LabelSpace | None:
     if folder is None:
         return None
     try:
-        with (folder / _CLASSES).open(encoding="utf-8-sig", newline="") as file:
-            rows = {int(row["id"]): row for row in csv.DictReader(file) if any(row.values())}
+        header, *lines = (folder / _CLASSES).read_text(encoding="utf-8-sig").strip().splitlines()
+        dialect = csv.Sniffer().sniff(header, ",;\t")  # a spreadsheet may have saved it
+        keys = [key.strip().lower() for key in next(csv.reader([header], dialect))]
+        table = csv.DictReader(lines, keys, dialect=dialect, doublequote=True)
+        rows = {int(row["id"]): row for row in table if row["id"].strip()}
         names = [rows[label]["name"].strip() for label in range(1, len(rows))]
         codes = (bytes.fromhex(rows[n]["colour"].strip().lstrip("#")) for n in range(len(rows)))
         label_space = replace(own_classes(names), colours=tuple((r, g, b) for r, g, b in codes))
@@ -44,7 +47,7 @@ def classes_beside(path: Path) -> LabelSpace | None:
             grid = json.loads((folder / _GRID).read_bytes())
             box = Grid(tuple(grid["shape"]), tuple(grid["origin"]), grid["voxel_size"])
             return replace(label_space, grid=box)
-    except (KeyError, ValueError, AttributeError):
+    except (KeyError, ValueError, AttributeError, csv.Error):
         raise DataError(
             f"{folder / _CLASSES}, or the grid beside it, cannot be read. It must be UTF-8 with "
             "commas: the line id,name,colour,training_ids and then lines like 1,car,#6496f5,10 252."

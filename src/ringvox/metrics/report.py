@@ -1,0 +1,72 @@
+"""Scores for people and for metrics.json."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from ringvox.metrics.confusion import Scores
+
+_TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
+
+
+@dataclass(frozen=True)
+class Report:
+    """Scores, with what a reader must know before comparing them."""
+
+    scores: Scores
+    benchmark: str
+    split: str
+    expected_frames: int
+    synthetic: bool
+    densified: bool = False  # the labels are `ringvox densify`'s
+    tta: int | None = None  # views averaged; None where that is unknown or does not apply
+    inputs: str | None = None  # the same, for what the model was given
+
+    def as_dict(self) -> dict[str, Any]:
+        facts = asdict(self)
+        scores = facts.pop("scores")
+        facts = {name: value for name, value in facts.items() if value is not None}
+        if not scores["by_range"]:
+            del scores["by_range"]
+        return {**scores.pop("summary"), **scores, **facts}
+
+    def notes(self) -> list[str]:
+        frames = self.scores.frames
+        notes = [f"{self.benchmark}, split {self.split}: {frames:,} frame{'s' * (frames != 1)}."]
+        if frames != self.expected_frames:
+            notes = [
+                f"{self.benchmark}, split {self.split}: INCOMPLETE, "
+                f"{frames:,} of {self.expected_frames:,} frames."
+            ]
+        if self.tta is not None:
+            views = f"{self.tta} views" if self.tta > 1 else "none"
+            notes.append(f"Test-time augmentation: {views}.")
+        if self.inputs is not None:
+            notes.append(f"Input: {self.inputs}.")
+        if self.synthetic:
+            notes.append("SYNTHETIC: scored on the generated sample, not on real data.")
+        if self.densified:
+            notes.append("NOT THE BENCHMARK'S LABELS: these were made by `ringvox densify`.")
+        return notes
+
+    def print(self) -> None:
+        def percent(value: float | None) -> str:
+            return "-" if value is None else f"{100 * value:.1f}"
+
+        table = Table("class")
+        table.add_column("IoU %", justify="right")
+        for name, value in self.scores.per_class.items():
+            table.add_row(name, percent(value))
+        table.add_section()
+        for key, value in self.scores.summary.items():
+            table.add_row(_TITLES.get(key, key), percent(value), style="bold")
+        console = Console(markup=False, emoji=False, highlight=False)
+        console.print(table)
+        if bands := self.scores.by_range:
+            table = Table("range", *(Column(name, justify="right") for name in bands))
+            for key in ("iou", "miou"):
+                table.add_row(_TITLES[key], *(percent(band[key]) for band in bands.values()))
+            console.print(table)
+        console.print("\n".join(self.notes()), soft_wrap=True)
