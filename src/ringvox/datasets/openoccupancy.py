@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ringvox.datasets.label_spaces import OPENOCCUPANCY
 from ringvox.datasets.nuscenes import NuScenesReader
 from ringvox.datasets.nuscenes_index import CAMERAS, KeyFrame
-from ringvox.datasets.reader import DENSIFIED_MARKER, existing_folder
+from ringvox.datasets.reader import DENSIFIED_MARKER, Reader, existing_folder
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
 from ringvox.io.images import read_image, require_image
@@ -113,6 +113,9 @@ class OpenOccupancyReader(NuScenesReader):
 
     def prediction_path(self, frame_id: str) -> Path:
         return occupancy_path(self.index.key_frames[frame_id])
+
+    # Rows of voxels, and not lidarseg's bytes.
+    write_prediction, read_prediction = Reader.write_prediction, Reader.read_prediction
 
 
 def occupancy_path(frame: KeyFrame) -> Path:
