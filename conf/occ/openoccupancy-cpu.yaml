@@ -15,7 +15,7 @@ model:
         head_width: 64
         return_spreads: [2, 4, 8]
         cross_entropy_weight: 100  # one frame at a time, the other losses are mostly noise
-        occupied_threshold: 0.28
+        occupied_threshold: 0.36
         trained_blocks: 0.12
         trained_voxels: 24576
     optimiser: {learning_rate: 0.01, weight_decay: 0.1, frozen_norm: 0.4}
