@@ -85,8 +85,9 @@ def test_a_damaged_file_is_named(kitti_copy, file, damage, message):
 def test_a_wrong_root_or_an_empty_split_is_named(kitti_copy, tmp_path):
     with pytest.raises(DataError, match="nowhere is not a folder"):
         SemanticKittiReader(tmp_path / "nowhere")
+    (tmp_path / "empty").mkdir()
     with pytest.raises(DataError, match="holds no sequences"):
-        SemanticKittiReader(tmp_path)
+        SemanticKittiReader(tmp_path / "empty")
     with pytest.raises(DataError, match="'valid' is neither a file nor"):
         SemanticKittiReader(kitti_copy, "valid")
     shutil.rmtree(kitti_copy / "sequences/08")

@@ -15,6 +15,7 @@ from ringvox.structures import NOISE, Occupancy
 from ringvox.viz import page, picture
 from ringvox.viz.scene import labelled_scene
 
+EYE = "document.getElementById('scene').layout.scene3.camera.eye"  # of the last panel
 HOSTILE = "<img src=x onerror=alert(1)></script><b>$\\bad{$"
 
 
@@ -95,22 +96,14 @@ def test_the_page_turns_and_zooms_offline_and_names_stay_text(scan):
         assert (panels == SEMANTICKITTI.colours[9]).all(2).sum() > 100
 
         def eye():
-            return np.array(
-                [
-                    *tab.evaluate(
-                        "document.getElementById('scene').layout.scene3.camera.eye"
-                    ).values()
-                ]
-            )
+            return np.array([*tab.evaluate(EYE).values()])
 
         start = eye()
         tab.mouse.move(150, 400)
         tab.mouse.down()
         tab.mouse.move(230, 400, steps=3)
         tab.mouse.up()
-        tab.wait_for_function(
-            f"Math.abs(window.scene.layout.scene3.camera.eye.x - {start[0]}) > 0.05"
-        )
+        tab.wait_for_function(f"Math.abs({EYE}.x - {start[0]}) > 0.05")
         turned = eye()
         for _ in range(3):
             tab.mouse.wheel(0, 300)

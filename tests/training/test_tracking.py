@@ -24,6 +24,7 @@ KEY = "a" * 40
     ],
 )
 def test_online_only_when_logged_in(environment, netrc, expected, tmp_path, monkeypatch):
+    wandb.teardown()  # first, or the stopped service's address would be put back afterwards
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
     (tmp_path / "netrc").write_text(netrc)
@@ -36,7 +37,6 @@ def test_online_only_when_logged_in(environment, netrc, expected, tmp_path, monk
     for name, value in (isolated | environment).items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
-    wandb.teardown()
     try:
         assert choose_mode() == expected
     finally:
