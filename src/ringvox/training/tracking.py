@@ -62,8 +62,9 @@ class Tracker(WandbLogger):
         try:
             yield
         except Exception as error:
+            if not self.failed:
+                print(f"W&B failed, so the rest of this run is not logged: {error!r}")
             self.failed = True
-            print(f"W&B failed, so the rest of this run is not logged: {error!r}")
 
     def log_metrics(self, *args: Any, **kwargs: Any) -> None:
         if not self.failed:
