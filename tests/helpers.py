@@ -1,9 +1,11 @@
 """Small inputs and networks that several test files use."""
 
+import os
 from dataclasses import replace
 
 import torch
 
+from ringvox.cli import main
 from ringvox.datasets.label_spaces import OPENOCCUPANCY, SEMANTICKITTI
 from ringvox.models import PVP, RapidSeg
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions
@@ -51,3 +53,12 @@ def small_pvp(grid=SMALL_GRID, **options):
         "trained_voxels": 2048,
     }
     return PVP(replace(OPENOCCUPANCY, grid=grid), **sizes | options)
+
+
+def run_in_own_group(arguments):
+    """The command line, in a process that can be killed together with its children."""
+    import wandb
+
+    os.setsid()
+    wandb.setup = None  # the run goes on without W&B, whose service would take a second to start
+    main(arguments)

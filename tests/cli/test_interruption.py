@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+from helpers import run_in_own_group
 
 from ringvox.errors import ConfigError
 from ringvox.inference.checkpoint_file import read_checkpoint
@@ -133,16 +134,11 @@ def test_a_finished_run_is_left_as_it_is(fit, left_alone, ringvox, capsys):
     assert {path: path.read_bytes() for path in Path(run).glob("checkpoints/*")} == before
 
 
-def train_in_a_group(ringvox, arguments):
-    os.setsid()
-    ringvox(*arguments)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it forks")
-def test_twenty_kills_at_random_times(fit, ringvox, left_alone, monkeypatch):
+def test_twenty_kills_at_random_times(fit, ringvox):
     """It saves after every step, and each kill comes while or soon after it does."""
-    left_alone("seg")  # so that the children have everything imported and compiled
-    monkeypatch.setattr(wandb, "setup", None)  # a forked child cannot share the W&B service
+    # Forking this process, which has threads, could deadlock the child.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ringvox.cli.lightning", "torch._dynamo"])
     arguments = fit(
         "seg",
         "run",
@@ -152,12 +148,11 @@ def test_twenty_kills_at_random_times(fit, ringvox, left_alone, monkeypatch):
     )
     rng, last, steps = random.Random(0), Path("run/checkpoints/last.ckpt"), []
     for _ in range(20):
-        child = multiprocessing.get_context("fork").Process(
-            target=train_in_a_group, args=(ringvox, arguments)
-        )
+        child = context.Process(target=run_in_own_group, args=[arguments], daemon=True)
         child.start()
-        draft = f".last.ckpt.{child.pid}.part"
-        while child.is_alive() and not (last.exists() and last.with_name(draft).exists()):
+        draft, deadline = last.with_name(f".last.ckpt.{child.pid}.part"), time.monotonic() + 200
+        while not (last.exists() and draft.exists()):
+            assert child.is_alive() and time.monotonic() < deadline
             time.sleep(0.001)
         time.sleep(rng.choice([0.02, 0.15]) * rng.random())
         os.killpg(child.pid, signal.SIGKILL)

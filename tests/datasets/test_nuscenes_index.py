@@ -66,11 +66,11 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(
 
 def test_ranks_that_start_together_build_it_once(nuscenes_copy, builds):
     fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=reopen, args=[nuscenes_copy]) for _ in range(4)]
+    ranks = [fork.Process(target=reopen, args=[nuscenes_copy], daemon=True) for _ in range(4)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
-        rank.join()
+        rank.join(timeout=120)
     assert [rank.exitcode for rank in ranks] == [0] * 4 and builds() == 1
 
 
