@@ -126,7 +126,7 @@ def _start(
     """The WANDB_* variables choose the project, entity, name and group."""
     settings = wandb.setup().settings
     options: dict[str, Any] = {
-        "dir": folder,
+        "dir": folder.absolute(),  # its service may have started in another folder
         "id": run_id,
         "project": settings.project or "ringvox",
         "name": settings.run_name or folder.name,
