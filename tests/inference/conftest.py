@@ -6,7 +6,7 @@ import pytest
 import ringvox
 from ringvox.datasets import SemanticKittiReader
 
-RELEASED = Path(__file__).parents[1] / "released"
+RELEASED = Path(__file__).parents[1] / "released/0.1.0"
 
 
 @pytest.fixture(autouse=True)

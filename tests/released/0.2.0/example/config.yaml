@@ -1,0 +1,85 @@
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 100
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 100
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: true
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: ringvox.training.SegmentationTask
+  init_args:
+    network:
+      class_path: point_mlp.PointMLP
+      init_args:
+        width: 16
+    optimiser:
+      kind: adamw
+      learning_rate: 0.05
+      weight_decay: 0.01
+      warmup: 0.05
+      frozen_norm: 0.0
+    tta: 1
+data:
+  class_path: point_mlp.NpzData
+  init_args:
+    root: /data/npz
+    train_split: train
+    val_split: val
+    test_split: null
+    predict_split: null
+    batch_size: 2
+    device_batch_size: null
+    epoch_size: null
+    num_workers: 0
+    augment:
+      turn: true
+      scale: 0.05
+      shift: 0.0
+      gain: 0.0
+      laser_mix: 0.5
+      polar_mix: 0.5
+      sector: 360.0
+      backwards: 0.0
+      image_scale: 0.1
+      image_turn: 5.4
+      camera_dropout: 0.0
+sparse_backend: auto
+save_minutes: 15.0
+init_from: null
+weights_only: null
