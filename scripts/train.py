@@ -17,7 +17,7 @@ def choose_recipe(task: str, data: str, gpu: bool) -> str:
     if not data:
         print("No DATA was given, so this trains on a generated sample. Its scores are synthetic.")
         return f"{task}/sample"
-    root, dataset = existing_folder(data), recognise(data)
+    root, dataset = existing_folder(data), next(iter(recognise(data))).name
     dataset = "openoccupancy" if (task, dataset) == ("occ", "nuscenes") else dataset
     print(f"Found {dataset} in {root}, and {'a' if gpu else 'no'} GPU.")
     return f"{task}/{dataset}" + ("" if gpu else "-cpu")

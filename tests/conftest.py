@@ -14,7 +14,8 @@ from hypothesis import settings
 
 from ringvox import devices
 from ringvox.cli import main
-from ringvox.sample import nuscenes, semantickitti
+from ringvox.datasets.nuscenes import sample as nuscenes
+from ringvox.datasets.semantickitti import sample as semantickitti
 from ringvox.sparse import use_backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

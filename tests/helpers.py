@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 
 from ringvox.cli import main
-from ringvox.datasets.label_spaces import OPENOCCUPANCY, SEMANTICKITTI
+from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
+from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.models import PVP, RapidSeg
+from ringvox.models.backbones.unet import UNetOptions
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions
-from ringvox.models.rapid_seg.unet import UNetOptions
 from ringvox.structures import Frame, Grid, Occupancy, Scan
 
 SMALL_GRID = Grid((64, 64, 16), (-6.4, -6.4, -1.6), 0.2)

@@ -3,7 +3,8 @@ import pytest
 import torch
 from helpers import SMALL_GRID, SMALL_OCCUPANCY
 
-from ringvox.datasets.label_spaces import NUSCENES, SEMANTICKITTI
+from ringvox.datasets.nuscenes.classes import NUSCENES
+from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.metrics import BenchmarkConfusion, Report
 from ringvox.structures import NOISE, Grid, Occupancy
 

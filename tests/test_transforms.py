@@ -7,7 +7,7 @@ from helpers import SMALL_GRID, occupancy_frame, random_scan
 
 from ringvox.datasets import SemanticKittiReader
 from ringvox.structures import NOISE, Occupancy
-from ringvox.transforms import Augmentation, laser_mix, lift, polar_mix, quarter_turn
+from ringvox.transforms import Augmentation, laser_mix, polar_mix, rotate_quarters, shift_z
 
 
 @pytest.fixture(scope="module")
@@ -15,20 +15,20 @@ def reader(kitti_root):
     return SemanticKittiReader(kitti_root, "train")
 
 
-@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("flip", [False, True])
 @pytest.mark.parametrize("quarters", range(4))
-def test_points_stay_in_voxels_of_their_own_label(quarters, mirror):
+def test_points_stay_in_voxels_of_their_own_label(quarters, flip):
     frame = occupancy_frame(500)
-    turned = quarter_turn(frame, quarters, mirror)
+    turned = rotate_quarters(frame, quarters, flip)
     labels = turned.occupancy.dense()[SMALL_GRID.locate(turned.scan.xyz).unbind(1)]
     assert torch.equal(labels.long(), frame.scan.labels)
-    assert torch.equal(turned.scan.xyz, frame.scan.xyz) == (quarters == 0 and not mirror)
+    assert torch.equal(turned.scan.xyz, frame.scan.xyz) == (quarters == 0 and not flip)
 
 
 @pytest.mark.parametrize(("metres", "layers"), [(-0.95, -5), (0.05, 0), (0.85, 4)])
 def test_lifted_points_stay_in_their_voxels_and_none_pile_up_on_the_border(metres, layers):
     frame = occupancy_frame(500)
-    lifted = lift(frame, metres)
+    lifted = shift_z(frame, metres)
     torch.testing.assert_close(lifted.scan.xyz[:, 2], frame.scan.xyz[:, 2] + 0.2 * layers)
     voxels = SMALL_GRID.locate(lifted.scan.xyz)
     inside = SMALL_GRID.contains(voxels)

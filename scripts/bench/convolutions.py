@@ -10,7 +10,7 @@ from torch import Tensor
 
 import spconv_peer
 from measure import Bench, Row, beside, require_agreement
-from ringvox.models.rapid_seg.unet import UNet, UNetOptions
+from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.nn import sparse_layers
 from ringvox.sparse import Backend, KernelMap, SparseTensor, VoxelSet, convolve, use_backend
 

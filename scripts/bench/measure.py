@@ -17,9 +17,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from ringvox.datasets import READERS, Reader
+from ringvox.datasets import READERS, SAMPLE, Reader, resolve_root
 from ringvox.errors import RingvoxError
-from ringvox.sample import SAMPLE, resolve_root
 from ringvox.sparse import Backend, VoxelSet, use_backend
 from ringvox.structures import Scan
 from ringvox.training.trainer import cpu_has_bf16, keep_freed_memory
@@ -67,7 +66,7 @@ class Bench:
 
     def reader(self, benchmark: str, **options: Any) -> Reader:
         folder = "semantickitti" if benchmark == "semantickitti" else "nuscenes"
-        root = Path(self.data, folder) if self.data else resolve_root(SAMPLE, benchmark)
+        root = Path(self.data, folder) if self.data else resolve_root(SAMPLE, READERS[benchmark])
         return READERS[benchmark](root, "val", **options)
 
     def scan(self) -> Scan:

@@ -13,12 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from measure import Bench, Row, in_new_process, require_agreement
 from ringvox.datasets import Reader
-from ringvox.datasets.nuscenes_index import CAMERAS
-from ringvox.geometry import azimuth, turn
+from ringvox.datasets.nuscenes.index import CAMERAS
+from ringvox.geometry import azimuth, rotate_z
 from ringvox.models import PVP, RapidSeg
 from ringvox.models.pvp.camera_branch import CameraOptions
 from ringvox.models.pvp.returns import Returns
-from ringvox.models.rapid_seg.rapid import Descriptor
+from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
 from ringvox.sparse import Backend, KernelMap, VoxelSet, use_backend
 from ringvox.structures import Batch, Frame, Scan
 from ringvox.training import OccupancyTask, SegmentationTask, Task
@@ -91,7 +91,7 @@ def sizes(bench: Bench) -> Iterator[Row]:
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
-    """A prediction on a tenth of a scan's turn, and on ten turned copies of that tenth."""
+    """A prediction on a tenth of a scan's azimuths, and on ten rotated copies of that tenth."""
     for name in ("C-RAPiD-Seg", "PVP"):
         few, many = (in_new_process(_time_copies, bench, name, copies) for copies in (1, 10))
         yield {
@@ -125,7 +125,7 @@ def _time_model(
             with phase("forward"), bench.autocast(dtype), torch.inference_mode():
                 (prediction,) = task.predict(batch.without_labels())
             with phase("scoring"):
-                task.confusion.update(prediction, batch.frames()[0].truth)
+                task.confusion.update(prediction, batch.frames()[0].labels[reader.label_space.task])
             return None
         with phase("forward"), bench.autocast(dtype):
             loss = sum(task.network.losses(batch).values())
@@ -153,7 +153,7 @@ def _time_copies(bench: Bench, name: str, copies: int) -> tuple[int, float, int]
     task, reader = _build(bench, name)
     scan = reader.scan(reader.frame_ids[-1])
     tenth = scan.select((azimuth(scan.xyz) - 1).abs() < torch.pi / 10)
-    turned = [replace(tenth, xyz=turn(tenth.xyz, n * torch.pi / 5)) for n in range(copies)]
+    rotated = [replace(tenth, xyz=rotate_z(tenth.xyz, n * torch.pi / 5)) for n in range(copies)]
     tiny = tenth.map(lambda column: column[:100])
 
     @torch.inference_mode()
@@ -165,6 +165,6 @@ def _time_copies(bench: Bench, name: str, copies: int) -> tuple[int, float, int]
 
     if name != "PVP":  # whose dense volume is as large for any number of points
         predict(tiny)
-    before, points = bench.peak_bytes(), Scan.concatenate(turned)
+    before, points = bench.peak_bytes(), Scan.concatenate(rotated)
     seconds = min(predict(points) for _ in range(2))
     return len(points), seconds, bench.peak_bytes() - before

@@ -11,7 +11,7 @@ __all__ = ["load", "rapid"]
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `ringvox --help` does not wait for torch.
     if name == "rapid":
-        return import_module("ringvox.models.rapid_seg.rapid").rapid
+        return import_module("ringvox.models.rapid_seg.descriptor.rapid").rapid
     if name == "load":
         return import_module("ringvox.inference.predictor").load
     raise AttributeError(f"module 'ringvox' has no attribute {name!r}")

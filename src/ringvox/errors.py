@@ -11,3 +11,7 @@ class DataError(RingvoxError):
 
 class ConfigError(RingvoxError, ValueError):
     """An option has a value that cannot work."""
+
+
+class WriteError(RingvoxError):
+    """An output cannot be written. Whatever was there before is intact."""

@@ -42,10 +42,10 @@ def unproject(cameras: Cameras, samples: Tensor) -> Tensor:
         return scaled @ (axes @ torch.linalg.inv_ex(cameras.intrinsics).inverse).mT + place
 
 
-def turn(xyz: Tensor, yaw: float, mirror: bool = False) -> Tensor:
-    """Negate y if `mirror`, then rotate (N, 3) points about z by `yaw` radians."""
+def rotate_z(xyz: Tensor, yaw: float, flip: bool = False) -> Tensor:
+    """Negate y if `flip`, then rotate (N, 3) points about z by `yaw` radians."""
     x, y, z = xyz.unbind(1)
-    y = -y if mirror else y
+    y = -y if flip else y
     # Not a matrix product, which autocast would round to half precision.
     cos, sin = math.cos(yaw), math.sin(yaw)
     return torch.stack([cos * x - sin * y, sin * x + cos * y, z], 1)

@@ -11,11 +11,15 @@ from math import hypot, prod
 from operator import itemgetter
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.devices import constant
 from ringvox.errors import ConfigError
+from ringvox.sensors import Provenance
+from ringvox.sensors import Sensor as Sensor
 
 TaskName = Literal["seg", "occ"]
 Colour = tuple[int, int, int]
@@ -93,25 +97,28 @@ class LabelSpace:
         """How many real classes there are; class 0 is not one."""
         return len(self.names) - 1
 
+    @property
+    def task(self) -> TaskName:
+        return "seg" if self.grid is None else "occ"
 
-@dataclass(frozen=True)
-class Sensor:
-    """The convention that a dataset's scans follow, and that a model trained on them expects."""
-
-    beams: int
-    height: float  # above the road
-    forward: Literal["x", "y"]  # z is always up
-    max_intensity: float  # the file value that is reflectivity 1
-    elevation: tuple[float, float]  # lowest and highest beam, in degrees
+    def classes_of(self, raw: NDArray) -> Tensor:
+        """(N,) the class that lists each raw id, or -1."""
+        packed = raw.dtype.kind == "u" and raw.itemsize <= 2  # so a table of all ids is quicker
+        ids = np.arange(256**raw.itemsize) if packed else raw
+        classes = np.full(len(ids), -1)
+        for label, own in enumerate(self.raw_ids):
+            for each in own:
+                classes[ids == each] = label
+        return torch.from_numpy(classes[raw] if packed else classes)
 
 
 @dataclass(frozen=True)
 class Scan:
-    """N points, of one turn of the sensor or of several merged."""
+    """N points, of one sweep of the sensor or of several merged."""
 
     xyz: Tensor  # (N, 3) float32
     reflectivity: Tensor  # (N,) float32 in [0, 1]
-    ring: Tensor  # (N,) int64; points of different turns never share a ring
+    ring: Tensor  # (N,) int64; points of different sweeps never share a ring
     lag: Tensor  # (N,) float32, seconds before the key frame
     source_index: Tensor  # (N,) int64, the point's row in its file
     labels: Tensor | None = None  # (N,) int64
@@ -151,6 +158,10 @@ class Scan:
     def select(self, mask: Tensor) -> Self:
         rows = mask.nonzero()[:, 0]
         return self.map(lambda column: column.index_select(0, rows))
+
+    def beyond(self, distance: float) -> Self:
+        """Without the points that are nearer the origin than this in both x and y."""
+        return self.select(self.xyz[:, :2].abs().amax(1) >= distance) if distance else self
 
 
 @dataclass(frozen=True)
@@ -229,6 +240,7 @@ class Frame:
     scan: Scan
     occupancy: Occupancy | None = None
     cameras: Cameras | None = None
+    provenance: Provenance = Provenance()
 
     def moved(self, motion: Callable[[Tensor], Tensor], occupancy: Occupancy) -> Self:
         """With both sensors moved, and the `occupancy` that goes with them."""
@@ -236,8 +248,16 @@ class Frame:
         return replace(self, scan=self.scan.moved(motion), occupancy=occupancy, cameras=cameras)
 
     @property
-    def truth(self) -> Labels | None:
-        return self.scan.labels if self.occupancy is None else self.occupancy
+    def labels(self) -> dict[TaskName, Labels]:
+        """By task, those that it has. The points' are a column of the scan, to follow each crop."""
+        every: dict[TaskName, Labels | None] = {"seg": self.scan.labels, "occ": self.occupancy}
+        return {task: labels for task, labels in every.items() if labels is not None}
+
+    def with_labels(self, labels: Labels) -> Self:
+        """Also labelled for the task whose kind of `labels` these are."""
+        if isinstance(labels, Occupancy):
+            return replace(self, occupancy=labels)
+        return replace(self, scan=replace(self.scan, labels=labels))
 
 
 @dataclass(frozen=True)
@@ -250,6 +270,7 @@ class Batch:
     frame_index: Tensor  # (N,) int64 in [0, B)
     occupancy: tuple[Occupancy, ...] | None = None
     cameras: tuple[Cameras, ...] | None = None
+    provenance: Provenance = Provenance()  # the first frame's
 
     @classmethod
     def collate(cls, frames: Sequence[Frame]) -> Self:
@@ -265,6 +286,7 @@ class Batch:
             torch.repeat_interleave(torch.tensor(sizes)),
             tuple(frame.occupancy for frame in frames if frame.occupancy is not None) or None,
             tuple(frame.cameras for frame in frames if frame.cameras is not None) or None,
+            frames[0].provenance,
         )
 
     def __len__(self) -> int:
@@ -277,6 +299,7 @@ class Batch:
                 self.points.map(itemgetter(slice(end - size, end))),
                 self.occupancy[index] if self.occupancy else None,
                 self.cameras[index] if self.cameras else None,
+                self.provenance,
             )
             for index, (frame_id, size, end) in enumerate(
                 zip(self.frame_ids, self.sizes, accumulate(self.sizes), strict=True)

@@ -1,4 +1,4 @@
-"""Training augmentation. All chance comes from the generator that is passed in."""
+"""Training augmentation. All randomness comes from the generator that is passed in."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ringvox.errors import ConfigError
-from ringvox.geometry import azimuth, elevation, turn
+from ringvox.geometry import azimuth, elevation, rotate_z
 from ringvox.structures import NOISE, Cameras, Frame, Grid, LabelSpace, Occupancy, Scan, Sensor
 
 
@@ -19,11 +19,11 @@ from ringvox.structures import NOISE, Cameras, Frame, Grid, LabelSpace, Occupanc
 class Augmentation:
     """What is done to a training frame.
 
-    Occupancy frames take only what keeps voxels exact: `turn` as flips and quarter turns, `shift`
-    in z by whole voxels, and `backwards`. Their cameras move with them.
+    Occupancy frames take only what keeps voxels exact: `turn` as flips and rotations by 90
+    degrees, `shift` in z by whole voxels, and `backwards`. Their cameras move with them.
 
     Args:
-        turn: Rotate about z and mirror, at random.
+        turn: Rotate about z and flip, at random.
         scale: The greatest change of size, as a fraction.
         shift: The greatest shift along each axis, in metres.
         gain: The greatest change of a scan's reflectivity, as a fraction.
@@ -33,8 +33,8 @@ class Augmentation:
         backwards: The share of samples whose sweeps are the later scans, as if the drive were
             played backwards. Occupancy labels are the same either way.
         image_scale: The greatest change of an image's size, as a fraction; the crop moves too.
-        image_turn: The greatest rotation of an image, in degrees. `turn` also mirrors them.
-        camera_dropout: The chance that each camera is left out. One always stays.
+        image_turn: The greatest rotation of an image, in degrees. `turn` also flips them.
+        camera_dropout: The probability that each camera is left out. One always stays.
     """
 
     turn: bool = True
@@ -78,8 +78,8 @@ class Augmentation:
 
         xyz = scan.xyz
         if self.turn:
-            # With any yaw, one mirror covers the flips of both x and y.
-            xyz = turn(xyz, rng.uniform(0, math.tau), mirror=rng.random() < 0.5)
+            # With any yaw, flipping y alone covers flipping x.
+            xyz = rotate_z(xyz, rng.uniform(0, math.tau), flip=rng.random() < 0.5)
         xyz = xyz * (1 + rng.uniform(-self.scale, self.scale))
         xyz = xyz + xyz.new_tensor(rng.uniform(-self.shift, self.shift, 3))
         reflectivity = (scan.reflectivity * (1 + rng.uniform(-self.gain, self.gain))).clamp(max=1)
@@ -88,24 +88,24 @@ class Augmentation:
     def _apply_to_voxels(self, frame: Frame, grid: Grid, rng: Generator) -> Frame:
         if self.turn:
             quarters = int(rng.integers(4)) if grid.origin[0] < 0 else 0  # it may lie in front
-            frame = quarter_turn(frame, quarters, mirror=rng.random() < 0.5)
+            frame = rotate_quarters(frame, quarters, flip=rng.random() < 0.5)
         if self.shift:
-            frame = lift(frame, rng.uniform(-self.shift, self.shift))
+            frame = shift_z(frame, rng.uniform(-self.shift, self.shift))
         if frame.cameras is None:
             return frame
-        luck = rng.random(len(frame.cameras))
-        kept = torch.from_numpy((luck >= self.camera_dropout) | (luck == luck.max()))
+        draws = rng.random(len(frame.cameras))
+        kept = torch.from_numpy((draws >= self.camera_dropout) | (draws == draws.max()))
         cameras = frame.cameras.map(lambda field: field[kept])
         warps = [self._image_warp(cameras.images.shape[2:], rng) for _ in range(len(cameras))]
         return replace(frame, cameras=warp_images(cameras, torch.stack(warps)))
 
     def _image_warp(self, size: Sequence[int], rng: Generator) -> Tensor:
-        """(3, 3) from old pixels to new: a zoom about a random place, a turn and a mirror."""
+        """(3, 3) from old pixels to new: a zoom about a random place, a rotation and a flip."""
         zoom = 1 + rng.uniform(-self.image_scale, self.image_scale)
         angle = math.radians(rng.uniform(-self.image_turn, self.image_turn))
-        mirror = -1 if self.turn and rng.random() < 0.5 else 1
+        flip = -1 if self.turn and rng.random() < 0.5 else 1
         cos, sin, centre = zoom * math.cos(angle), zoom * math.sin(angle), np.array(size[::-1]) / 2
-        warp = np.array([[mirror * cos, -mirror * sin, 0], [sin, cos, 0], [0, 0, 1]])
+        warp = np.array([[flip * cos, -flip * sin, 0], [sin, cos, 0], [0, 0, 1]])
         warp[:2, 2] = centre * (1 + (zoom - 1) * rng.uniform(-1, 1, 2)) - warp[:2, :2] @ centre
         return torch.from_numpy(warp).float()
 
@@ -121,7 +121,7 @@ def warp_images(cameras: Cameras, warps: Tensor) -> Cameras:
 
 
 def laser_mix(scan: Scan, other: Scan, degrees: tuple[float, float], bands: int) -> Scan:
-    """Cut the elevation range into bands, and take them from the two scans in turn."""
+    """Cut the elevation range into bands, and take them from the two scans alternately."""
     low, high = map(math.radians, degrees)
 
     def in_even_band(part: Scan) -> Tensor:
@@ -132,7 +132,7 @@ def laser_mix(scan: Scan, other: Scan, degrees: tuple[float, float], bands: int)
 
 
 def polar_mix(scan: Scan, other: Scan, rare_objects: tuple[int, ...], rng: Generator) -> Scan:
-    """Half the time swap in half a turn of `other`; always paste its rare objects at 2-3 yaws."""
+    """Half the time swap in 180 degrees of `other`; always paste its rare objects at 2-3 yaws."""
     parts = [scan]
     if rng.random() < 0.5:
         start = rng.uniform(0, math.tau)
@@ -145,28 +145,28 @@ def polar_mix(scan: Scan, other: Scan, rare_objects: tuple[int, ...], rng: Gener
     copies = int(rng.integers(2, 4))
     for copy in range(copies):
         yaw = (copy + rng.random()) * math.tau / copies
-        parts.append(replace(objects, xyz=turn(objects.xyz, yaw)))
+        parts.append(replace(objects, xyz=rotate_z(objects.xyz, yaw)))
     return Scan.merge(parts)
 
 
-def quarter_turn(frame: Frame, quarters: int, mirror: bool) -> Frame:
-    """Mirror y, then turn anticlockwise, points, cameras and voxels. To be turned, the grid
-    must be a centred square."""
+def rotate_quarters(frame: Frame, quarters: int, flip: bool) -> Frame:
+    """Flip y, then rotate anticlockwise by 90 degrees each: points, cameras and voxels. The grid
+    must map onto itself."""
     assert frame.occupancy is not None
 
-    def turned(places: Tensor, opposite: int = 0) -> Tensor:
+    def rotated(places: Tensor, opposite: int = 0) -> Tensor:
         """Negating an index means taking it from `opposite`, the grid's last."""
         x, y, z = places.unbind(1)
-        y = opposite - y if mirror else y
+        y = opposite - y if flip else y
         for _ in range(quarters):
             x, y = opposite - y, x
         return torch.stack([x, y, z], 1)
 
-    voxels = turned(frame.occupancy.voxels, opposite=frame.occupancy.grid.shape[1] - 1)
-    return frame.moved(turned, replace(frame.occupancy, voxels=voxels))
+    voxels = rotated(frame.occupancy.voxels, opposite=frame.occupancy.grid.shape[1] - 1)
+    return frame.moved(rotated, replace(frame.occupancy, voxels=voxels))
 
 
-def lift(frame: Frame, metres: float) -> Frame:
+def shift_z(frame: Frame, metres: float) -> Frame:
     """Raise points, cameras and voxels by the nearest whole number of layers."""
     assert frame.occupancy is not None
     grid = frame.occupancy.grid
@@ -185,5 +185,5 @@ def lift(frame: Frame, metres: float) -> Frame:
 
 
 def _in_sector(scan: Scan, start: float, degrees: float) -> Tensor:
-    turns = (azimuth(scan.xyz) - start) / math.tau
-    return turns - turns.floor() < degrees / 360
+    share = (azimuth(scan.xyz) - start) / math.tau
+    return share - share.floor() < degrees / 360

@@ -111,8 +111,8 @@ def test_torchrun_trains_occupancy_with_cameras_on_odd_frames_and_scores_one_fra
 ):
     reader = OpenOccupancyReader(nuscenes_copy, "train")
     empty, noisy = reader.frame_ids[:2]
-    for row in reader.sweep_rows(empty, 2):
-        reader.scan_path(row).write_bytes(b"")
+    for row in reader.drive.sweep_rows(reader.key_frame(empty).row, 2):
+        reader.drive.scan_path(row).write_bytes(b"")
     np.save(reader.truth_path(empty), np.zeros((0, 4)))
     np.save(reader.truth_path(noisy), np.load(reader.truth_path(noisy)) * [1, 1, 1, 0])
     arguments = [

@@ -12,7 +12,9 @@ from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
 
 @pytest.fixture(params=["seg", "occ"])
 def released(request, kitti_root, nuscenes_root, tmp_path):
-    run = shutil.copytree(Path(__file__).parents[1] / "released/0.1.0" / request.param, tmp_path / "run")
+    run = shutil.copytree(
+        Path(__file__).parents[1] / "released/0.1.0" / request.param, tmp_path / "run"
+    )
     root = kitti_root if request.param == "seg" else nuscenes_root
     return run, root, (SemanticKittiReader if request.param == "seg" else OpenOccupancyReader)(root)
 

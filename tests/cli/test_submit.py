@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ringvox.datasets import NuScenesReader, SemanticKittiReader, nuscenes_index, semantickitti
+from ringvox.datasets import NuScenesReader, SemanticKittiReader
+from ringvox.datasets.nuscenes import index as nuscenes_index
+from ringvox.datasets.semantickitti import points as semantickitti
 
 
 @pytest.fixture

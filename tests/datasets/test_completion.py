@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ringvox.datasets import SemanticKittiCompletionReader
-from ringvox.datasets.label_spaces import COMPLETION_GRID, SEMANTICKITTI
+from ringvox.datasets.semantickitti.classes import COMPLETION_GRID, SEMANTICKITTI
 from ringvox.errors import DataError
 from ringvox.structures import NOISE
 from ringvox.transforms import Augmentation

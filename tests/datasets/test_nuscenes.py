@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ringvox.datasets import NuScenesReader
-from ringvox.datasets.label_spaces import NUSCENES
+from ringvox.datasets import NuScenesReader, OpenOccupancyReader
+from ringvox.datasets.nuscenes.classes import NUSCENES
 from ringvox.errors import DataError
 from ringvox.geometry import elevation
 from ringvox.metrics import BenchmarkConfusion
@@ -44,20 +44,20 @@ def test_the_split_and_the_class_map_are_the_devkits(root, devkit):
 
 @pytest.mark.parametrize(("sweeps", "min_distance"), [(0, 0.0), (3, 0.0), (10, 1.0), (10, 4.0)])
 def test_sweeps_equal_the_devkits(root, devkit, sweeps, min_distance):
-    reader = NuScenesReader(root)
+    reader = OpenOccupancyReader(root, sweeps=sweeps, min_distance=min_distance)
     for token in (reader.frame_ids[0], reader.frame_ids[-1]):
         cloud, lags = LidarPointCloud.from_file_multisweep(
             devkit, devkit.get("sample", token), "LIDAR_TOP", "LIDAR_TOP", sweeps + 1, min_distance
         )
-        scan = reader.scan_with_sweeps(token, sweeps, min_distance)
+        scan = reader.scan(token)
         np.testing.assert_allclose(scan.xyz, cloud.points[:3].T, atol=1e-4)
         np.testing.assert_allclose(scan.reflectivity * 255, cloud.points[3], atol=1e-4)
         np.testing.assert_allclose(scan.lag, lags[0], atol=1e-5)
 
 
 def test_each_point_is_on_a_beam_of_the_sensor_that_measured_it(nuscenes_root):
-    reader = NuScenesReader(nuscenes_root)
-    scan = reader.scan_with_sweeps(reader.frame_ids[0], 3)
+    reader = OpenOccupancyReader(nuscenes_root, sweeps=3)
+    scan = reader.scan(reader.frame_ids[0])
     degrees = torch.rad2deg(elevation(scan.xyz - scan.origin))
     torch.testing.assert_close(degrees, scan.ring % 32 * 40 / 31 - 30, atol=0.01, rtol=0)
 
@@ -106,7 +106,7 @@ def test_missing_parts_of_the_download_are_named(nuscenes_copy):
     for folder in ("sweeps", "lidarseg"):
         shutil.rmtree(nuscenes_copy / folder)
     with pytest.raises(DataError, match=r"pcd.bin is missing.*--data.sweeps 0"):
-        reader.scan_with_sweeps(reader.frame_ids[0], 2)
+        OpenOccupancyReader(nuscenes_copy, sweeps=2).scan(reader.frame_ids[0])
     with pytest.raises(DataError, match=r"_lidarseg.bin is missing.*lidarseg download"):
         reader.truth(reader.frame_ids[0])
     with pytest.raises(DataError, match=r"v1.0-test, which is missing"):
@@ -123,16 +123,16 @@ def test_a_broken_table_is_named(nuscenes_copy):
 
 
 def test_backwards_sweeps_are_later_scans_and_never_leave_the_split(nuscenes_root, tmp_path):
-    reader = NuScenesReader(nuscenes_root)
+    reader = OpenOccupancyReader(nuscenes_root, sweeps=5)
     first, second = reader.frame_ids[:2]  # five scans apart
-    backwards = reader.scan_with_sweeps(first, 5, backwards=True)
+    backwards = reader.scan_backwards(first)
     assert backwards.lag.unique().tolist() == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.5])
     # The two key frames together are one cloud, seen from either end.
-    forwards = reader.scan_with_sweeps(second, 5)
+    forwards = reader.scan(second)
     pairs = [(scan.xyz[scan.lag == 0], scan.xyz[scan.lag > 0.45]) for scan in (backwards, forwards)]
     distances = [torch.cdist(a.double(), b.double()) for a, b in pairs]
     torch.testing.assert_close(distances[0], distances[1].T, atol=1e-4, rtol=0)
 
     (tmp_path / "first.txt").write_text(first)
-    alone = NuScenesReader(nuscenes_root, str(tmp_path / "first.txt"))
-    assert alone.scan_with_sweeps(first, 10, backwards=True).lag.max() == pytest.approx(0.4)
+    alone = OpenOccupancyReader(nuscenes_root, str(tmp_path / "first.txt"))
+    assert alone.scan_backwards(first).lag.max() == pytest.approx(0.4)

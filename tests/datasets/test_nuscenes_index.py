@@ -7,9 +7,9 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from ringvox.datasets import nuscenes_index
-from ringvox.datasets.nuscenes_index import NuScenesIndex, load_index
-from ringvox.datasets.nuscenes_tables import official_scenes
+from ringvox.datasets.nuscenes import index as nuscenes_index
+from ringvox.datasets.nuscenes.index import NuScenesIndex, load_index
+from ringvox.datasets.nuscenes.tables import official_scenes
 from ringvox.errors import DataError
 
 VERSION = "v1.0-mini"

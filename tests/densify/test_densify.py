@@ -7,9 +7,11 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from ringvox.datasets import NuScenesReader, OpenOccupancyReader, SemanticKittiCompletionReader
-from ringvox.datasets.label_spaces import COMPLETION_GRID, OPENOCCUPANCY_GRID
-from ringvox.densify import semantickitti
-from ringvox.densify.visibility import mark_rays
+from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID
+from ringvox.datasets.semantickitti import densify as semantickitti
+from ringvox.datasets.semantickitti.classes import COMPLETION_GRID
+from ringvox.datasets.semantickitti.visibility import mark_rays
+from ringvox.io.files import write_file
 from ringvox.structures import FREE, NOISE, Grid
 
 MOTORCYCLE, RAW_MOTORCYCLE, RAW_EGO = 6, 21, 31  # the generated streets have none
@@ -48,13 +50,16 @@ def test_a_boxed_object_is_carried_and_the_ego_vehicle_dropped(nuscenes_copy, tm
         (-7.1, 3.1, 1.1): (90, -1.0),
     }  # to its yaw, and the end seen
     for token, (centre, (yaw, end)) in zip(reader.frame_ids, places.items(), strict=False):
-        row = reader.index.key_frames[token].row
+        row = reader.drive.index.key_frames[token].row
         turn, world = (
             Rotation.from_euler("z", yaw, degrees=True),
-            reader.index.world_from_lidar[row],
+            reader.drive.index.world_from_lidar[row],
         )
         points = [[*(centre + turn.apply([end, 0, 0])), 9, 0], [0.1, 0.1, -0.3, 9, 0]]
-        with reader.scan_path(row).open("ab") as scan, reader.label_path(token).open("ab") as ids:
+        with (
+            reader.drive.scan_path(row).open("ab") as scan,
+            reader.label_path(token).open("ab") as ids,
+        ):
             scan.write(np.array(points, "<f4").tobytes())
             ids.write(bytes([RAW_MOTORCYCLE, RAW_EGO]))
         annotations.append(
@@ -151,7 +156,7 @@ def test_rays_mark_what_fine_sampling_does():
 def test_scores_on_such_labels_are_marked(kitti_root, tmp_path, ringvox, capsys):
     ringvox("densify", kitti_root, "--out", tmp_path / "labels", "--split=val")
     reader = SemanticKittiCompletionReader(kitti_root, occupancy_root=tmp_path / "labels")
-    np.zeros(COMPLETION_GRID.size, "<u2").tofile(reader._new_prediction_file(tmp_path, "08/000000"))
+    write_file(tmp_path / reader.prediction_path("08/000000"), bytes(2 * COMPLETION_GRID.size))
     score = ("score", "semantickitti-completion", kitti_root, tmp_path)
     for extra, marked in (([], False), (["--occupancy_root", tmp_path / "labels"], True)):
         ringvox(*score, *extra)

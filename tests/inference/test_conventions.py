@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
+from ringvox.datasets.own.conventions import adapt
+from ringvox.datasets.own.rings import recover_rings
 from ringvox.errors import ConfigError, DataError
-from ringvox.sensors.conventions import Conventions, adapt
-from ringvox.sensors.rings import recover_rings
+from ringvox.sensors import Conventions
 
 
 @pytest.fixture

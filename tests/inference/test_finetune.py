@@ -10,9 +10,10 @@ from scan_files import points_of, save_bin, save_las, save_pcd
 
 import ringvox as package
 from ringvox.datasets import SemanticKittiReader
-from ringvox.datasets.folder import FolderReader, label_space_of
+from ringvox.datasets.label_spaces import label_space_of
+from ringvox.datasets.own.reader import FolderReader
 from ringvox.errors import DataError
-from ringvox.sensors.conventions import Conventions
+from ringvox.sensors import Conventions
 
 GROUND = (9, 10, 11, 17)
 

@@ -9,7 +9,8 @@ import torch
 from helpers import SMALL_GRID, SMALL_OCCUPANCY
 from PIL import Image
 
-from ringvox.datasets.label_spaces import NUSCENES, SEMANTICKITTI
+from ringvox.datasets.nuscenes.classes import NUSCENES
+from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.inference.sidecars import classes_beside, sidecars
 from ringvox.structures import NOISE, Occupancy
 from ringvox.viz import page, picture

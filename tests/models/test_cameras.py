@@ -7,8 +7,8 @@ from helpers import small_pvp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringvox.datasets import OpenOccupancyReader
-from ringvox.datasets.label_spaces import OPENOCCUPANCY_GRID as GRID
-from ringvox.datasets.nuscenes_index import CAMERAS
+from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID as GRID
+from ringvox.datasets.nuscenes.index import CAMERAS
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import project, unproject
 from ringvox.models.pvp.camera_branch import CameraOptions
@@ -31,7 +31,7 @@ def reader(request):
     root = request.getfixturevalue("real_data" if real else "nuscenes_root")
     size = (448, 800) if real else (96, 160)
     return OpenOccupancyReader(
-        root / "nuscenes" if real else root, "val", None, 0, 0, CAMERAS, size
+        root / "nuscenes" if real else root, sweeps=0, cameras=CAMERAS, image_size=size
     )
 
 
@@ -65,7 +65,7 @@ def test_projection_equals_the_devkit_s(reader):
         pixels, depths, image = devkit.explorer.map_pointcloud_to_image(
             tokens["LIDAR_TOP"], tokens[name]
         )
-        height, width = reader.image_size
+        height, width = reader.inputs.image_size
         top = max(image.height - height * image.width / width, 0)
         scale = [width / image.width, height / (image.height - top)]
         theirs = np.column_stack([(pixels[:2].T + 0.5 - [0, top]) * scale, depths])[::10]
@@ -119,7 +119,7 @@ def test_the_depth_target_is_the_bin_of_the_nearest_return(reader):
     nearest = np.full(target.shape, np.inf)
     for camera, pixels in enumerate(project(frame.cameras, frame.scan.xyz).numpy()):
         for u, v, depth in pixels[pixels[:, 2] > 0]:
-            if 0 <= u < reader.image_size[1] and 0 <= v < reader.image_size[0]:
+            if 0 <= u < reader.inputs.image_size[1] and 0 <= v < reader.inputs.image_size[0]:
                 patch = camera, int(v // 16), int(u // 16)
                 nearest[patch] = min(nearest[patch], depth)
     nearest = torch.from_numpy(nearest)
@@ -179,8 +179,8 @@ def test_lifting_makes_no_tensor_the_size_of_the_frustum(frame):
 
 
 def test_a_mirrored_image_is_the_flipped_one(frame):
-    mirror = torch.tensor([[-1.0, 0, 96], [0, 1, 0], [0, 0, 1]]).expand(6, 3, 3)
-    assert torch.equal(warp_images(frame.cameras, mirror).images, frame.cameras.images.flip(3))
+    flip = torch.tensor([[-1.0, 0, 96], [0, 1, 0], [0, 0, 1]]).expand(6, 3, 3)
+    assert torch.equal(warp_images(frame.cameras, flip).images, frame.cameras.images.flip(3))
 
 
 def test_dropout_leaves_cameras_out_but_never_all(frame):

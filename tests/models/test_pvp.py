@@ -7,7 +7,8 @@ import torch
 from helpers import SMALL_GRID, occupancy_frame, small_pvp
 from torch.nn import functional as F
 
-from ringvox.datasets.label_spaces import COMPLETION_GRID, OPENOCCUPANCY
+from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
+from ringvox.datasets.semantickitti.classes import COMPLETION_GRID
 from ringvox.errors import ConfigError
 from ringvox.models.pvp import head
 from ringvox.models.pvp.cartesian_grid import CartesianGrid
@@ -21,7 +22,7 @@ from ringvox.models.pvp.targets import coarse_labels, occupancy_losses
 from ringvox.models.pvp.track import Track
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
-from ringvox.transforms import lift, quarter_turn
+from ringvox.transforms import rotate_quarters, shift_z
 
 stackings = pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
 
@@ -276,7 +277,7 @@ def test_the_track_follows_the_slope_and_moves_with_the_augmentation():
     frame = driven(occupancy_frame(50), [0.0, 4.0, 0.2])
     along, _, beside, above = Track(frame.scan).describe(torch.tensor([[8.0, 20.0, -1.0]]))[0, :4]
     assert (along * 25, beside, above) == pytest.approx((20, 2 / math.e, 0), abs=1e-5)
-    moved = lift(quarter_turn(frame, 3, mirror=True), 0.4).scan
+    moved = shift_z(rotate_quarters(frame, 3, flip=True), 0.4).scan
     expected = Track(frame.scan).describe(frame.scan.xyz)
     torch.testing.assert_close(Track(moved).describe(moved.xyz), expected, atol=1e-4, rtol=0)
 

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 from ringvox import devices, rapid
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.errors import ConfigError
-from ringvox.models.rapid_seg import device_neighbours, neighbours
-from ringvox.models.rapid_seg.rapid import Descriptor
+from ringvox.models.rapid_seg.descriptor import device_neighbours, neighbours
+from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
 
 
 def brute_force(xyz, reflectivity, region, k=(10, 7, 5), cut=2.0):

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ringvox.datasets import NuScenesReader, SemanticKittiReader
-from ringvox.sample import SAMPLE, resolve_root, semantickitti
-from ringvox.sample.raycast import BOX, CYLINDER, ELLIPSOID, cast
-from ringvox.sample.street import MATERIALS
+from ringvox.datasets import SAMPLE, NuScenesReader, SemanticKittiReader, resolve_root
+from ringvox.datasets.semantickitti import sample as semantickitti
+from ringvox.datasets.synthetic.raycast import BOX, CYLINDER, ELLIPSOID, cast
+from ringvox.datasets.synthetic.street import MATERIALS
 
 
 @pytest.mark.parametrize(("shape", "distance"), [(BOX, 8), (CYLINDER, 8.4), (ELLIPSOID, 9.04)])
@@ -18,9 +18,9 @@ def test_a_ray_meets_each_solid_where_geometry_says(shape, distance):
 
 def test_it_is_generated_once_marked_and_differs_between_splits(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    root = resolve_root(SAMPLE, "semantickitti")
-    monkeypatch.delattr(semantickitti, "write")
-    assert resolve_root(SAMPLE, "semantickitti") == root
+    root = resolve_root(SAMPLE, SemanticKittiReader)
+    monkeypatch.delattr(semantickitti, "Street")
+    assert resolve_root(SAMPLE, SemanticKittiReader) == root
     train, val = (SemanticKittiReader(root, split) for split in ("train", "val"))
     assert train.synthetic and val.synthetic
     heights = [{r.scan(i).xyz[:, 2].sum().item() for i in r.frame_ids} for r in (train, val)]

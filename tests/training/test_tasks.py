@@ -1,7 +1,7 @@
 import torch
 from helpers import random_scan
 
-from ringvox.datasets.label_spaces import SEMANTICKITTI
+from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.models import SegmentationNetwork
 from ringvox.structures import Batch, Frame
 from ringvox.training import SegmentationTask

@@ -8,10 +8,9 @@ import yaml
 from jsonargparse import Namespace
 
 from ringvox.cli.recipes import find_recipe
-from ringvox.datasets import nuscenes, semantickitti
+from ringvox.datasets import SAMPLE, nuscenes, semantickitti
 from ringvox.errors import ConfigError
 from ringvox.inference.checkpoint_file import saved_config
-from ringvox.sample import SAMPLE
 from ringvox.training.run_directory import RunDirectory
 
 
@@ -74,7 +73,7 @@ def _readable_recipe(name: str) -> str:
 
 def pin_paths(options: Namespace) -> None:
     """Make paths absolute, so that a saved config or checkpoint works from any folder."""
-    not_paths = {SAMPLE, *semantickitti.SPLITS, *nuscenes.SPLITS}
+    not_paths = {SAMPLE, *semantickitti.points.SPLITS, *nuscenes.lidarseg.SPLITS}
     data = ("root", "occupancy_root", "train_split", "val_split", "test_split", "predict_split")
     for key in ("ckpt_path", "init_from", *(f"data.init_args.{name}" for name in data)):
         value = options.get(key)

@@ -2,11 +2,8 @@
 
 from argparse import ArgumentParser
 
-from ringvox.checks import nuscenes, semantickitti
 from ringvox.datasets import recognise
-from ringvox.datasets.nuscenes import find_tables
 from ringvox.datasets.reader import existing_folder
-from ringvox.datasets.semantickitti import find_sequences
 from ringvox.errors import DataError
 
 
@@ -19,14 +16,12 @@ def run(command: str, args: list[str]) -> None:
     options = parser.parse_args(args)
 
     root, faults = existing_folder(options.root), 0
-    recognise(root)
     if options.occupancy_root:
         existing_folder(options.occupancy_root)
-    for find, check in ((find_tables, nuscenes.check), (find_sequences, semantickitti.check)):
-        if folder := find(root):
-            findings = check(folder, options.occupancy_root)
-            findings.print()
-            faults += len(findings.faults)
+    for dataset, level in recognise(root).items():
+        findings = dataset.check(level, options.occupancy_root)
+        findings.print()
+        faults += len(findings.faults)
     if faults:
         raise DataError(f"{root} has {faults:,} fault{'s' * (faults > 1)}, listed above.")
     print("No faults.")

@@ -15,7 +15,7 @@ from ringvox.errors import DataError, RingvoxError
 from ringvox.inference.labelling import Labeller, list_inputs
 from ringvox.inference.predictor import load
 from ringvox.io.clouds import is_bag, read_clouds
-from ringvox.sensors.conventions import UNITS, Axis, Conventions
+from ringvox.sensors import UNITS, Axis, Conventions
 
 _FAULTS_SHOWN = 3  # of one bag's messages
 

@@ -1,42 +1,70 @@
-"""One reader for each benchmark. They read the downloads as they unpack, and never write there."""
+"""One folder for each dataset. They read the downloads as they unpack, and never write there."""
 
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
 
-from ringvox.datasets.nuscenes import NuScenesReader, find_tables
-from ringvox.datasets.openoccupancy import OpenOccupancyReader
+from ringvox.datasets import nuscenes, semantickitti
+from ringvox.datasets.dataset import Dataset
+from ringvox.datasets.nuscenes import NuScenesReader, OpenOccupancyReader
 from ringvox.datasets.reader import Reader, existing_folder
-from ringvox.datasets.semantickitti import SemanticKittiReader, find_sequences
-from ringvox.datasets.semantickitti_completion import SemanticKittiCompletionReader
-from ringvox.errors import DataError
+from ringvox.datasets.semantickitti import SemanticKittiCompletionReader, SemanticKittiReader
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.files import cache_folder, writing_to
 
-READERS: dict[str, Any] = {
-    "semantickitti": SemanticKittiReader,
-    "nuscenes": NuScenesReader,
-    "openoccupancy": OpenOccupancyReader,
-    "semantickitti-completion": SemanticKittiCompletionReader,
-}
-"""By benchmark. Each takes the root and the split."""
+DATASETS = (nuscenes.DATASET, semantickitti.DATASET)
+READERS = {reader.label_space.benchmark: reader for each in DATASETS for reader in each.readers}
+
+SAMPLE = "@sample"
+"""The root that stands for the generated sample."""
+
+_SAMPLE_REVISION = 2  # raise it when the generator's output changes, so that caches are not reused
 
 __all__ = [
-    "READERS",
     "NuScenesReader",
     "OpenOccupancyReader",
     "Reader",
     "SemanticKittiCompletionReader",
     "SemanticKittiReader",
-    "recognise",
 ]
 
 
-def recognise(root: str | Path) -> Literal["nuscenes", "semantickitti"]:
-    """Which dataset a folder holds."""
+def recognise(root: str | Path) -> dict[Dataset, Path]:
+    """The datasets that a folder holds, which is usually one, each with its own level."""
     folder = existing_folder(root)
-    if find_tables(folder):
-        return "nuscenes"
-    if find_sequences(folder):
-        return "semantickitti"
+    if found := {each: level for each in DATASETS if (level := each.find(folder))}:
+        return found
     raise DataError(
         f"{folder} holds neither SemanticKITTI's sequences/ nor nuScenes' v1.0-* tables. "
         "Give the folder that the dataset unpacked into."
     )
+
+
+def open_benchmark(name: str, root: str, split: str, occupancy_root: str | None = None) -> Reader:
+    reader: Callable[..., Reader] = READERS[name]
+    if occupancy_root and READERS[name].label_space.task != "occ":
+        raise ConfigError("--occupancy_root is only for occupancy benchmarks. Leave it out.")
+    labels = {"occupancy_root": occupancy_root} if occupancy_root else {}
+    return reader(resolve_root(root, READERS[name]), split, **labels)
+
+
+def resolve_root(root: str | Path, reader: type[Reader]) -> Path:
+    """`root` as a path. The sample is generated into the user's cache the first time."""
+    if root != SAMPLE:
+        return Path(root)
+    dataset = next((each for each in DATASETS if issubclass(reader, each.readers)), None)
+    if dataset is None:
+        raise ConfigError(f"There is no generated sample for {reader.__name__}. Give a folder.")
+    folder = cache_folder() / f"sample-{_SAMPLE_REVISION}-{dataset.name}"
+    if not folder.is_dir():
+        print(f"Generating the synthetic sample in {folder}")
+        with writing_to(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                dataset.write_sample(draft := Path(scratch, "sample"))
+                try:
+                    draft.rename(folder)
+                except OSError:
+                    if not folder.is_dir():  # else another process finished first
+                        raise
+    return folder / dataset.name

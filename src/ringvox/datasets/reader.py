@@ -1,18 +1,19 @@
-"""What training and scoring ask of a dataset."""
+"""A benchmark: labels for a drive's frames, its splits, and its prediction format."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from ringvox.errors import DataError
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.files import write_file, write_npy
 from ringvox.io.voxel_rows import read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
+from ringvox.sensors import Conventions, Inputs, Provenance
 from ringvox.structures import NOISE, Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
@@ -37,7 +38,9 @@ class Reader(ABC):
     label_space: LabelSpace
     sensor: ClassVar[Sensor]
     densified = False
-    inputs: str | None = None  # what a model is given, if options change that
+    inputs: Inputs | None = None  # if options change them
+    conventions = Conventions()
+    has_leaderboard = False
 
     def __init__(
         self, split: str, frame_ids: list[str], expected_frames: int, folder: Path
@@ -56,8 +59,9 @@ class Reader(ABC):
         """The input had the drive been played backwards. Without sweeps it is the same."""
         return self.scan(frame_id)
 
-    def check_files(self, frame_id: str, labelled: bool) -> None:
-        """Raise what reading the frame would, as far as its files' names and sizes tell."""
+    def check_files(self, frame_id: str, labelled: bool) -> Sequence[Path] | None:
+        """Raise what reading the frame would, as far as its files' names and sizes tell. It may
+        give those files, the scan's first."""
         return None
 
     def cameras(self, frame_id: str) -> Cameras | None:
@@ -74,7 +78,7 @@ class Reader(ABC):
         if isinstance(prediction, Occupancy):
             write_occupancy(folder / self.prediction_path(frame_id), prediction)
         else:
-            np.save(self._new_prediction_file(folder, frame_id), prediction.byte().cpu().numpy())
+            write_npy(folder / self.prediction_path(frame_id), prediction.byte().cpu().numpy())
 
     def read_prediction(self, folder: Path, frame_id: str) -> Labels:
         path = folder / self.prediction_path(frame_id)
@@ -87,19 +91,21 @@ class Reader(ABC):
 
     def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
         scan = self.scan_backwards(frame_id) if backwards else self.scan(frame_id)
-        truth = self.truth(frame_id) if labelled else None
-        if isinstance(truth, Occupancy):
-            return Frame(frame_id, scan, truth, self.cameras(frame_id))
-        return Frame(frame_id, replace(scan, labels=truth), None, self.cameras(frame_id))
+        frame = Frame(frame_id, scan, None, self.cameras(frame_id), self.provenance)
+        return frame.with_labels(self.truth(frame_id)) if labelled else frame
 
-    def report(self, scores: Scores, tta: int | None = None) -> Report:
-        facts = self.label_space.benchmark, self.split, self.expected_frames
-        return Report(scores, *facts, self.synthetic, self.densified, tta)
+    @property
+    def provenance(self) -> Provenance:
+        inputs = self.inputs or Inputs()
+        return Provenance(sensor=self.sensor, inputs=inputs, conventions=self.conventions)
 
-    def _new_prediction_file(self, folder: Path, frame_id: str) -> Path:
-        path = folder / self.prediction_path(frame_id)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+    def submission_files(self, folder: Path) -> dict[str, str]:
+        """What a leaderboard's zip needs besides the predictions in `folder`: text, by name."""
+        return {}
+
+    def report(self, scores: Scores, **facts: Any) -> Report:
+        split = self.label_space.benchmark, self.split, self.expected_frames
+        return Report(scores, *split, self.synthetic, self.densified, **facts)
 
 
 def existing_folder(folder: str | Path) -> Path:
@@ -137,14 +143,11 @@ def read_frame_list(split: str, official: Collection[str]) -> list[str]:
     return list(dict.fromkeys(frame_ids))
 
 
-def existing_predictions(reader: Reader, folder: Path) -> Path:
-    """`folder`, or a run directory's predictions, once it is seen to cover the reader's split."""
-    folder = folder.expanduser()
-    folder = folder / "predictions" if (folder / "predictions").is_dir() else folder
-    paths = (folder / reader.prediction_path(frame_id) for frame_id in reader.frame_ids)
-    if missing := [path for path in paths if not path.is_file()]:
-        raise DataError(
-            f"{len(missing):,} of the {len(reader.frame_ids):,} frames of the split "
-            f"{reader.split} have no prediction, starting with {missing[0]}. {PREDICT_AGAIN}"
+def claim_for_densified(folder: Path, labels: str = "") -> None:
+    """Mark its subfolder `labels` as ours. It must be new or ours, so no download is replaced."""
+    marker = folder / labels / DENSIFIED_MARKER
+    if not marker.is_file() and any(folder.glob("[!.]*")):
+        raise ConfigError(
+            f"{folder} holds files that densify did not write. Give a new or empty --out."
         )
-    return folder
+    write_file(marker, "Made by `ringvox densify`. These are not the benchmark's labels.\n")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
 
 from ringvox.errors import ConfigError
@@ -9,9 +10,9 @@ from ringvox.inference.predictor import PointLabels, Predictor
 from ringvox.inference.sidecars import sidecars
 from ringvox.io.clouds import Cloud, find_clouds, read_clouds
 from ringvox.io.clouds.cloud import Columns
-from ringvox.io.files import replacing
+from ringvox.io.files import write_file
 from ringvox.io.voxel_rows import write_occupancy
-from ringvox.sensors.conventions import Conventions
+from ringvox.sensors import Conventions
 
 
 def list_inputs(given: Sequence[Path], out: Path) -> dict[Path, Path]:
@@ -66,17 +67,17 @@ class Labeller:
         )
         yield from result.notes
         while self.sidecars:
-            path, text = self.sidecars.popitem()
-            with replacing(path) as file:
-                file.write(text)
+            path, text = next(iter(self.sidecars.items()))
+            write_file(path, text)
+            del self.sidecars[path]
         if isinstance(result, PointLabels):
             added: Columns = {"label": result.labels, "confidence": result.confidence}
             while {name.lower() for name in cloud.columns} & added.keys():
                 added = {f"ringvox_{name}": column for name, column in added.items()}
             if "label" not in added:
                 yield f"the new fields are {' and '.join(added)}, since a plain name was taken"
-            with replacing(target) as file:
-                cloud.write_with(file, added)
+            cloud.write_with(content := BytesIO(), added)  # a writer may hide a full disk
+            write_file(target, content.getvalue())
         else:
             write_occupancy(target, result.occupancy)
         self.protected.add(_identity(target))

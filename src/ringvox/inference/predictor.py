@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.datasets import READERS
-from ringvox.datasets.folder import label_space_of
+from ringvox.datasets.label_spaces import label_space_of
+from ringvox.datasets.own.conventions import adapt
 from ringvox.errors import ConfigError, DataError
 from ringvox.inference.checkpoint_file import read_checkpoint, require_weights, saved_config
 from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.arrays import named_columns
 from ringvox.io.clouds.cloud import Columns, columns_of
 from ringvox.models import Network
-from ringvox.sensors.conventions import Conventions, adapt
+from ringvox.sensors import Conventions
 from ringvox.structures import Batch, Frame, LabelSpace, Occupancy, Sensor
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -80,7 +81,7 @@ class Predictor:
         scan, notes = adapt(columns, conventions, self.sensor, source, intensity_bits)
         device = self.network.stage_index.device
         if self.label_space.grid is not None:
-            scan = scan.select(scan.xyz[:, :2].abs().amax(1) >= self.min_distance)
+            scan = scan.beyond(self.min_distance)
             (occupancy,) = self.network(Batch.collate([Frame(source, scan)]).to(device))
             return VoxelLabels(occupancy.map(Tensor.cpu), notes)
         logits = self.network(Batch.collate([Frame(source, scan)]).to(device))

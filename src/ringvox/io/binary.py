@@ -63,14 +63,11 @@ def require_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: s
 
 
 def to_classes(raw: NDArray, label_space: LabelSpace, path: Path, remedy: str) -> Tensor:
-    """Map the 16-bit raw ids read from `path` to classes."""
-    table = np.full(2**16, -1)
-    for label, raw_ids in enumerate(label_space.raw_ids):
-        table[list(raw_ids)] = label
-    classes = table[raw]
+    """Map the raw ids read from `path` to classes."""
+    classes = label_space.classes_of(raw)
     if (classes < 0).any():
         raise DataError(
-            f"{path} holds the id {raw[classes < 0][0]}, which is not one of "
+            f"{path} holds the id {raw[classes.numpy() < 0][0]}, which is not one of "
             f"{label_space.benchmark}'s raw class ids. {remedy}"
         )
-    return torch.from_numpy(classes)
+    return classes

@@ -1,10 +1,17 @@
 """Where ringvox keeps what it can make again, and how a file is replaced safely."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringvox.errors import WriteError
 
 
 def cache_folder() -> Path:
@@ -17,17 +24,39 @@ def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
 
     A `durable` one is on the disk by then, so that a power cut leaves the old file or the new.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Inside it, the system's errors become a short one that names `path`."""
     try:
-        with draft.open("wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Make room, and run the command again." if full else "Choose another place."
+        raise WriteError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_npy(path: Path, array: NDArray) -> None:
+    np.save(content := BytesIO(), array)  # straight to a file, numpy can overlook a full disk
+    write_file(path, content.getvalue())
 
 
 def remove_drafts(folder: Path) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_file
-from ringvox.io.files import replacing
+from ringvox.io.files import write_npy
 from ringvox.structures import NOISE, LabelSpace, Occupancy
 
 
@@ -42,5 +42,4 @@ def read_occupancy(path: Path, remedy: str, label_space: LabelSpace) -> Occupanc
 
 def write_occupancy(path: Path, occupancy: Occupancy) -> None:
     classes = occupancy.labels.masked_fill(occupancy.labels == NOISE, 0)
-    with replacing(path) as file:
-        np.save(file, torch.column_stack([occupancy.voxels.flip(1), classes]).short().cpu().numpy())
+    write_npy(path, torch.column_stack([occupancy.voxels.flip(1), classes]).short().cpu().numpy())

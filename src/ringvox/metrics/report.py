@@ -1,11 +1,14 @@
 """Scores for people and for metrics.json."""
 
+import json
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 
+from ringvox.errors import DataError
 from ringvox.metrics.confusion import Scores
 
 _TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
@@ -70,3 +73,17 @@ class Report:
                 table.add_row(_TITLES[key], *(percent(band[key]) for band in bands.values()))
             console.print(table)
         console.print("\n".join(self.notes()), soft_wrap=True)
+
+
+def read_metrics(path: Path) -> dict[str, Any]:
+    path = path / "metrics.json" if path.is_dir() else path
+    try:
+        metrics = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        metrics = None
+    if not isinstance(metrics, dict) or not {"per_class", "benchmark", "frames"} <= metrics.keys():
+        raise DataError(
+            f"{path} is missing or holds no scores. Give the directory of a run that has been "
+            "validated, or the output of `ringvox score --json`."
+        )
+    return metrics

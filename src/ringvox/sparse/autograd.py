@@ -1,4 +1,4 @@
-"""The autograd of a convolution, for back ends that give its two products."""
+"""The autograd of a convolution, for any back end's kernels."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,12 +9,22 @@ from torch.autograd.function import once_differentiable
 
 from ringvox.sparse.kernel_map import KernelMap
 
+Product = Callable[[Tensor, Tensor, KernelMap], Tensor]
+Gradients = Callable[[Tensor, Tensor, Tensor, KernelMap], tuple[Tensor, Tensor]]
+
 
 class Kernels(NamedTuple):
-    convolve: Callable[[Tensor, Tensor, KernelMap], Tensor]  # of features and a weight
-    correlate: Callable[
-        [Tensor, Tensor, KernelMap], Tensor
-    ]  # of features and the output's gradient
+    convolve: Product  # of features and a weight
+    gradients: Gradients  # of those two, from them and the output's gradient
+
+    @classmethod
+    def of_products(cls, convolve: Product, correlate: Product) -> "Kernels":
+        """`correlate` gives the weight's gradient, from the features and the output's gradient."""
+
+        def gradients(x: Tensor, weight: Tensor, grad: Tensor, pairs: KernelMap) -> Any:
+            return convolve(grad, *pairs.backward(weight)), correlate(x, grad, pairs)
+
+        return cls(convolve, gradients)
 
 
 class Convolution(torch.autograd.Function):
@@ -30,11 +40,8 @@ class Convolution(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         features, weight = (saved.detach() for saved in ctx.saved_tensors)
-        grad, to_features, to_weight = grad.detach().contiguous(), None, None
-        if ctx.needs_input_grad[0]:
-            to_features = ctx.kernels.convolve(grad, *ctx.kernel_map.backward(weight))
-        if ctx.needs_input_grad[1]:
-            to_weight = ctx.kernels.correlate(features, grad, ctx.kernel_map)
+        grad = grad.detach().contiguous()
+        to_features, to_weight = ctx.kernels.gradients(features, weight, grad, ctx.kernel_map)
         return to_features, to_weight, None, None

@@ -32,7 +32,7 @@ _DEPTH = 192  # pairs summed in one pass over a tap's gradient
 def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
     if not features.is_cpu:
         raise ConfigError("The numba back end runs on a CPU only. Use `auto`.")
-    kernels = Kernels(_convolve, _correlate)
+    kernels = Kernels.of_products(_convolve, _correlate)
     return Convolution.apply(features.float(), weight.float(), kernel_map, kernels).to(weight.dtype)
 
 

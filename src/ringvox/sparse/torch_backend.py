@@ -1,18 +1,18 @@
 """Sparse convolution in stock PyTorch, for any device and dtype: gather, multiply, sum by row."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import embedding_bag
 
 from ringvox.devices import tally
+from ringvox.sparse.autograd import Convolution, Kernels
 from ringvox.sparse.kernel_map import KernelMap
 
 
 def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
-    return _Convolution.apply(features, weight, kernel_map)
+    return Convolution.apply(features, weight, kernel_map, Kernels(_apply_taps, _gradients))
 
 
 class _Bags(NamedTuple):
@@ -33,23 +33,13 @@ def _bags(kernel_map: KernelMap) -> _Bags:
     return _Bags(taps, rows.argsort(stable=True), sizes.cumsum(0) - sizes)
 
 
-class _Convolution(torch.autograd.Function):
-    """As `autograd.Convolution`, but both gradients come from one gathering of the output's."""
-
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
-        ctx.save_for_backward(features, weight)
-        ctx.kernel_map = kernel_map
-        return _apply_taps(features, weight, kernel_map)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        features, weight = ctx.saved_tensors
-        to_weight = torch.zeros_like(weight)
-        weight, kernel_map = ctx.kernel_map.backward(weight)
-        to_features = _apply_taps(grad.contiguous(), weight, kernel_map, (features, to_weight))
-        return to_features, to_weight.flip(0) if ctx.kernel_map.centred else to_weight, None
+def _gradients(
+    features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap
+) -> tuple[Tensor, Tensor]:
+    """Both come from one gathering of the output's gradient."""
+    to_weight = torch.zeros_like(weight)
+    to_features = _apply_taps(grad, *kernel_map.backward(weight), (features, to_weight))
+    return to_features, to_weight.flip(0) if kernel_map.centred else to_weight
 
 
 def _apply_taps(

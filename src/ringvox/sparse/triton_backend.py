@@ -23,7 +23,8 @@ _PROGRAMS = 2048  # about how many share a weight's gradient; enough to fill a l
 def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
     if not features.is_cuda and isinstance(convolve_tiles, triton.JITFunction):  # not interpreted
         raise ConfigError("The triton back end needs a CUDA GPU. Use `auto`.")
-    return Convolution.apply(features, weight, kernel_map, Kernels(_convolve, _correlate))
+    kernels = Kernels.of_products(_convolve, _correlate)
+    return Convolution.apply(features, weight, kernel_map, kernels)
 
 
 class Tiles(NamedTuple):

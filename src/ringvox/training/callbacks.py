@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
@@ -47,7 +46,7 @@ class Reporter(Callback):
         frame, prediction = batch.frames()[0], outputs["predictions"][0]
         caption = frame.id + (" (synthetic)" if self.data.reader(command).synthetic else "")
         scene = labelled_scene(
-            caption, frame.scan.xyz, prediction, frame.truth, self.data.label_space
+            caption, frame.scan.xyz, prediction, frame.labels[self.data.task], self.data.label_space
         )
         trainer.logger.log_scene(prefix, scene, trainer.global_step)
 
@@ -57,7 +56,9 @@ class Reporter(Callback):
         task = cast(Task, pl_module)
         if trainer.is_global_zero and not trainer.sanity_checking and task.scores is not None:
             reader = self.data.reader("test" if trainer.testing else "validate")
-            self.report = replace(reader.report(task.scores, task.tta), inputs=reader.inputs)
+            self.report = reader.report(
+                task.scores, tta=task.tta, inputs=reader.inputs and str(reader.inputs)
+            )
             metrics = self.report.as_dict() | {"checkpoint": self.checkpoint}
             self.run.write_metrics(metrics)
             charts = write_charts({self.run.path.absolute().name: metrics}, self.run.path)

@@ -14,11 +14,12 @@ from ringvox.datasets import (
     Reader,
     SemanticKittiCompletionReader,
     SemanticKittiReader,
+    resolve_root,
 )
-from ringvox.datasets.folder import FolderReader, label_space_of
+from ringvox.datasets.label_spaces import label_space_of
+from ringvox.datasets.own.reader import FolderReader
 from ringvox.errors import ConfigError, RingvoxError
-from ringvox.sample import resolve_root
-from ringvox.sensors.conventions import Conventions
+from ringvox.sensors import Conventions
 from ringvox.structures import Batch, TaskName
 from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, split_batch
 from ringvox.transforms import Augmentation
@@ -87,7 +88,7 @@ class LidarData(LightningDataModule):
             raise ConfigError("No dataset was given. Name its folder with --data.root.")
         split = self.splits[command]
         if split not in self._opened:
-            root = resolve_root(self.root, self.label_space.benchmark)
+            root = resolve_root(self.root, self.readers[self.task])
             open_reader: Callable[..., Reader] = self.readers[self.task]
             self._opened[split] = open_reader(root, split, **self.reader_options.get(self.task, {}))
         return self._opened[split]

@@ -13,7 +13,7 @@ from numpy.random import SeedSequence
 from torch import Tensor
 
 from ringvox.errors import ConfigError
-from ringvox.geometry import turn
+from ringvox.geometry import rotate_z
 from ringvox.metrics import BenchmarkConfusion, Scores
 from ringvox.models import Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.structures import Batch, Labels, LabelSpace, Occupancy, TaskName
@@ -84,8 +84,7 @@ class Task(LightningModule, ABC):
         data = cast(LidarData, self.trainer.datamodule)  # type: ignore[attr-defined]
         if not data.is_repeat("test" if self.trainer.testing else "validate", batch_idx):
             for prediction, frame in zip(predictions, batch.frames(), strict=True):
-                assert frame.truth is not None
-                self.confusion.update(prediction, frame.truth)
+                self.confusion.update(prediction, frame.labels[self.task])
         return {"predictions": predictions}
 
     def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Sequence[Labels]]:
@@ -145,7 +144,7 @@ class SegmentationTask(Task):
         points, yaws = batch.points, math.ceil(self.tta / 2)
         votes = points.xyz.new_zeros(len(points), self.label_space.num_classes)
         for view in range(self.tta):
-            xyz = turn(points.xyz, view // 2 * math.tau / yaws, mirror=view % 2 == 1)
+            xyz = rotate_z(points.xyz, view // 2 * math.tau / yaws, flip=view % 2 == 1)
             votes += self.network(replace(batch, points=replace(points, xyz=xyz))).softmax(1)
         return (votes.argmax(1) + 1).split(list(batch.sizes))
 

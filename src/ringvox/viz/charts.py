@@ -10,6 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from ringvox.io.files import replacing
+
 Runs = Mapping[str, Mapping[str, Any]]
 
 _CAVEATS = {"synthetic": "synthetic", "densified": "not the benchmark's labels"}
@@ -22,7 +24,8 @@ def write_charts(runs: Runs, folder: Path) -> dict[str, Path]:
         if banded := {name: run for name, run in runs.items() if run.get("by_range")}:
             figures["range_bands"] = range_bands(banded)
         for name, figure in figures.items():
-            figure.savefig(folder / f"{name}.png")
+            with replacing(folder / f"{name}.png") as file:
+                figure.savefig(file, format="png")
     return {name: folder / f"{name}.png" for name in figures}
 
 

@@ -1,4 +1,4 @@
-"""A scene as one HTML file, which can be turned and zoomed offline."""
+"""A scene as one HTML file, which can be rotated and zoomed offline."""
 
 from html import escape
 from typing import BinaryIO
@@ -16,7 +16,7 @@ _PAGE = """<!doctype html>
 <body style="margin: 0; height: 100vh">{plot}</body>
 </html>
 """
-# Turning one panel turns the others.
+# Rotating one panel rotates the others.
 _TOGETHER = """
 const plot = document.getElementById("scene");
 const scenes = Object.keys(plot.layout).filter(key => key.startsWith("scene"));

@@ -39,3 +39,8 @@ def records_of(columns: Columns) -> NDArray:
     return np.rec.fromarrays(
         list(columns.values()), dtype=[(n, c.dtype) for n, c in columns.items()]
     )
+
+
+def has_return(xyz: NDArray) -> NDArray[np.bool_]:
+    """(N,) for (N, 3) rows. Drivers mark a beam that met nothing with NaN or with zeros."""
+    return np.isfinite(xyz).all(1) & xyz.any(1)

@@ -1,4 +1,4 @@
-"""The polar grid: uniform bins in r, theta and z. Theta wraps if it makes a whole turn."""
+"""The polar grid: uniform bins in r, theta and z. Theta wraps if it goes all the way round."""
 
 import math
 from dataclasses import dataclass
@@ -31,10 +31,10 @@ class PolarGrid(CellGrid):
         return torch.stack([planar_range(xyz), azimuth(xyz), xyz[:, 2]], 1)
 
     def offsets(self, origins: Tensor, others: Tensor) -> list[Tensor]:
-        """Along and across the origin's own ray, so that they turn with the scene."""
+        """Along and across the origin's own ray, so that they rotate with the scene."""
         (r, theta, z), (other_r, other_theta, other_z) = origins.unbind(-1), others.unbind(-1)
         gap = wrap_angle(other_theta - theta)
-        # Half a turn is both -pi and pi; rounding must not choose between them.
+        # 180 degrees is both -pi and pi; rounding must not choose between them.
         gap = gap.masked_fill(gap.abs() > 3.1415, 3.1415)
         along, across = other_r * gap.cos() - r, other_r * gap.sin()
         return [along / 10, across / 10, (other_z - z) / 2, (other_r - r) / 10, gap]

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from ringvox.devices import tally
 from ringvox.errors import ConfigError
 from ringvox.losses import cross_entropy, lovasz_softmax
+from ringvox.models.backbones.unet import UNetOptions
 from ringvox.models.network import SegmentationNetwork
+from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
-from ringvox.models.rapid_seg.rapid import Descriptor
 from ringvox.models.rapid_seg.segmenter import Segmenter, Voxelised
-from ringvox.models.rapid_seg.unet import UNetOptions
 from ringvox.nn.pooling import group_majority
 from ringvox.structures import Batch, LabelSpace
 

@@ -1,4 +1,4 @@
-"""One pass from points and RAPiD features to voxel logits. R and C each have one."""
+"""From points and RAPiD features to voxel logits. R and C each have one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.geometry import planar_range
+from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.models.rapid_seg.channel_attention import ChannelAttention
-from ringvox.models.rapid_seg.unet import UNet, UNetOptions
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention
 from ringvox.nn.pooling import group_mean
 from ringvox.nn.sparse_layers import RowNorm

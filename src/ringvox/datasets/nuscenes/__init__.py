@@ -1,0 +1,11 @@
+"""nuScenes, with the lidarseg and OpenOccupancy benchmarks."""
+
+from ringvox.datasets.dataset import Dataset
+from ringvox.datasets.nuscenes import check, densify, drive, sample
+from ringvox.datasets.nuscenes.lidarseg import NuScenesReader
+from ringvox.datasets.nuscenes.openoccupancy import OpenOccupancyReader
+
+_READERS = NuScenesReader, OpenOccupancyReader
+DATASET = Dataset(
+    "nuscenes", _READERS, drive.find_tables, check.check, densify.densify, sample.write
+)

@@ -1,0 +1,113 @@
+"""OpenOccupancy's layout from nuScenes-lidarseg: a scene's key frames, superimposed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID
+from ringvox.datasets.nuscenes.lidarseg import NuScenesReader
+from ringvox.datasets.nuscenes.openoccupancy import occupancy_path
+from ringvox.datasets.nuscenes.tables import read_table, whole_tables
+from ringvox.datasets.reader import claim_for_densified
+from ringvox.errors import DataError
+from ringvox.geometry import apply_pose, pose_matrices
+from ringvox.io.voxel_rows import write_occupancy
+from ringvox.structures import NOISE, Occupancy
+
+_EGO_VEHICLE = 31  # its raw id
+_SCENERY = range(24, 31)  # the raw ids of ground, buildings and plants, which no box carries
+_BOX_MARGIN = 0.2  # metres; boxes are drawn tight, and a moving object smears during a sweep
+
+
+@dataclass(frozen=True)
+class Box:
+    world_from_box: NDArray[np.float64]  # (4, 4); x is along its length
+    half_size: Tensor  # (3,)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Points of one scan that move as one: the scenery, or one object."""
+
+    instance: str | None  # the object's token
+    anchor_from_points: NDArray[np.float64]  # into the object's box, or into the world
+    xyz: Tensor
+    labels: Tensor
+
+
+def densify(root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
+    reader = NuScenesReader(root, split)
+    return len(reader.frame_ids), _written(reader, out)
+
+
+def _written(reader: NuScenesReader, out: Path) -> Iterator[int]:
+    """One scene is in memory at a time."""
+    key_frames = reader.drive.index.key_frames
+    boxes = read_boxes(reader.root / reader.drive.index.version)
+    scenes, wanted = defaultdict(list), defaultdict(list)
+    for token, frame in key_frames.items():
+        scenes[frame.scene_token].append(token)
+    for token in reader.frame_ids:
+        wanted[key_frames[token].scene_token].append(token)
+    for scene, targets in wanted.items():
+        pieces = [piece for token in scenes[scene] for piece in _cut(reader, token, boxes[token])]
+        claim_for_densified(out)
+        for token in targets:
+            world_from_lidar = reader.drive.index.world_from_lidar[key_frames[token].row]
+            occupancy = _assemble(pieces, boxes[token], np.linalg.inv(world_from_lidar))
+            write_occupancy(out / occupancy_path(key_frames[token]), occupancy)
+            yield len(occupancy.labels)
+
+
+def read_boxes(folder: Path) -> dict[str, dict[str, Box]]:
+    """By sample token, then by instance token."""
+    boxes: dict[str, dict[str, Box]] = defaultdict(dict)
+    if records := read_table(folder, "sample_annotation"):
+        with whole_tables(folder):
+            poses = pose_matrices(
+                *([r[key] for r in records] for key in ("translation", "rotation"))
+            )
+            halves = torch.tensor([r["size"] for r in records])[:, [1, 0, 2]] / 2  # width is first
+            for record, pose, half in zip(records, poses, halves, strict=True):
+                boxes[record["sample_token"]][record["instance_token"]] = Box(pose, half)
+    return boxes
+
+
+def _cut(reader: NuScenesReader, token: str, boxes: dict[str, Box]) -> Iterator[Piece]:
+    if reader.drive.index.version == "v1.0-test":
+        raise DataError("The test split has no labels to densify. Choose another --split.")
+    xyz, raw = reader.scan(token).xyz, torch.from_numpy(reader.raw_labels(token))
+    labels = reader.point_labels(token)
+    labels = labels.masked_fill(labels == 0, NOISE)
+    world_from_lidar = reader.drive.index.world_from_lidar[reader.key_frame(token).row]
+
+    scenery = raw != _EGO_VEHICLE
+    movable = (scenery & ((raw < _SCENERY.start) | (raw >= _SCENERY.stop))).nonzero()[:, 0]
+    if boxes:
+        to_box = [np.linalg.inv(box.world_from_box) @ world_from_lidar for box in boxes.values()]
+        beyond = [
+            (apply_pose(pose, xyz[movable]).abs() - box.half_size).amax(1)
+            for pose, box in zip(to_box, boxes.values(), strict=True)
+        ]
+        distance, nearest = torch.stack(beyond).min(0)
+        for number, (instance, pose) in enumerate(zip(boxes, to_box, strict=True)):
+            if len(rows := movable[(nearest == number) & (distance <= _BOX_MARGIN)]):
+                scenery[rows] = False
+                yield Piece(instance, pose, xyz[rows], labels[rows])
+    yield Piece(None, world_from_lidar, xyz[scenery], labels[scenery])
+
+
+def _assemble(pieces: list[Piece], boxes: dict[str, Box], lidar_from_world: NDArray) -> Occupancy:
+    """An object that has no box in this frame is not in it."""
+    anchors: dict[str | None, NDArray] = {None: lidar_from_world}
+    anchors |= {instance: lidar_from_world @ box.world_from_box for instance, box in boxes.items()}
+    present = [piece for piece in pieces if piece.instance in anchors]
+    xyz = [apply_pose(anchors[p.instance] @ p.anchor_from_points, p.xyz) for p in present]
+    labels = torch.cat([piece.labels for piece in present])
+    return Occupancy.from_points(OPENOCCUPANCY_GRID, torch.cat(xyz), labels)

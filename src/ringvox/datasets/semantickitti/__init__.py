@@ -1,0 +1,11 @@
+"""SemanticKITTI, with its segmentation and scene-completion benchmarks."""
+
+from ringvox.datasets.dataset import Dataset
+from ringvox.datasets.semantickitti import check, densify, drive, sample
+from ringvox.datasets.semantickitti.completion import SemanticKittiCompletionReader
+from ringvox.datasets.semantickitti.points import SemanticKittiReader
+
+_READERS = SemanticKittiReader, SemanticKittiCompletionReader
+DATASET = Dataset(
+    "semantickitti", _READERS, drive.find_sequences, check.check, densify.densify, sample.write
+)

@@ -1,0 +1,61 @@
+"""The check of SemanticKITTI's scans, point labels and scene-completion voxels."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_points
+from ringvox.datasets.semantickitti.completion import SemanticKittiCompletionReader
+from ringvox.datasets.semantickitti.points import SPLITS, SemanticKittiReader
+from ringvox.errors import DataError
+
+
+def check(sequences: Path, occupancy_root: str | None) -> Findings:
+    findings = Findings(f"SemanticKITTI in {sequences}")
+    for split in ("train", "val", "test"):
+        try:
+            reader = SemanticKittiReader(sequences, split)
+        except DataError:
+            findings.splits.append((split, 0, SPLITS[split][1]))
+            continue
+        findings.count_split(reader)
+        _check_points(reader, findings)
+        with suppress(DataError):  # the voxels are a download of their own
+            _check_voxels(SemanticKittiCompletionReader(sequences, split, occupancy_root), findings)
+    if not any(found for _, found, _ in findings.splits):
+        findings.faults.add(f"{sequences} has no scans. Unpack KITTI's odometry scans there.")
+    if not any("voxels" in name for name, _, _ in findings.splits):
+        findings.notes.append("there are no scene-completion voxels, which only occupancy needs.")
+    return findings
+
+
+def _check_points(reader: SemanticKittiReader, findings: Findings) -> None:
+    def inspect(frame_id: str) -> Tensor | None:
+        with findings.noting_faults():
+            require_points(reader.scan(frame_id), reader.drive.scan_path(frame_id))
+        return None if reader.split == "test" else class_counts(reader.point_labels(frame_id))
+
+    # A label file tells of a scan that should be there.
+    labelled = {
+        f"{sequence}/{path.stem}"
+        for sequence in {frame_id[:2] for frame_id in reader.frame_ids}
+        for path in (reader.sequences / sequence / "labels").glob("[0-9]" * 6 + ".label")
+    }
+    if counts := findings.each(reader.split, sorted({*reader.frame_ids, *labelled}), inspect):
+        findings.count_classes(reader.label_space, counts)
+
+
+def _check_voxels(reader: SemanticKittiCompletionReader, findings: Findings) -> None:
+    def inspect(frame_id: str) -> Tensor | None:
+        scan = reader.scan(frame_id)
+        if reader.split == "test":
+            return None
+        truth = reader.truth(frame_id)
+        real = truth.map(lambda column: column[truth.labels < len(reader.label_space.names)])
+        require_alignment(scan, real, reader.truth_path(frame_id))
+        return class_counts(truth.labels)
+
+    findings.count_split(reader, ", voxels")
+    if counts := findings.each(f"{reader.split} voxels", reader.frame_ids, inspect):
+        findings.count_classes(reader.label_space, counts)

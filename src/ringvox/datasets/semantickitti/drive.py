@@ -1,0 +1,82 @@
+"""KITTI's odometry sequences: scans and poses. A scan's key is `08/000004`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringvox.datasets.drive import Drive
+from ringvox.datasets.reader import find_level
+from ringvox.errors import DataError
+from ringvox.geometry import rings_from_order
+from ringvox.io.binary import count_points, read_points
+from ringvox.sensors import Sensor
+from ringvox.structures import Scan
+
+_REMEDY = (
+    "Unpack SemanticKITTI's labels, and then data_odometry_calib.zip, over the scans; "
+    "the calib.txt that comes with KITTI's images has no `Tr:`."
+)
+
+
+def find_sequences(root: Path, holding: str = "velodyne") -> Path | None:
+    """The folder of numbered sequences, from any level of the download, or the one above it."""
+
+    def sequences_in(folder: Path) -> Path | None:
+        levels = (folder / "dataset" / "sequences", folder / "sequences", folder)
+        return next((path for path in levels if any(path.glob(f"[0-9][0-9]/{holding}"))), None)
+
+    above = [path.parent for path in (root, root.parent) if re.fullmatch(r"\d\d", path.name)]
+    found = find_level(root, [root, *above], sequences_in)
+    return found and sequences_in(found)
+
+
+class KittiDrive(Drive[str]):
+    sensor = Sensor(beams=64, height=1.73, forward="x", max_intensity=1.0, elevation=(-25.0, 3.0))
+
+    def __init__(self, sequences: Path) -> None:
+        self.sequences = sequences
+        self._poses: dict[Path, NDArray[np.float64]] = {}
+
+    def scan_path(self, key: str) -> Path:
+        return frame_path(self.sequences, key, "velodyne", ".bin")
+
+    def count_points(self, key: str) -> int:
+        return count_points(self.scan_path(key), columns=4)
+
+    def scan(self, key: str) -> Scan:
+        points = read_points(self.scan_path(key), columns=4)
+        xyz = points[:, :3].contiguous()
+        return Scan.from_sensor(xyz, points[:, 3].contiguous(), rings_from_order(xyz))
+
+    def poses(self, keys: Sequence[str]) -> NDArray[np.float64]:
+        path, numbers = self.sequences / keys[0][:2] / "poses.txt", [int(key[3:]) for key in keys]
+        if path not in self._poses:
+            camera_from_lidar = _read_matrices(path.with_name("calib.txt"), "Tr:")[0]
+            self._poses[path] = _read_matrices(path) @ camera_from_lidar  # it has the camera's
+        if max(numbers) >= len(self._poses[path]):
+            raise DataError(f"{path} ends before the pose of scan {max(numbers)}. {_REMEDY}")
+        return self._poses[path][numbers]
+
+
+def frame_path(sequences: Path, key: str, folder: str, suffix: str) -> Path:
+    sequence, number = key.split("/")
+    return sequences / sequence / folder / f"{number}{suffix}"
+
+
+def _read_matrices(path: Path, prefix: str = "") -> NDArray[np.float64]:
+    """(N, 4, 4) from the lines of 12 numbers that start with `prefix`."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        rows = [line.removeprefix(prefix).split() for line in lines if line.startswith(prefix)]
+        numbers = np.array([row for row in rows if row], np.float64)
+    except (OSError, ValueError):
+        numbers = np.zeros(0)
+    if numbers.shape[1:] != (12,) or not np.isfinite(numbers).all():
+        lines_wanted = f"a line of `{prefix}` and" if prefix else "lines of"
+        raise DataError(f"{path} is missing, or lacks {lines_wanted} 12 numbers. {_REMEDY}")
+    matrices = np.tile(np.eye(4), (len(numbers), 1, 1))
+    matrices[:, :3] = numbers.reshape(-1, 3, 4)
+    return matrices

@@ -1,1 +1,0 @@
-"""Occupancy labels from labelled scans and poses, in the benchmarks' layouts."""

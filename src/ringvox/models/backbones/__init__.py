@@ -1,0 +1,1 @@
+"""Networks from sparse voxels to features."""

@@ -1,0 +1,1 @@
+"""The RAPiD descriptor, and the search for neighbours behind it."""

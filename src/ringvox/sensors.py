@@ -1,0 +1,84 @@
+"""How frames are recorded and read. A model keeps this from its training, and expects the same."""
+
+from dataclasses import dataclass
+from math import inf, isfinite
+from typing import Literal
+
+from ringvox.errors import ConfigError
+
+Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
+
+UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048}
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """The convention that a dataset's scans follow, and that a model trained on them expects."""
+
+    beams: int
+    height: float  # above the road
+    forward: Literal["x", "y"]  # z is always up
+    max_intensity: float  # the file value that is reflectivity 1
+    elevation: tuple[float, float]  # lowest and highest beam, in degrees
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a model is given besides the key frame's scan. Each is an option of a data module."""
+
+    sweeps: int = 0  # earlier scans
+    min_distance: float = 0.0  # metres; points this near their sensor in both x and y are dropped
+    cameras: tuple[str, ...] = ()
+    image_size: tuple[int, int] = (896, 1600)  # height and width
+    blank_images: bool = False
+
+    def __post_init__(self) -> None:
+        if self.sweeps < 0:
+            raise ConfigError(f"sweeps is {self.sweeps}. Give 0 or more.")
+        if any(pixels < 1 or pixels % 32 for pixels in self.image_size):
+            raise ConfigError(f"image_size is {list(self.image_size)}. Give two multiples of 32.")
+
+    def __str__(self) -> str:
+        return f"{self.sweeps} sweeps, {len(self.cameras)} cameras" + ", blank" * self.blank_images
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How a sensor's files are to be read. What is left out is taken to be as in training.
+
+    Args:
+        height: Of the origin above the road, in metres. 0 for a frame on the ground.
+        forward: The axis that points ahead.
+        up: The axis that points up.
+        units: Of x, y and z.
+        origin: Where the sensor is, in the file's own coordinates.
+        intensity_max: The value that is full reflectivity. By default 1 or 255, as the values show.
+        intensity_field: Its name, if it is not a usual one; or `none`.
+        ring_field: The same. With `none`, rings are recovered.
+    """
+
+    height: float | None = None
+    forward: Axis | None = None
+    up: Axis = "z"
+    units: Literal["m", "cm", "mm", "ft"] = "m"
+    origin: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    intensity_max: float | None = None
+    intensity_field: str | None = None
+    ring_field: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.units not in UNITS:
+            raise ConfigError(f"units is {self.units}. Give one of {', '.join(UNITS)}.")
+        if self.intensity_max is not None and not 0 < self.intensity_max < inf:
+            raise ConfigError(f"intensity_max is {self.intensity_max}. Give a number above 0.")
+        if not all(map(isfinite, [self.height or 0, *self.origin])) or len(self.origin) != 3:
+            raise ConfigError("Give one number for the height, and three for the origin.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """The three together, as a frame carries them."""
+
+    sensor: Sensor | None = None  # unknown for a frame that no reader made
+    inputs: Inputs = Inputs()
+    conventions: Conventions = Conventions()
