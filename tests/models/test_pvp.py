@@ -316,3 +316,16 @@ def test_noise_is_skipped_by_all_four_losses():
 def test_a_grid_that_cannot_wrap_is_refused():
     with pytest.raises(ConfigError, match=r"multiples of \[16, 16, 16\]"):
         small_pvp(polar_shape=(32, 120, 32))
+
+
+@pytest.mark.parametrize(("shape", "stride"), [((8, 10, 1), 2), ((2, 10, 5), 1), ((8, 1, 3), 2)])
+def test_a_thin_volume_has_the_same_gradient_in_bfloat16(shape, stride):
+    layer, volume = DenseLayer(8, 8, (3, 3, 3), stride, wraps=False), torch.randn(1, *shape, 8)
+    layer.eval().norm.bias.data.fill_(10)  # so that ReLU passes everything
+    gradients = []
+    for half in (False, True):
+        torch.full((100_000,), torch.nan)  # which the next allocation may find
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            total = layer(volume.movedim(-1, 1)).float().sum()
+        gradients += torch.autograd.grad(total, layer.conv.weight)
+    torch.testing.assert_close(*gradients, atol=0.15, rtol=0.02)

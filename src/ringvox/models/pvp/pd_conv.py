@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv3d, pad
 from torch.utils.checkpoint import checkpoint
 
 from ringvox.nn.sparse_layers import conv_norm
@@ -83,10 +84,17 @@ class DenseLayer(nn.Module):
 
     def forward(self, volume: Tensor) -> Tensor:
         if not self.wraps:
-            return self.norm(self.conv(volume)).relu_()
+            return self.norm(self._convolve(volume)).relu_()
         # Backward pads again rather than keep the copy; it does not repeat the convolution.
         result = checkpoint(self._wrapped, volume, use_reentrant=False, preserve_rng_state=False)
         return self.norm(result).relu_()
 
     def _wrapped(self, volume: Tensor) -> Tensor:
-        return self.conv(torch.cat([volume[:, :, :, -1:], volume, volume[:, :, :, :1]], 3))
+        return self._convolve(torch.cat([volume[:, :, :, -1:], volume, volume[:, :, :, :1]], 3))
+
+    def _convolve(self, volume: Tensor) -> Tensor:
+        if not (volume.is_cpu and torch.is_autocast_enabled("cpu") and min(volume.shape[2:]) < 3):
+            return self.conv(volume)
+        # Where oneDNN pads an axis shorter than the kernel, its bf16 gradient reads stray memory.
+        sides = [int(size) for size in reversed(self.conv.padding) for _ in range(2)]
+        return conv3d(pad(volume, sides), self.conv.weight, stride=self.conv.stride)
