@@ -26,6 +26,7 @@ data:
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
     epoch_size: 900
+    val_frames: 32
     augment: {shift: 0.7, backwards: 0.5}
 trainer:
   accelerator: cpu

@@ -29,6 +29,7 @@ data:
     image_size: [160, 288]
     batch_size: 1
     epoch_size: 900
+    val_frames: 32
     augment: {shift: 0.7, backwards: 0.5, camera_dropout: 0.15}
 trainer:
   accelerator: cpu

@@ -22,6 +22,7 @@ data:
   init_args:
     batch_size: 1
     epoch_size: 250
+    val_frames: 32
 trainer:
   accelerator: cpu
   max_epochs: 4

@@ -6,7 +6,6 @@ model:
       class_path: ringvox.models.RapidSeg
       init_args:
         voxel_size: 0.15
-        voxel_offset: 0.0005
         point_width: 16
         class_balance: 0.5
         descriptor: {k: [8, 6, 3]}
@@ -23,6 +22,7 @@ data:
   init_args:
     batch_size: 2
     epoch_size: 400
+    val_frames: 32
     augment: {sector: 120, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.2, polar_mix: 0.6}
 trainer:
   accelerator: cpu

@@ -6,7 +6,6 @@ model:
       class_path: ringvox.models.RapidSeg
       init_args:
         voxel_size: 0.05
-        voxel_offset: 0.0005
         descriptor: {k: [8, 6, 3]}
         # Of 50 epochs: 2 for the autoencoder, 36 for R and 12 for C.
         autoencoder: {share: 0.04}

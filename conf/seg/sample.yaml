@@ -6,7 +6,6 @@ model:
       class_path: ringvox.models.RapidSeg
       init_args:
         voxel_size: 0.2
-        voxel_offset: 0.0005
         point_width: 16
         class_balance: 0.5
         class_share: 0.3

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import spconv_peer
 from measure import Bench, Row, beside, require_agreement
-from ringvox.models.backbones.unet import UNet, UNetOptions
+from ringvox.models.backbones import LinearHead
+from ringvox.models.backbones.unet import UNet
 from ringvox.nn import sparse_layers
 from ringvox.sparse import Backend, KernelMap, SparseTensor, VoxelSet, convolve, use_backend
 
@@ -58,9 +59,21 @@ def layers(bench: Bench) -> Iterator[Row]:
             yield row | _race_layers(bench, [layer], dtype, peers)
 
 
+class _Classifier(torch.nn.Module):
+    """U-Net 34 and its head."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backbone = UNet(4)
+        self.head = LinearHead(self.backbone.widths, 19)
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        return self.head(self.backbone(x), x.voxels)
+
+
 def together(bench: Bench) -> Iterator[Row]:
     """All of U-Net 34's convolutions, forward and backward, on the same maps."""
-    voxels, unet = bench.voxels(), UNet(4, 19, UNetOptions()).to(bench.device)
+    voxels, unet = bench.voxels(), _Classifier().to(bench.device)
     with patch.object(sparse_layers, "convolve", wraps=convolve) as calls, torch.no_grad():
         unet(SparseTensor(torch.randn(len(voxels), 4, device=bench.device), voxels))
     shapes = [(call.args[2], call.args[1].shape[1:]) for call in calls.call_args_list]
@@ -73,7 +86,7 @@ def together(bench: Bench) -> Iterator[Row]:
 
 def unet_step(bench: Bench) -> Iterator[Row]:
     """U-Net 34's whole training step on one scan: maps, forward, backward and AdamW."""
-    source, unet = bench.voxels(), UNet(4, 19, UNetOptions()).to(bench.device)
+    source, unet = bench.voxels(), _Classifier().to(bench.device)
     features = torch.randn(len(source), 4, device=bench.device)
     target = torch.randint(19, (len(source),), device=bench.device)
 

@@ -21,7 +21,7 @@ from ringvox.datasets import READERS, SAMPLE, Reader, resolve_root
 from ringvox.errors import RingvoxError
 from ringvox.sparse import Backend, VoxelSet, use_backend
 from ringvox.structures import Scan
-from ringvox.training.trainer import cpu_has_bf16, keep_freed_memory
+from ringvox.training.run.machine import cpu_has_bf16, keep_freed_memory
 
 Row = dict[str, str]
 

@@ -106,7 +106,7 @@ def _build(bench: Bench, name: str) -> tuple[Task, Reader]:
     bench.prepare()
     reader = bench.reader("openoccupancy" if name == "PVP" else "semantickitti")
     task, network = (OccupancyTask, PVP) if name == "PVP" else (SegmentationTask, RapidSeg)
-    return task(reader.label_space, network).to(bench.device), reader
+    return task(network(reader.label_space)).to(bench.device), reader
 
 
 def _time_model(
@@ -123,9 +123,9 @@ def _time_model(
             batch = Batch.collate([reader.frame(reader.frame_ids[-1])]).to(bench.device)
         if job == "prediction":
             with phase("forward"), bench.autocast(dtype), torch.inference_mode():
-                (prediction,) = task.predict(batch.without_labels())
+                (prediction,) = task.predict(batch.without_labels())[task.task]
             with phase("scoring"):
-                task.confusion.update(prediction, batch.frames()[0].labels[reader.label_space.task])
+                task.confusions[task.task].update(prediction, batch.frames()[0].labels[task.task])
             return None
         with phase("forward"), bench.autocast(dtype):
             loss = sum(task.network.losses(batch).values())

@@ -1,6 +1,5 @@
 """LiDAR segmentation (RAPiD-Seg) and semantic occupancy (PVP) in PyTorch Lightning."""
 
-from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
@@ -11,7 +10,11 @@ __all__ = ["load", "rapid"]
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `ringvox --help` does not wait for torch.
     if name == "rapid":
-        return import_module("ringvox.models.rapid_seg.descriptor.rapid").rapid
+        from ringvox.models.rapid_seg.descriptor.rapid import rapid
+
+        return rapid
     if name == "load":
-        return import_module("ringvox.inference.predictor").load
+        from ringvox.inference.predictor import load
+
+        return load
     raise AttributeError(f"module 'ringvox' has no attribute {name!r}")

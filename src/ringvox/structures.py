@@ -101,6 +101,10 @@ class LabelSpace:
     def task(self) -> TaskName:
         return "seg" if self.grid is None else "occ"
 
+    def predicts_like(self, other: "LabelSpace") -> bool:
+        """Whether a prediction means the same in both, whatever their files' ids."""
+        return (list(self.names[1:]), self.grid) == (list(other.names[1:]), other.grid)
+
     def classes_of(self, raw: NDArray) -> Tensor:
         """(N,) the class that lists each raw id, or -1."""
         packed = raw.dtype.kind == "u" and raw.itemsize <= 2  # so a table of all ids is quicker
@@ -201,6 +205,9 @@ class Occupancy:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, voxels=function(self.voxels), labels=function(self.labels))
+
+    def to(self, device: torch.device | str) -> Self:
+        return self.map(lambda values: values.to(device))
 
 
 @dataclass(frozen=True)

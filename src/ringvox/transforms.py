@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,21 @@ from torch.nn import functional as F
 
 from ringvox.errors import ConfigError
 from ringvox.geometry import azimuth, elevation, rotate_z
-from ringvox.structures import NOISE, Cameras, Frame, Grid, LabelSpace, Occupancy, Scan, Sensor
+from ringvox.structures import (
+    NOISE,
+    Cameras,
+    Frame,
+    Grid,
+    LabelSpace,
+    Occupancy,
+    Scan,
+    Sensor,
+    TaskName,
+)
+
+
+def _only_for(task: TaskName, default: float) -> Any:
+    return field(default=default, metadata={"task": task})
 
 
 @dataclass(frozen=True)
@@ -38,16 +53,16 @@ class Augmentation:
     """
 
     turn: bool = True
-    scale: float = 0.05
+    scale: float = _only_for("seg", 0.05)
     shift: float = 0.0
-    gain: float = 0.0
-    laser_mix: float = 0.5
-    polar_mix: float = 0.5
-    sector: float = 360.0
-    backwards: float = 0.0
-    image_scale: float = 0.1
-    image_turn: float = 5.4
-    camera_dropout: float = 0.0
+    gain: float = _only_for("seg", 0.0)
+    laser_mix: float = _only_for("seg", 0.5)
+    polar_mix: float = _only_for("seg", 0.5)
+    sector: float = _only_for("seg", 360.0)
+    backwards: float = _only_for("occ", 0.0)
+    image_scale: float = _only_for("occ", 0.1)
+    image_turn: float = _only_for("occ", 5.4)
+    camera_dropout: float = _only_for("occ", 0.0)
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:
@@ -56,6 +71,13 @@ class Augmentation:
             raise ConfigError("Give camera_dropout and image_scale as shares from 0 to below 1.")
         if not 0 < self.sector <= 360:
             raise ConfigError(f"sector is {self.sector}; give degrees above 0 and up to 360.")
+
+    def require_effect(self, task: TaskName) -> None:
+        """Refuse an option that was switched on, but does nothing to this task's frames."""
+        for option in fields(self):
+            owner, value = option.metadata.get("task", task), getattr(self, option.name)
+            if owner != task and value not in (option.default, 0):
+                raise ConfigError(f"augment.{option.name} is only for '{owner}'. Leave it out.")
 
     def apply(
         self,
@@ -87,15 +109,18 @@ class Augmentation:
 
     def _apply_to_voxels(self, frame: Frame, grid: Grid, rng: Generator) -> Frame:
         if self.turn:
-            quarters = int(rng.integers(4)) if grid.origin[0] < 0 else 0  # it may lie in front
-            frame = rotate_quarters(frame, quarters, flip=rng.random() < 0.5)
+            # Only what maps the grid onto itself: it may lie in front, or be oblong.
+            in_x, in_y, _ = np.isclose(grid.origin, np.negative(grid.far_corner))
+            quarters = int(rng.integers(4)) if in_x and in_y else 0
+            quarters -= quarters % 2 * (grid.shape[0] != grid.shape[1])
+            frame = rotate_quarters(frame, quarters, flip=bool(rng.random() < 0.5 and in_y))
         if self.shift:
             frame = shift_z(frame, rng.uniform(-self.shift, self.shift))
         if frame.cameras is None:
             return frame
         draws = rng.random(len(frame.cameras))
         kept = torch.from_numpy((draws >= self.camera_dropout) | (draws == draws.max()))
-        cameras = frame.cameras.map(lambda field: field[kept])
+        cameras = frame.cameras.map(lambda values: values[kept])
         warps = [self._image_warp(cameras.images.shape[2:], rng) for _ in range(len(cameras))]
         return replace(frame, cameras=warp_images(cameras, torch.stack(warps)))
 
@@ -154,15 +179,15 @@ def rotate_quarters(frame: Frame, quarters: int, flip: bool) -> Frame:
     must map onto itself."""
     assert frame.occupancy is not None
 
-    def rotated(places: Tensor, opposite: int = 0) -> Tensor:
-        """Negating an index means taking it from `opposite`, the grid's last."""
+    def rotated(places: Tensor, last_x: int = 0, last_y: int = 0) -> Tensor:
+        """Negating an index means taking it from its axis' last."""
         x, y, z = places.unbind(1)
-        y = opposite - y if flip else y
+        y = last_y - y if flip else y
         for _ in range(quarters):
-            x, y = opposite - y, x
+            x, y, last_x, last_y = last_y - y, x, last_y, last_x
         return torch.stack([x, y, z], 1)
 
-    voxels = rotated(frame.occupancy.voxels, opposite=frame.occupancy.grid.shape[1] - 1)
+    voxels = rotated(frame.occupancy.voxels, *(n - 1 for n in frame.occupancy.grid.shape[:2]))
     return frame.moved(rotated, replace(frame.occupancy, voxels=voxels))
 
 

@@ -25,7 +25,12 @@ def refused(ringvox):
         ("--data.root=null", "--data.root"),
         ("--data.val_split=nothing.txt", "nothing.txt"),
         ("--trainer.precision=bf16-true", "bf16-mixed"),
-        ("--trainer.accumulate_grad_batches=2", "device_batch_size"),
+        ("--model.optimiser.lr=1", r"Did you mean learning_rate\?"),
+        ("--model.optimiser.kind=adam", "Cannot use adam.*torch.optim.SGD"),
+        ("--model.optimiser.scheduler=torch.optim.SGD", "of a torch LRScheduler"),
+        ("--data.sweeps=2", "sweeps"),
+        ("--data.occupancy_root=labels", "occupancy_root is only for occupancy"),
+        ("--data.augment.backwards=0.5", "backwards is only for 'occ'"),
         ("--trainer.max_epoch=2", r"Did you mean max_epochs\?"),
         ("--model.network.voxelsize=1", r"voxelsize.*Did you mean voxel_size\?"),
         ("--model.network.unet.widht=2", r"Did you mean width\?"),
@@ -134,7 +139,7 @@ def test_unusable_checkpoints(refused, trained, nuscenes_root, tmp_path):
 
     checkpoint = torch.load(last, weights_only=True)
     for network in ("this.Class", {"class_path": "this.Class"}, [{"class_path": "this.Class"}]):
-        checkpoint["ringvox"]["config"]["model"]["init_args"]["network"] = network
+        checkpoint["ringvox"]["model"]["network"] = network
         torch.save(checkpoint, "foreign.ckpt")
         refused("names this.Class.*trust_checkpoint", "validate", "--ckpt_path", "foreign.ckpt")
     checkpoint["ringvox"]["format"] += 1

@@ -16,10 +16,11 @@ import torch
 import wandb
 from helpers import run_in_own_group
 
+from ringvox.checkpoint.file import read_checkpoint
 from ringvox.errors import ConfigError
-from ringvox.inference.checkpoint_file import read_checkpoint
-from ringvox.training import Task, run_directory
-from ringvox.training.run_directory import RunDirectory
+from ringvox.training import Task
+from ringvox.training.run import directory as run_directory
+from ringvox.training.run.directory import RunDirectory
 
 
 @pytest.fixture(scope="module")
@@ -99,8 +100,8 @@ def test_stopped_anywhere_it_keeps_its_weights_best_score_and_wandb_run(fit, lef
         expected["global_step"],
         expected["callbacks"],
     )
-    assert {path.name.rpartition("-")[2] for path in Path("run/wandb").glob("offline-*")} == {
-        best["ringvox"]["wandb_id"]
+    assert {path.stem[4:] for path in Path("run/wandb").glob("offline-*/run-*.wandb")} == {
+        best["ringvox"]["run"]["wandb_id"]
     }
 
 
@@ -158,7 +159,7 @@ def test_twenty_kills_at_random_times(fit, ringvox):
         os.killpg(child.pid, signal.SIGKILL)
         child.join()
         assert child.exitcode == -signal.SIGKILL
-        steps.append(read_checkpoint(last)["global_step"])
+        steps.append(read_checkpoint(last).step)
     assert steps == sorted(steps) and steps[0] < steps[-1]
     ringvox(*arguments)
     ringvox(*arguments, "--run_dir=whole", "--save_minutes=9")
@@ -227,12 +228,12 @@ def test_a_wandb_failure_does_not_stop_training(broken, fit, ringvox, monkeypatc
 def test_two_runs_cannot_write_to_one_directory(fit, ringvox, monkeypatch):
     monkeypatch.setattr(run_directory, "_PATIENCE", 0)
     run = RunDirectory(Path("run"))
-    with run.claimed("fit", None, {"first": True}):
+    with run.claimed("fit", None):
         with pytest.raises(SystemExit, match="Another process is writing to run"):
             ringvox(*fit("seg", "run"))
-        with run.claimed("predict", None, {}), pytest.raises(ConfigError, match="Another process"):
-            run.claimed("predict", None, {}).__enter__()
-    assert Path("run/config.yaml").read_text() == "first: true\n"
+        with run.claimed("predict", None), pytest.raises(ConfigError, match="Another process"):
+            run.claimed("predict", None).__enter__()
+    assert not Path("run/config.yaml").exists()
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (143, True)])

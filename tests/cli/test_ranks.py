@@ -17,7 +17,7 @@ from torch import nn
 
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
 from ringvox.models.pvp.image_encoder import ImageEncoder
-from ringvox.training.trainer import PlainNormsOnly, suit_machine
+from ringvox.training.run.machine import PlainNormsOnly, suit_machine
 
 RINGVOX = [sys.executable, "-m", "ringvox"]
 
@@ -61,7 +61,7 @@ def write_list(name, frame_ids):
 
 def assert_one_run_scored_as_alone(ringvox, frames):
     (run,) = Path("runs").iterdir()
-    assert len({path.name.rpartition("-")[2] for path in run.glob("wandb/offline-run-*")}) == 1
+    assert len({path.name for path in run.glob("wandb/offline-*/run-*.wandb")}) == 1
     ringvox("validate", "--ckpt_path", run / "checkpoints/last.ckpt", "--run_dir=alone")
     assert scores(run) == scores("alone") and scores(run)["frames"] == frames
     return run
@@ -230,7 +230,7 @@ def test_one_rank_s_nan_stops_all_and_names_its_frames(options):
 
 @pytest.mark.parametrize("build", [small_rapid_seg, small_pvp])
 def test_on_gpus_every_norm_is_synchronised(build):
-    options = {"precision": 32, "accumulate_grad_batches": 1, "max_steps": -1, "num_nodes": 1}
+    options = {"precision": 32, "max_steps": -1, "num_nodes": 1}
     options |= {"accelerator": "cuda", "devices": 2, "strategy": "auto"}
     (plugin,) = suit_machine(options | {"sync_batchnorm": True, "plugins": None})["plugins"]
     network = plugin.apply(build())

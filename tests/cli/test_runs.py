@@ -161,5 +161,5 @@ def test_a_run_stopped_in_the_last_stage_resumes_there(options, ringvox, tmp_pat
     finished = torch.load(last, weights_only=True)
     assert (stopped["global_step"], finished["global_step"]) == (8, 10)
     for name, value in finished["state_dict"].items():
-        if "ring_segmenter" in name or name.endswith("last_head.weight"):
+        if "ring_segmenter" in name or name.endswith("head.layers.1.weight"):
             assert torch.equal(value, stopped["state_dict"][name]) == ("ring_segmenter" in name)

@@ -9,6 +9,7 @@ pytest.importorskip("pypcd4")
 from scan_files import points_of, save_bin, save_las, save_pcd
 
 import ringvox as package
+from ringvox.checkpoint.file import read_checkpoint
 from ringvox.datasets import SemanticKittiReader
 from ringvox.datasets.label_spaces import label_space_of
 from ringvox.datasets.own.reader import FolderReader
@@ -75,8 +76,8 @@ def test_all_but_the_head_starts_from_the_checkpoint(root, ringvox, checkpoint):
     after = fit(
         ringvox, checkpoint, classes, "--trainer.max_steps=3", "--model.optimiser.learning_rate=0"
     )
-    for name, weight in torch.load(checkpoint)["state_dict"].items():
-        if "_head." in name:
+    for name, weight in read_checkpoint(checkpoint).weights.items():
+        if ".head." in name:
             assert len(after[name]) == 2
         elif "ring_segmenter" in name and name.endswith("weight"):
             assert torch.equal(after[name], weight)

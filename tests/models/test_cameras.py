@@ -17,7 +17,7 @@ from ringvox.models.pvp.image_encoder import ImageEncoder
 from ringvox.models.pvp.lifting import lift
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.structures import Batch, Cameras
-from ringvox.training.schedule import Optimiser
+from ringvox.training.optimiser import Optimiser
 from ringvox.transforms import Augmentation, warp_images
 
 timm = pytest.importorskip("timm")
@@ -237,17 +237,19 @@ def test_weights_come_from_a_file_once_and_never_replace_a_checkpoint_s(frame, t
     torch.save(published, tmp_path / "weights.pth")
     encoder = ImageEncoder("test_resnet", str(tmp_path / "weights.pth"), 4, False)
     encoder(images)
+    assert not torch.equal(encoder.backbone.conv1[0].weight, published["conv1.0.weight"])
+    encoder.load_pretrained()
     assert torch.equal(encoder.backbone.conv1[0].weight, published["conv1.0.weight"])
     encoder.backbone.conv1[0].weight.data += 1
     resumed = ImageEncoder("test_resnet", str(tmp_path / "weights.pth"), 4, False)
     resumed.load_state_dict(encoder.state_dict())
     for each in (encoder, resumed):
-        each(images)
+        each.load_pretrained()
         assert torch.equal(each.backbone.conv1[0].weight, published["conv1.0.weight"] + 1)
 
 
 @pytest.mark.parametrize("source", ["pretrained", "absent.safetensors", "other.pth"])
-def test_weights_that_cannot_be_had_are_an_error(source, frame, tmp_path, monkeypatch):
+def test_weights_that_cannot_be_had_are_an_error(source, tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     monkeypatch.chdir(tmp_path)
@@ -255,7 +257,7 @@ def test_weights_that_cannot_be_had_are_an_error(source, frame, tmp_path, monkey
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     torch.save({"conv1.weight": torch.zeros(3)}, "other.pth")
     with pytest.raises(DataError, match=r"timm/test_resnet\S* and name it with .*camera\.weights"):
-        ImageEncoder("test_resnet", source, 4, False)(frame.cameras.images)
+        ImageEncoder("test_resnet", source, 4, False).load_pretrained()
 
 
 @pytest.mark.parametrize("name", ["resnet51", "local-dir:weights", "resnet18.no_such_tag"])

@@ -62,8 +62,8 @@ def test_c_starts_from_r_and_leaves_it_untouched():
     network = small_rapid_seg(class_regions="pseudo")
     before = {name: value.clone() for name, value in network.ring_segmenter.state_dict().items()}
     network.begin_stage("class")
-    head = network.class_segmenter.unet.last_head.weight
-    assert torch.equal(head, before["unet.last_head.weight"])
+    head = network.class_segmenter.head.layers["1"].weight
+    assert torch.equal(head, before["head.layers.1.weight"])
     network.train().losses(batch_of(random_scan(500)))
     torch.testing.assert_close(network.ring_segmenter.state_dict(), before)
 
@@ -169,5 +169,5 @@ def test_anchors_are_balanced_by_class():
 @pytest.mark.parametrize(("width", "millions"), [(1.0, 37.9), (1.6, 96.5)])
 def test_the_unet_has_the_published_size(width, millions):
     with torch.device("meta"):
-        unet = UNet(4, 19, UNetOptions(width=width))
+        unet = UNet(4, UNetOptions(width=width))
     assert round(sum(p.numel() for p in unet.parameters()) / 1e6, 1) == millions

@@ -24,10 +24,10 @@ class Spy(SegmentationNetwork):
         raise NotImplementedError
 
 
-def test_tta_averages_probabilities_over_turns_and_mirrors_without_labels():
-    task, scan = SegmentationTask(SEMANTICKITTI, Spy, tta=8), random_scan(1)
+def test_tta_averages_probabilities_over_rotations_and_flips_without_labels():
+    task, scan = SegmentationTask(Spy(SEMANTICKITTI), tta=8), random_scan(1)
     scan.xyz[0] = torch.tensor([1.0, 2, 3])
-    (labels,) = task.predict_step(Batch.collate([Frame("a", scan)]), 0)
+    (labels,) = task.predict_step(Batch.collate([Frame("a", scan)]), 0)["seg"]
     assert labels.tolist() == [2]  # the mean of the logits would say 1
     views = {tuple(batch.points.xyz[0].round().tolist()) for batch in task.network.seen}
     assert views == {

@@ -5,7 +5,7 @@ import os
 import pytest
 import wandb
 
-from ringvox.training.tracking import choose_mode
+from ringvox.training.run.tracking import choose_mode
 
 KEY = "a" * 40
 

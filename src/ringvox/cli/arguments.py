@@ -2,48 +2,66 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import yaml
 from jsonargparse import Namespace
+from lightning.pytorch.utilities import rank_zero_only
 
+from ringvox.checkpoint.file import Checkpoint, read_checkpoint
+from ringvox.checkpoint.upgrade import upgrade_config
 from ringvox.cli.recipes import find_recipe
-from ringvox.datasets import SAMPLE, nuscenes, semantickitti
+from ringvox.datasets import DATASETS, SAMPLE
 from ringvox.errors import ConfigError
-from ringvox.inference.checkpoint_file import saved_config
-from ringvox.training.run_directory import RunDirectory
+from ringvox.options import Config, flatten, plain
+from ringvox.sensors import Inputs
+from ringvox.training.run.directory import RunDirectory
+from ringvox.training.run.stored_options import TASKS, as_trained, inherited
 
 
 def expand_arguments(command: str, args: list[str]) -> list[str]:
-    """Order the sources so that later ones win: the checkpoint, recipes, then typed options."""
+    """Order the sources so that later ones win: the checkpoint, recipes, then typed options. A
+    recipe does not change the model that is being evaluated."""
     if not args:
         needed = "a recipe: -c seg/sample" if command == "fit" else "a checkpoint: --ckpt_path FILE"
         raise ConfigError(f"{command} needs {needed}.")
-    recipes, typed = _take_options(args, "-c", "--config")
-    configs = [_readable_recipe(recipe) for recipe in recipes]
+    names, typed = _take_options(args, "-c", "--config")
+    recipes = [_read_recipe(name) for name in names]
+    configs = [source for source, _ in recipes]
     trusted = _take_options(typed, "--trust_checkpoint")[0][-1:] in (["true"], ["True"])
     if checkpoints := _take_options(typed, "--ckpt_path")[0]:
         if command == "fit" and not recipes:
             raise ConfigError("To resume, give the run's config.yaml with -c as well.")
-        configs.insert(0, json.dumps(saved_config(Path(checkpoints[-1]).expanduser(), trusted)))
+        saved = read_checkpoint(checkpoints[-1], trusted)
+        configs.insert(0, json.dumps(as_trained(saved, command == "fit", trusted)))
+        if command != "fit" and recipes:
+            configs.append(json.dumps(_restored(saved, [options for _, options in recipes])))
     elif sources := _take_options(typed, "--init_from")[0]:
         # Once the run has a checkpoint of its own, its source is no longer needed.
         runs = [
             RunDirectory(Path(run).expanduser()) for run in _take_options(typed, "--run_dir")[0]
         ]
-        source = runs[-1].last if runs and runs[-1].last.exists() else Path(sources[-1])
-        configs.insert(0, json.dumps(_inherited(saved_config(source.expanduser(), trusted))))
+        source = runs[-1].last if runs and runs[-1].last.exists() else sources[-1]
+        configs.insert(0, json.dumps(inherited(read_checkpoint(source, trusted), trusted)))
     return [*(word for config in configs for word in ("--config", config)), *typed]
 
 
-def _inherited(config: dict[str, Any]) -> dict[str, Any]:
-    """What fine-tuning keeps of a checkpoint's options: the network, and a sensor's conventions."""
-    kept = {"model": "network", "data": "conventions"}
-    return {
-        part: config[part] | {"init_args": {name: config[part]["init_args"][name]}}
-        for part, name in kept.items()
-        if name in config[part]["init_args"]
-    }
+def _restored(saved: Checkpoint, recipes: list[Config]) -> Config:
+    """The options that put the network and its inputs back as they were trained."""
+    asked = {name: value for recipe in recipes for name, value in flatten(recipe).items()}
+    for task, case in TASKS.items():
+        if str(asked.get("model.class_path")).endswith(f".{case.__name__}"):
+            saved.require_tasks([task])
+    inputs, usual = plain(saved.spec.inputs), plain(Inputs())
+    inputs = {n: v for n, v in inputs.items() if v != usual[n] or f"data.{n}" in asked}
+    trained = {"model": {"init_args": {"network": saved.spec.network}}}
+    trained |= {"data": {"init_args": inputs}} if inputs else {}
+    kept = [n for n, value in flatten(trained).items() if asked.get(n, value) not in (value, None)]
+    if kept := [name for name in kept if not name.endswith("class_path")]:
+        rank_zero_only(print)(
+            f"The model stays as it was trained, whatever the recipe says of {', '.join(kept)}. "
+            "To change one of those, type it as an option."
+        )
+    return trained
 
 
 def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
@@ -58,7 +76,8 @@ def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
     return values, others
 
 
-def _readable_recipe(name: str) -> str:
+def _read_recipe(name: str) -> tuple[str, Config]:
+    """What to give the parser, and the options in it."""
     path = find_recipe(name)
     try:
         options = yaml.safe_load(path.read_text(encoding="utf-8"))
@@ -68,16 +87,17 @@ def _readable_recipe(name: str) -> str:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(options, dict):
         raise ConfigError(f"{path} holds no options. Start from a copy of a recipe.")
-    return str(path)
+    upgraded = upgrade_config(options, path)
+    return str(path) if upgraded is options else json.dumps(upgraded), upgraded
 
 
 def pin_paths(options: Namespace) -> None:
     """Make paths absolute, so that a saved config or checkpoint works from any folder."""
-    not_paths = {SAMPLE, *semantickitti.points.SPLITS, *nuscenes.lidarseg.SPLITS}
+    not_paths = {SAMPLE, *(split for dataset in DATASETS for split in dataset.splits)}
     data = ("root", "occupancy_root", "train_split", "val_split", "test_split", "predict_split")
     for key in ("ckpt_path", "init_from", *(f"data.init_args.{name}" for name in data)):
-        value = options.get(key)
-        if value and value not in not_paths and (path := Path(value).expanduser()).exists():
-            if key.endswith("_split") and path.is_dir():
-                continue  # the name of a folder in the root
-            options[key] = str(path.absolute())
+        if (value := options.get(key)) and value not in not_paths:
+            path = Path(value).expanduser()
+            # Any other split is the name of a folder, or of a list, in the root.
+            if path.is_file() or not key.endswith("_split"):
+                options[key] = str(path.absolute())

@@ -1,6 +1,5 @@
 """LightningCLI's parser, with short errors."""
 
-import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import is_dataclass
@@ -10,8 +9,10 @@ from typing import Any, NoReturn
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ringvox import models, training
 from ringvox.errors import ConfigError
+from ringvox.options import option_types
+from ringvox.training.run.run import RunOptions
+from ringvox.training.run.stored_options import OWN_CLASSES
 
 _CHATTER = (
     "Does not validate against",
@@ -21,14 +22,6 @@ _CHATTER = (
     "Expected a <class 'NoneType'>",
 )
 _UNKNOWN = re.compile(r"unrecognized arguments: --([\w.-]+)|[Oo]ption '([\w.-]+)'")
-_OWN_OPTIONS = (
-    "run_dir",
-    "ckpt_path",
-    "init_from",
-    "trust_checkpoint",
-    "sparse_backend",
-    "save_minutes",
-)
 _GROUPS = ("config", "seed_everything", "model", "data", "trainer", "init_args", "class_path")
 
 
@@ -47,16 +40,17 @@ class Parser(LightningArgumentParser):
 
 
 def _suggestion(option: str) -> str:
-    classes = [getattr(package, name) for package in (models, training) for name in package.__all__]
-    known = {*_OWN_OPTIONS, *_GROUPS, *(name for c in [Trainer, *classes] for name in _options(c))}
+    classes = (Trainer, RunOptions, *OWN_CLASSES)
+    known = sorted({*_GROUPS, *(name for owner in classes for name in _options(owner))})
     for word in option.split("."):
-        if word not in known and (near := get_close_matches(word, sorted(known), n=1)):
+        initials = [name for name in known if word == "".join(w[0] for w in name.split("_"))]
+        if word not in known and (near := initials or get_close_matches(word, known, n=1)):
             return f". Did you mean {near[0]}?"
     return ". Add --print_config to a command that works, to see every option."
 
 
 def _options(owner: type) -> Iterator[str]:
-    for name, parameter in inspect.signature(owner).parameters.items():
+    for name, hint in option_types(owner).items():
         yield name
-        if is_dataclass(parameter.default):
-            yield from _options(type(parameter.default))
+        if isinstance(hint, type) and is_dataclass(hint):
+            yield from _options(hint)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ringvox.errors import ConfigError
 from ringvox.metrics.report import read_metrics
-from ringvox.training import tracking
+from ringvox.training.run import tracking
 from ringvox.viz.charts import write_charts
 
 
@@ -24,8 +24,8 @@ def run(command: str, args: list[str]) -> None:
     out = options.out.expanduser()
     charts = write_charts(runs, out)
     marks = [mark for mark in tracking.MARKS if any(run.get(mark) for run in runs.values())]
-    with tracking.wandb_run(out, command, {"runs": list(runs)}, marks) as logger:
-        for name, path in charts.items():
-            if logger is not None:
-                logger.log_image(f"report/{name}", [str(path)])
-            print(f"Wrote {path}")
+    with tracking.wandb_run(out, command, {"runs": list(runs)}, marks) as tracker:
+        if tracker is not None:
+            tracker.log_charts("report", charts)
+    for path in charts.values():
+        print(f"Wrote {path}")

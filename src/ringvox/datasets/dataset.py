@@ -12,6 +12,7 @@ from ringvox.datasets.reader import Reader
 class Dataset:
     name: str
     readers: tuple[type[Reader], ...]  # one for each benchmark
+    splits: tuple[str, ...]  # the official names
     find: Callable[[Path], Path | None]  # its own level at or near a root, if it is there
     check: Callable[[Path, str | None], Findings]  # that level, and any occupancy root
     # From a root, a split and a folder: how many frames, and each one's voxels as it is written.

@@ -1,10 +1,11 @@
 """A benchmark: labels for a drive's frames, its splits, and its prediction format."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ class Reader(ABC):
 
     label_space: LabelSpace
     sensor: ClassVar[Sensor]
-    densified = False
+    densified = subset = False
     inputs: Inputs | None = None  # if options change them
     conventions = Conventions()
     has_leaderboard = False
@@ -61,7 +62,7 @@ class Reader(ABC):
 
     def check_files(self, frame_id: str, labelled: bool) -> Sequence[Path] | None:
         """Raise what reading the frame would, as far as its files' names and sizes tell. It may
-        give those files, the scan's first."""
+        give those files, by which a resumed run knows its data."""
         return None
 
     def cameras(self, frame_id: str) -> Cameras | None:
@@ -94,10 +95,25 @@ class Reader(ABC):
         frame = Frame(frame_id, scan, None, self.cameras(frame_id), self.provenance)
         return frame.with_labels(self.truth(frame_id)) if labelled else frame
 
+    def __len__(self) -> int:
+        return len(self.frame_ids)
+
+    def __getitem__(self, index: int) -> Frame:
+        """So that a reader is a torch dataset of labelled frames."""
+        return self.frame(self.frame_ids[index])
+
     @property
     def provenance(self) -> Provenance:
         inputs = self.inputs or Inputs()
         return Provenance(sensor=self.sensor, inputs=inputs, conventions=self.conventions)
+
+    def spread(self, count: int | None) -> Self:
+        """The split, or if it is larger, `count` of its frames at even steps."""
+        total, part = len(self.frame_ids), copy.copy(self)
+        if count and count < total:
+            places = ((2 * n + 1) * total // (2 * count) for n in range(count))
+            part.frame_ids, part.subset = [self.frame_ids[place] for place in places], True
+        return part
 
     def submission_files(self, folder: Path) -> dict[str, str]:
         """What a leaderboard's zip needs besides the predictions in `folder`: text, by name."""
@@ -105,7 +121,7 @@ class Reader(ABC):
 
     def report(self, scores: Scores, **facts: Any) -> Report:
         split = self.label_space.benchmark, self.split, self.expected_frames
-        return Report(scores, *split, self.synthetic, self.densified, **facts)
+        return Report(scores, *split, self.synthetic, self.densified, self.subset, **facts)
 
 
 def existing_folder(folder: str | Path) -> Path:

@@ -1,6 +1,7 @@
 """Where ringvox keeps what it can make again, and how a file is replaced safely."""
 
 import errno
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,6 +58,11 @@ def write_file(path: Path, content: bytes | str) -> None:
 def write_npy(path: Path, array: NDArray) -> None:
     np.save(content := BytesIO(), array)  # straight to a file, numpy can overlook a full disk
     write_file(path, content.getvalue())
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remove_drafts(folder: Path) -> None:

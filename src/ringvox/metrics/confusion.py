@@ -18,6 +18,14 @@ class Scores:
     per_class: dict[str, float | None]
     frames: int
     by_range: dict[str, dict[str, float | None]]  # occupancy only: each band's "iou" and "miou"
+    absent: list[str]  # the classes that the labels lack
+
+    def by_key(self) -> dict[str, float]:
+        """Each figure that there is, by its key in a logger."""
+        values = self.summary | {f"class_iou/{name}": iou for name, iou in self.per_class.items()}
+        for band, figures in self.by_range.items():
+            values |= {f"range_{key}/{band}": value for key, value in figures.items()}
+        return {key: value for key, value in values.items() if value is not None}
 
 
 class BenchmarkConfusion(MulticlassConfusionMatrix):
@@ -63,6 +71,7 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
                 for name, band in zip(BANDS, banded, strict=True)
                 if space.grid is not None
             },
+            [name for name, row in zip(space.names[1:], whole[1:], strict=True) if not row.any()],
         )
 
 

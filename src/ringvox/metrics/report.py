@@ -24,6 +24,8 @@ class Report:
     expected_frames: int
     synthetic: bool
     densified: bool = False  # the labels are `ringvox densify`'s
+    subset: bool = False  # the frames were picked from all over the split, to save time
+    stage: str | None = None  # whose weights were scored, if the network has several
     tta: int | None = None  # views averaged; None where that is unknown or does not apply
     inputs: str | None = None  # the same, for what the model was given
 
@@ -39,10 +41,13 @@ class Report:
         frames = self.scores.frames
         notes = [f"{self.benchmark}, split {self.split}: {frames:,} frame{'s' * (frames != 1)}."]
         if frames != self.expected_frames:
-            notes = [
-                f"{self.benchmark}, split {self.split}: INCOMPLETE, "
-                f"{frames:,} of {self.expected_frames:,} frames."
-            ]
+            part = "a SUBSET from all over it" if self.subset else "INCOMPLETE"
+            counts = f"{frames:,} of {self.expected_frames:,} frames"
+            notes = [f"{self.benchmark}, split {self.split}: {part}, {counts}."]
+        if self.stage is not None:
+            notes.append(f"Scored with the weights of the stage `{self.stage}`.")
+        if any(self.scores.per_class[name] is not None for name in self.scores.absent):
+            notes.append("An absent class has no labels in these frames; its 0.0 is in the mean.")
         if self.tta is not None:
             views = f"{self.tta} views" if self.tta > 1 else "none"
             notes.append(f"Test-time augmentation: {views}.")
@@ -61,7 +66,7 @@ class Report:
         table = Table("class")
         table.add_column("IoU %", justify="right")
         for name, value in self.scores.per_class.items():
-            table.add_row(name, percent(value))
+            table.add_row(name, "(absent) " * (name in self.scores.absent) + percent(value))
         table.add_section()
         for key, value in self.scores.summary.items():
             table.add_row(_TITLES.get(key, key), percent(value), style="bold")

@@ -1,7 +1,17 @@
 """The two papers' networks, as plain `nn.Module`s."""
 
+from ringvox.models.backbones import Backbone
+from ringvox.models.backbones.unet import UNet
 from ringvox.models.network import Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.models.pvp.network import PVP
 from ringvox.models.rapid_seg.network import RapidSeg
 
-__all__ = ["PVP", "Network", "OccupancyNetwork", "RapidSeg", "SegmentationNetwork"]
+__all__ = [
+    "PVP",
+    "Backbone",
+    "Network",
+    "OccupancyNetwork",
+    "RapidSeg",
+    "SegmentationNetwork",
+    "UNet",
+]

@@ -1,4 +1,4 @@
-"""All the Lightning code: two modules, the data modules, callbacks and the run directory."""
+"""All the Lightning code: the tasks, the data modules, and a run's life."""
 
 from ringvox.training.data import (
     FolderData,
@@ -7,6 +7,7 @@ from ringvox.training.data import (
     OpenOccupancyData,
     SemanticKittiData,
 )
+from ringvox.training.optimiser import Optimiser, ParameterGroup
 from ringvox.training.tasks import OccupancyTask, SegmentationTask, Task
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "NuScenesData",
     "OccupancyTask",
     "OpenOccupancyData",
+    "Optimiser",
+    "ParameterGroup",
     "SegmentationTask",
     "SemanticKittiData",
     "Task",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, cast
 
 from lightning import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, DistributedSampler
 from tqdm import tqdm
 
@@ -18,19 +19,21 @@ from ringvox.datasets import (
 )
 from ringvox.datasets.label_spaces import label_space_of
 from ringvox.datasets.own.reader import FolderReader
-from ringvox.errors import ConfigError, RingvoxError
-from ringvox.sensors import Conventions
-from ringvox.structures import Batch, TaskName
+from ringvox.errors import ConfigError
+from ringvox.options import Configurable, Free, plain
+from ringvox.sensors import Conventions, Inputs
+from ringvox.structures import TaskName
 from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, split_batch
 from ringvox.transforms import Augmentation
 
 
-class LidarData(LightningDataModule):
+class LidarData(LightningDataModule, Configurable):
     """A dataset's splits as batches. A subclass names the reader for each task that it serves.
 
     Args:
         root: The folder that the dataset unpacked into, or `@sample` for the generated sample.
-        task: Which labels to read. The command line sets it from the model.
+        task: Which labels to read; by default the first of `readers`. The command line sets it
+            from the model.
         train_split: An official split's name, or a text file of frame ids.
         val_split: The same, for validation.
         test_split: The same, for `test`, which needs labels. By default the validation split.
@@ -40,35 +43,38 @@ class LidarData(LightningDataModule):
         epoch_size: Frames drawn in an epoch. By default, as many as the training split has.
         num_workers: Loader processes for each device.
         augment: What is done to training frames.
+        val_frames: During `fit`, validate on at most this many frames, from all over the split.
     """
 
     readers: ClassVar[Mapping[TaskName, type[Reader]]]
 
     def __init__(
         self,
-        root: str | None = None,
-        task: TaskName = "seg",
-        train_split: str = "train",
-        val_split: str = "val",
-        test_split: str | None = None,
-        predict_split: str | None = None,
+        root: Free[str | None] = None,
+        task: TaskName | None = None,
+        train_split: Free[str] = "train",
+        val_split: Free[str] = "val",
+        test_split: Free[str | None] = None,
+        predict_split: Free[str | None] = None,
         batch_size: int = 2,
-        device_batch_size: int | None = None,
+        device_batch_size: Free[int | None] = None,
         epoch_size: int | None = None,
-        num_workers: int = 0,
+        num_workers: Free[int] = 0,
         augment: Augmentation = Augmentation(),
+        val_frames: Free[int | None] = None,
     ) -> None:
         super().__init__()
+        task = task or next(iter(self.readers))
         if task not in self.readers:
             raise ConfigError(
                 f"{type(self).__name__} has no labels for the task '{task}'. "
                 "For occupancy, use OpenOccupancyData or SemanticKittiData."
             )
-        if any(
-            size is not None and size < 1 for size in (batch_size, device_batch_size, epoch_size)
-        ):
-            raise ConfigError("batch_size, device_batch_size and epoch_size must be 1 or more.")
-        self.root, self.task = root, task
+        sizes = batch_size, device_batch_size, epoch_size, val_frames
+        if any(size is not None and size < 1 for size in sizes):
+            raise ConfigError("Give 1 or more for each batch size, epoch_size and val_frames.")
+        augment.require_effect(task)
+        self.root, self.task, self.val_frames = root, task, val_frames
         self.splits = {
             "fit": train_split,
             "validate": val_split,
@@ -78,68 +84,83 @@ class LidarData(LightningDataModule):
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.epoch_size, self.num_workers, self.augment = epoch_size, num_workers, augment
         self.label_space, self.sensor = self.readers[task].label_space, self.readers[task].sensor
-        self.reader_options: dict[TaskName, dict[str, Any]] = {}  # besides the root and the split
+        self.reader_options: dict[str, Any] = {}  # besides the root and the split
         self.resume_at = (0, 0)  # the epoch, and the step in it
         self._opened: dict[str, Reader] = {}
+        self._accumulated = 1  # our own factor of the Trainer's gradient accumulation
 
     def reader(self, command: str) -> Reader:
-        """The split that `fit`, `validate`, `test` or `predict` goes through."""
+        """The split that `fit`, `validate`, `test` or `predict` goes through; or `monitor`, the
+        validation frames of `fit`."""
+        if command == "monitor":
+            return self.reader("validate").spread(self.val_frames)
         if not self.root:
             raise ConfigError("No dataset was given. Name its folder with --data.root.")
         split = self.splits[command]
         if split not in self._opened:
             root = resolve_root(self.root, self.readers[self.task])
             open_reader: Callable[..., Reader] = self.readers[self.task]
-            self._opened[split] = open_reader(root, split, **self.reader_options.get(self.task, {}))
+            self._opened[split] = open_reader(root, split, **self.reader_options)
         return self._opened[split]
 
     def check(self, command: str, ranks: int = 1) -> None:
         """Look at the sizes of the files, and read a frame, so that a fault shows early."""
         if command == "fit":
             split_batch(self.batch_size, ranks, self.device_batch_size)
-        for each in ("fit", "validate") if command == "fit" else (command,):
+        for each in ("fit", "monitor") if command == "fit" else (command,):
             reader, labelled = self.reader(each), each != "predict"
             for frame_id in tqdm(reader.frame_ids, "Checking", leave=False, disable=None, delay=2):
                 reader.check_files(frame_id, labelled)
             reader.frame(reader.frame_ids[0], labelled)
 
-    def is_repeat(self, command: str, batch_idx: int) -> bool:
-        """Whether this rank's batch only pads an evaluation, so that all ranks have as many."""
-        rank, ranks = self._rank_and_ranks()
-        return batch_idx * ranks + rank >= len(self.reader(command).frame_ids)
-
     def setup(self, stage: str) -> None:
+        self.resume_at = (0, 0)
         if stage == "fit" and self.trainer is not None:
-            self.trainer.accumulate_grad_batches = self._split_batch()[1]
+            self._accumulated = self._split_batch()[1]
+            self.trainer.accumulate_grad_batches *= self._accumulated
+
+    def teardown(self, stage: str) -> None:
+        if self.trainer is not None:
+            self.trainer.accumulate_grad_batches //= self._accumulated
+        self._accumulated = 1
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
 
     def train_dataloader(self) -> DataLoader:
         frames = Frames(self.reader("fit"), labelled=True, augment=self.augment)
-        steps = -(-(self.epoch_size or len(frames)) // self.batch_size)
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        start = self.resume_at[0], self.resume_at[1] * self.batch_size
-        sampler = Draws(len(frames), steps * self.batch_size, seed, *self._rank_and_ranks(), start)
+        batches = -(-(self.epoch_size or len(frames)) // self.batch_size)
+        seed, (epoch, step) = int(os.environ.get("PL_GLOBAL_SEED", 0)), self.resume_at
+        in_step = self.trainer.accumulate_grad_batches // self._accumulated if self.trainer else 1
+        draws, start = batches * self.batch_size, (epoch, step * in_step * self.batch_size)
+        sampler = Draws(len(frames), draws, seed, *self._rank_and_ranks(), start)
         return self._loader(frames, batch_size=self._split_batch()[0], sampler=sampler)
 
     def val_dataloader(self) -> DataLoader:
-        return self._evaluation_loader("validate")
+        fitting = self.trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
+        return self.evaluation_loader("monitor" if fitting else "validate")
 
     def test_dataloader(self) -> DataLoader:
-        return self._evaluation_loader("test")
+        return self.evaluation_loader("test")
 
     def predict_dataloader(self) -> DataLoader:
-        return self._evaluation_loader("predict")
+        return self.evaluation_loader("predict")
 
-    def on_before_batch_transfer(self, batch: Batch | RingvoxError, dataloader_idx: int) -> Batch:
-        if isinstance(batch, RingvoxError):
-            raise batch
-        return batch
+    def evaluation_loader(self, command: str) -> DataLoader:
+        """Each frame once, and then padding until all ranks have as many."""
+        frames = Frames(self.reader(command), labelled=command != "predict")
+        rank, ranks = self._rank_and_ranks()
+        padded: Any = range(len(frames) + -len(frames) % ranks)
+        return self._loader(frames, sampler=DistributedSampler(padded, ranks, rank, shuffle=False))
 
-    def _evaluation_loader(self, command: str) -> DataLoader:
-        frames, (rank, ranks) = (
-            Frames(self.reader(command), command != "predict"),
-            self._rank_and_ranks(),
-        )
-        return self._loader(frames, sampler=DistributedSampler(frames, ranks, rank, shuffle=False))
+    def _set_for_occupancy(self, **options: Any) -> None:
+        """Give the reader those that are set. Segmentation takes none, so it refuses them."""
+        unset = plain(Inputs())
+        given = {name: value for name, value in options.items() if value is not None}
+        if self.task == "occ":
+            self.reader_options = given
+        elif unused := [name for name in given if plain(given[name]) != unset.get(name)]:
+            raise ConfigError(f"--data.{unused[0]} is only for occupancy. Leave it out.")
 
     def _loader(self, frames: Frames, **options: Any) -> DataLoader:
         options["pin_memory"] = bool(
@@ -164,9 +185,9 @@ class SemanticKittiData(LidarData):
 
     readers: ClassVar = {"seg": SemanticKittiReader, "occ": SemanticKittiCompletionReader}
 
-    def __init__(self, occupancy_root: str | None = None, **options: Any) -> None:
+    def __init__(self, occupancy_root: Free[str | None] = None, **options: Any) -> None:
         super().__init__(**options)
-        self.reader_options["occ"] = {"occupancy_root": occupancy_root}
+        self._set_for_occupancy(occupancy_root=occupancy_root)
 
 
 class NuScenesData(LidarData):
@@ -180,7 +201,7 @@ class OpenOccupancyData(LidarData):
 
     Args:
         occupancy_root: The label folder. By default `nuScenes-Occupancy` beside the root.
-        sweeps: How many earlier scans are added to the key frame.
+        sweeps: How many earlier scans are added to the key frame; by default 10.
         min_distance: Drop points this near their sensor in both x and y. The benchmark's
             baselines keep all; the devkit's default is 1 m.
         cameras: The cameras to read, such as CAM_FRONT.
@@ -188,12 +209,12 @@ class OpenOccupancyData(LidarData):
         blank_images: Replace the images by black ones, to measure what they add.
     """
 
-    readers: ClassVar = {"seg": NuScenesReader, "occ": OpenOccupancyReader}
+    readers: ClassVar = {"occ": OpenOccupancyReader, "seg": NuScenesReader}
 
     def __init__(
         self,
-        occupancy_root: str | None = None,
-        sweeps: int = 10,
+        occupancy_root: Free[str | None] = None,
+        sweeps: int | None = None,
         min_distance: float = 0.0,
         cameras: tuple[str, ...] = (),
         image_size: tuple[int, int] = (896, 1600),
@@ -201,14 +222,14 @@ class OpenOccupancyData(LidarData):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.reader_options["occ"] = {
-            "occupancy_root": occupancy_root,
-            "sweeps": sweeps,
-            "min_distance": min_distance,
-            "cameras": cameras,
-            "image_size": image_size,
-            "blank_images": blank_images,
-        }
+        self._set_for_occupancy(
+            occupancy_root=occupancy_root,
+            sweeps=sweeps,
+            min_distance=min_distance,
+            cameras=tuple(cameras),
+            image_size=tuple(image_size),
+            blank_images=blank_images,
+        )
 
 
 class FolderData(LidarData):
@@ -233,7 +254,7 @@ class FolderData(LidarData):
     ) -> None:
         super().__init__(**options)
         self.label_space = label_space_of(classes, ignored)
-        self.reader_options["seg"] = {
+        self.reader_options = {
             "label_space": self.label_space,
             "conventions": conventions,
             "label_field": label_field,
@@ -244,5 +265,5 @@ class FolderData(LidarData):
         super().check(command, ranks)
         if command == "fit":
             cast(FolderReader, self.reader("fit")).require_every_class()
-            for frame_id in self.reader("validate").frame_ids:
+            for frame_id in self.reader("monitor").frame_ids:
                 self.reader("validate").frame(frame_id)

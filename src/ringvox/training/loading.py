@@ -2,6 +2,8 @@
 
 import signal
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 from torch.utils.data import Dataset, DistributedSampler
@@ -13,6 +15,9 @@ from ringvox.transforms import Augmentation
 
 Draw = tuple[int, int]
 """A frame's index, and the seed of its augmentation."""
+
+PADDING = ""
+"""The id of an unlabelled frame that only keeps a rank in step with the others."""
 
 
 class Draws(DistributedSampler):
@@ -33,8 +38,8 @@ class Draws(DistributedSampler):
 
     def __iter__(self) -> Iterator[Draw]:
         rng = np.random.default_rng([self.seed, self.epoch])
-        passes = -(-self.total_size // self.frames)
-        indices = np.concatenate([rng.permutation(self.frames) for _ in range(passes)])
+        cycles = -(-self.total_size // self.frames)
+        indices = np.concatenate([rng.permutation(self.frames) for _ in range(cycles)])
         draws = list(
             zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True)
         )
@@ -61,6 +66,8 @@ class Frames(Dataset):
             return error
 
     def _frame(self, index: int) -> Frame:
+        if index >= len(self):
+            return replace(self.reader.frame(self.reader.frame_ids[0], labelled=False), id=PADDING)
         return self.reader.frame(self.reader.frame_ids[index], self.labelled)
 
     def _augmented(self, index: int, seed: int) -> Frame:
@@ -75,9 +82,20 @@ class Frames(Dataset):
         return self.augment.apply(frame, draw_other, reader.sensor, reader.label_space, rng)
 
 
-def collate(items: Sequence[Frame | RingvoxError]) -> Batch | RingvoxError:
+@dataclass
+class Failed:
+    """Stands for a batch, and raises its error in the main process, on its way to the device."""
+
+    error: RingvoxError
+
+    def to(self, *_: object, **__: object) -> NoReturn:
+        raise self.error
+
+
+def collate(items: Sequence[Frame | RingvoxError]) -> Batch | Failed:
+    frames = [item for item in items if isinstance(item, Frame)]
     errors = [item for item in items if isinstance(item, RingvoxError)]
-    return errors[0] if errors else Batch.collate([i for i in items if isinstance(i, Frame)])
+    return Failed(errors[0]) if errors else Batch.collate(frames)
 
 
 def outlive_sigterm(worker: int) -> None:
@@ -86,7 +104,7 @@ def outlive_sigterm(worker: int) -> None:
 
 
 def split_batch(total: int, ranks: int, device_limit: int | None) -> tuple[int, int]:
-    """Frames on a device at once, and how many such passes make one optimiser step."""
+    """Frames on a device at once, and how many such batches make one optimiser step."""
     if total % ranks:
         raise ConfigError(
             f"The total batch of {total} does not divide among {ranks} devices. "

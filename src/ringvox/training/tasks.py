@@ -1,96 +1,154 @@
-"""The two LightningModules."""
+"""The LightningModule, and its two named cases."""
 
 import math
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, cast
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import Any, ClassVar, Self
 
 import torch
+from jsonargparse import ArgumentParser
 from lightning import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from numpy.random import SeedSequence
-from torch import Tensor
+from torch import Tensor, nn, optim
 
+from ringvox import __version__
+from ringvox.checkpoint.file import read_checkpoint
+from ringvox.checkpoint.spec import ModelSpec
+from ringvox.checkpoint.trust import require_known
+from ringvox.checkpoint.upgrade import FORMAT, upgrade
 from ringvox.errors import ConfigError
 from ringvox.geometry import rotate_z
 from ringvox.metrics import BenchmarkConfusion, Scores
 from ringvox.models import Network, OccupancyNetwork, SegmentationNetwork
-from ringvox.structures import Batch, Labels, LabelSpace, Occupancy, TaskName
+from ringvox.models.network import Predictions
+from ringvox.options import UNSTORED, Config, Configurable, Free, option_types, plain, with_args
+from ringvox.sensors import Provenance
+from ringvox.structures import Batch, LabelSpace, TaskName
 from ringvox.training.data import LidarData
-from ringvox.training.schedule import Optimiser, Schedule
+from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
+from ringvox.training.run.lightning_internals import averaged_copies, restate_progress
+from ringvox.training.schedule import Schedule
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class Task(LightningModule, ABC):
-    """Trains a network on its own losses, and scores it by the benchmark's rule."""
+class Task(LightningModule, Configurable):
+    """Trains a network on its own losses, and scores each of its tasks by the benchmark's rule.
 
-    task: ClassVar[TaskName]
+    Args:
+        network: A network, or what builds one for `label_space`.
+        optimiser: The optimiser and its schedule.
+        label_space: The classes. The command line takes them from the data module.
+    """
+
+    task: ClassVar[TaskName]  # whose labels the command line reads for a named case
     tta: int | None = None
 
-    def __init__(self, network: Network, optimiser: Optimiser) -> None:
+    def __init__(
+        self,
+        network: Callable[[LabelSpace], Network],
+        optimiser: Optimiser = Optimiser(),
+        label_space: LabelSpace | None = None,
+    ) -> None:
         super().__init__()
-        self.network, self.optimiser = network, optimiser
-        self.label_space = network.label_space
-        self.confusion = BenchmarkConfusion(self.label_space)
-        self.scores: Scores | None = None  # of the latest validation or test
+        if not isinstance(network, Network):
+            if label_space is None:
+                raise ConfigError("Give a network, such as RapidSeg(data.label_space).")
+            network = network(label_space)
+        self.network: Network = network
+        self.optimiser, self.provenance, self._resumes_data = optimiser, Provenance(), False
+        self.confusions = self._confusions(network.label_spaces)
+        self.scores: dict[TaskName, Scores] = {}  # of the latest validation or test
 
-    @abstractmethod
-    def predict(self, batch: Batch) -> Sequence[Labels]:
-        """One prediction for each frame of an unlabelled batch."""
+    def forward(self, batch: Batch) -> Any:
+        return self.network(batch)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """The terms that are summed and logged. Override it to add one."""
+        return self.network.losses(batch)
+
+    def predict(self, batch: Batch) -> Predictions:
+        """For an unlabelled batch."""
+        return self.network.predictions(batch)
+
+    def setup(self, stage: str) -> None:
+        self._resumes_data = stage == "fit" and self.automatic_optimization
+        if (data := self._data) is None:
+            return
+        given, own = data.label_space, self.network.label_spaces
+        if given.task not in own or not given.predicts_like(own[given.task]):
+            raise ConfigError(
+                f"The network is for {self.network.label_space.benchmark}, and the data module "
+                f"has other classes: {given.benchmark}'s. Build it from the module's label_space."
+            )
+        self.confusions = self._confusions(own | {given.task: given})  # the benchmark's own rule
 
     def configure_optimizers(self) -> Any:
-        steps = self.trainer.estimated_stepping_batches
-        self.schedule = Schedule(self.network.stages, steps, self.optimiser.warmup)
-        optimiser = self.optimiser.build(self.network)
-        rates = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate_factor)
+        optimiser, schedule = self.optimiser.build(self.network), self.new_schedule()
+        if self.optimiser.scheduler is not None:
+            in_epoch = self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
+            own = self.optimiser.build_scheduler(optimiser, schedule.steps, math.ceil(in_epoch))
+            return {"optimizer": optimiser, "lr_scheduler": own}
+        factors = self.network.rate_factors
+        rates = optim.lr_scheduler.LambdaLR(
+            optimiser, lambda step: schedule.rate_factor(step) * factors[schedule.stage_at(step)]
+        )
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
 
-    def _rate_factor(self, step: int) -> float:
-        return (
-            self.schedule.rate_factor(step)
-            * self.network.rate_factors[self.schedule.stage_at(step)]
-        )
+    def on_fit_start(self) -> None:
+        self.network.load_pretrained()
+        if UNSTORED in str(self.network.recorded_config):
+            rank_zero_warn(
+                "An argument of the network is not plain data, so `ringvox.load` will not open "
+                "its checkpoints. Give classes or `functools.partial`, not lambdas or objects."
+            )
+        for logger in self.loggers if self.trainer.enable_autolog_hparams else []:
+            logger.log_hyperparams(self._config())
+
+    def on_train_start(self) -> None:
+        self.schedule = self.new_schedule()
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        # Chance depends on the step alone, so a resumed run draws what it would have.
-        place = (
-            int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            self.global_step,
-            batch_idx,
-            self.global_rank,
-        )
+        step, network, self.provenance = self.global_step, self.network, batch.provenance
+        # Random draws depend on the step alone, so a resumed run makes those that it would have.
+        place = int(os.environ.get("PL_GLOBAL_SEED", 0)), step, batch_idx, self.global_rank
         torch.manual_seed(int(SeedSequence(place).generate_state(1)[0]))
-        stage, order = self.schedule.stage_at(self.global_step), list(self.network.stages)
+        stage = self.schedule.stage_at(step)
         # Never back, and never twice: beginning a stage may replace its weights.
-        if self.global_step == 0 or order.index(stage) > order.index(self.network.stage):
-            self.network.begin_stage(stage)
-        done = self.global_step / self.trainer.estimated_stepping_batches
-        if done >= 1 - self.optimiser.frozen_norm:
-            for module in self.network.modules():
-                if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+        if step == 0 or list(network.stages).index(stage) > network.stage_index:
+            for task in (self, *averaged_copies(self.trainer)):
+                task.network.begin_stage(stage)
+        if step / self.schedule.steps >= 1 - self.optimiser.frozen_norm:
+            for module in network.modules():
+                if isinstance(module, _NORMS):
                     module.eval()
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+        values = {"train/lr": rate, "train/stage": float(network.stage_index)}
+        self.log_dict(values, batch_size=len(batch))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        terms = self.network.losses(batch)
+        terms = self.losses(batch)
         loss = torch.stack(list(terms.values())).sum()
         self.log("train/loss", loss, prog_bar=True, batch_size=len(batch))
-        values = {f"train/loss_{name}": term for name, term in terms.items()}
-        values["train/stage"] = self.network.stage_index.float()
-        self.log_dict(values, batch_size=len(batch))
+        self.log_dict({f"train/loss_{n}": t for n, t in terms.items()}, batch_size=len(batch))
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Sequence[Labels]]:
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
         predictions = self.predict(batch.without_labels())
-        data = cast(LidarData, self.trainer.datamodule)  # type: ignore[attr-defined]
-        if not data.is_repeat("test" if self.trainer.testing else "validate", batch_idx):
-            for prediction, frame in zip(predictions, batch.frames(), strict=True):
-                self.confusion.update(prediction, frame.labels[self.task])
+        for index, frame in enumerate(batch.frames()):
+            for task in predictions.keys() & frame.labels.keys():
+                self.confusions[task].update(predictions[task][index], frame.labels[task])
         return {"predictions": predictions}
 
-    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Sequence[Labels]]:
+    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
         return self.validation_step(batch, batch_idx)
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> Sequence[Labels]:
+    def predict_step(self, batch: Batch, batch_idx: int) -> Predictions:
         return self.predict(batch.without_labels())
 
     def on_validation_epoch_end(self) -> None:
@@ -99,30 +157,87 @@ class Task(LightningModule, ABC):
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
 
-    def _log_scores(self, prefix: str) -> None:
-        self.scores = self.confusion.scores()
-        self.confusion.reset()
-        per_class = {f"class_iou/{name}": iou for name, iou in self.scores.per_class.items()}
-        by_range = {
-            f"range_{key}/{band}": value
-            for band, figures in self.scores.by_range.items()
-            for key, value in figures.items()
+    @property
+    def miou(self) -> float:
+        """Of the latest evaluation: the mean over the tasks."""
+        return mean(scores.summary["miou"] or 0.0 for scores in self.scores.values())
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        config = self._config()
+        checkpoint["ringvox"] = checkpoint.get("ringvox", {}) | {
+            "format": FORMAT,
+            "version": __version__,
+            "model": plain(ModelSpec.of(self.network, self.provenance)),
+            "config": config | {"model": with_args(config["model"], without=["network"])},
         }
-        for name, value in (self.scores.summary | per_class | by_range).items():
-            if value is not None:
-                # Every rank holds the same total already; "max" leaves it exact.
-                shown = name in ("miou", "iou")
-                self.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True, reduce_fx="max")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        upgrade(checkpoint, "The checkpoint")
+        self.provenance = ModelSpec.from_plain(checkpoint["ringvox"]["model"])
+        if self._resumes_data and (data := self._data) is not None:
+            data.resume_at = restate_progress(checkpoint, self.trainer.accumulate_grad_batches)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, *args: Any, trust: bool = False, **kwargs: Any
+    ) -> Self:
+        """As Lightning's. `trust` lets the checkpoint import classes that are not ringvox's."""
+        saved = read_checkpoint(checkpoint_path, trust)
+        if "network" not in kwargs:
+            kwargs["network"] = saved.new_network(trust)
+        stored = saved.config["model"]["init_args"]
+        wanted = stored.keys() & option_types(cls).keys() - kwargs.keys()
+        if unstored := {name for name in wanted if UNSTORED in str(stored[name])}:
+            rank_zero_warn(f"{saved.path} could not store {min(unstored)}. Give it again.")
+        options = {name: stored[name] for name in wanted - unstored}
+        if not trust:
+            require_known(saved.path, plain(partial(cls, **options)), [cls, *TORCH_CLASSES])
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_class_arguments(cls, skip=option_types(cls).keys() - options.keys())
+        options = parser.instantiate(parser.parse_object(options)).as_dict()
+        return super().load_from_checkpoint(saved.path, *args, **options | kwargs)
+
+    @property
+    def _data(self) -> LidarData | None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        return data if isinstance(data, LidarData) else None
+
+    def _config(self) -> Config:
+        model = with_args(self.recorded_config, ["label_space"], network=plain(self.network))
+        if self._data is None:
+            return {"model": model}
+        return {"model": model, "data": with_args(self._data.recorded_config, without=["task"])}
+
+    def new_schedule(self) -> Schedule:
+        steps = self.trainer.estimated_stepping_batches
+        return Schedule(self.network.stages, steps, self.optimiser.warmup)
+
+    def _confusions(self, label_spaces: dict[TaskName, LabelSpace]) -> Any:
+        return nn.ModuleDict(
+            {task: BenchmarkConfusion(each) for task, each in label_spaces.items()}
+        )
+
+    def _log_scores(self, prefix: str) -> None:
+        values: dict[str, float] = {}
+        for task, confusion in self.confusions.items():
+            self.scores[task] = confusion.scores()
+            confusion.reset()
+            group = f"{task}/" * (len(self.confusions) > 1)
+            values |= {group + name: value for name, value in self.scores[task].by_key().items()}
+        for name, value in (values | {"miou": self.miou}).items():
+            # Every rank holds the same total already; "max" leaves it exact.
+            shown = name in ("miou", "iou")
+            self.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True, reduce_fx="max")
 
 
 class SegmentationTask(Task):
     """Labels every point.
 
     Args:
-        label_space: The classes. The command line takes them from the data module.
-        network: Builds the network for those classes.
+        network: A network, or what builds one for `label_space`.
         optimiser: The optimiser and its schedule.
-        tta: Outside training, average the probabilities of this many turned and mirrored views.
+        tta: Outside training, average the probabilities of this many rotated and flipped views.
+        label_space: The classes. The command line takes them from the data module.
     """
 
     task = "seg"
@@ -130,43 +245,42 @@ class SegmentationTask(Task):
 
     def __init__(
         self,
-        label_space: LabelSpace,
         network: Callable[[LabelSpace], SegmentationNetwork],
         optimiser: Optimiser = Optimiser(),
-        tta: int = 1,
+        tta: Free[int] = 1,
+        label_space: LabelSpace | None = None,
     ) -> None:
-        super().__init__(network(label_space), optimiser)
+        super().__init__(network, optimiser, label_space)
         if tta < 1:
             raise ConfigError(f"tta is {tta}. Give a number of views; 1 switches it off.")
         self.tta = tta
 
-    def predict(self, batch: Batch) -> Sequence[Tensor]:
+    def predict(self, batch: Batch) -> Predictions:
+        if self.tta == 1:
+            return super().predict(batch)
         points, yaws = batch.points, math.ceil(self.tta / 2)
-        votes = points.xyz.new_zeros(len(points), self.label_space.num_classes)
+        votes = points.xyz.new_zeros(len(points), self.network.label_space.num_classes)
         for view in range(self.tta):
             xyz = rotate_z(points.xyz, view // 2 * math.tau / yaws, flip=view % 2 == 1)
             votes += self.network(replace(batch, points=replace(points, xyz=xyz))).softmax(1)
-        return (votes.argmax(1) + 1).split(list(batch.sizes))
+        return {"seg": (votes.argmax(1) + 1).split(list(batch.sizes))}
 
 
 class OccupancyTask(Task):
     """Labels every voxel around the vehicle.
 
     Args:
-        label_space: The classes and grid. The command line takes them from the data module.
-        network: Builds the network for them.
+        network: A network, or what builds one for `label_space`.
         optimiser: The optimiser and its schedule.
+        label_space: The classes and grid. The command line takes them from the data module.
     """
 
     task = "occ"
 
     def __init__(
         self,
-        label_space: LabelSpace,
         network: Callable[[LabelSpace], OccupancyNetwork],
         optimiser: Optimiser = Optimiser(learning_rate=3e-4),
+        label_space: LabelSpace | None = None,
     ) -> None:
-        super().__init__(network(label_space), optimiser)
-
-    def predict(self, batch: Batch) -> Sequence[Occupancy]:
-        return self.network(batch)
+        super().__init__(network, optimiser, label_space)

@@ -14,7 +14,11 @@ from ringvox.io.files import replacing
 
 Runs = Mapping[str, Mapping[str, Any]]
 
-_CAVEATS = {"synthetic": "synthetic", "densified": "not the benchmark's labels"}
+_CAVEATS = {
+    "synthetic": "synthetic",
+    "densified": "not the benchmark's labels",
+    "subset": "a subset",
+}
 
 
 def write_charts(runs: Runs, folder: Path) -> dict[str, Path]:
@@ -41,7 +45,8 @@ def class_radar(runs: Runs) -> Figure:
         ring = [run["per_class"][name] or 0 for name in [*classes, classes[0]]]
         (line,) = axes.plot(angles, ring, marker=".")
         axes.fill(angles, ring, color=line.get_color(), alpha=0.08)
-    axes.set_xticks(angles[:-1], classes)
+    absent = {c for c in classes if all(c in run.get("absent", ()) for run in runs.values())}
+    axes.set_xticks(angles[:-1], [name + "\n(absent)" * (name in absent) for name in classes])
     axes.tick_params(axis="x", pad=14)
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -3,9 +3,15 @@
 from ringvox.datasets.dataset import Dataset
 from ringvox.datasets.semantickitti import check, densify, drive, sample
 from ringvox.datasets.semantickitti.completion import SemanticKittiCompletionReader
-from ringvox.datasets.semantickitti.points import SemanticKittiReader
+from ringvox.datasets.semantickitti.points import SPLITS, SemanticKittiReader
 
 _READERS = SemanticKittiReader, SemanticKittiCompletionReader
 DATASET = Dataset(
-    "semantickitti", _READERS, drive.find_sequences, check.check, densify.densify, sample.write
+    "semantickitti",
+    _READERS,
+    (*SPLITS,),
+    drive.find_sequences,
+    check.check,
+    densify.densify,
+    sample.write,
 )

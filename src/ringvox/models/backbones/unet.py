@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.errors import ConfigError
+from ringvox.models.backbones import Backbone
 from ringvox.nn.sparse_layers import SparseNorm, SparseResidual, TransposedConv, conv_norm
 from ringvox.sparse import SparseTensor
 
@@ -59,8 +60,8 @@ class UpStage(nn.Module):
         return self.blocks(x.with_features(torch.cat([x.features, skip.features], 1)))
 
 
-class UNet(nn.Module):
-    def __init__(self, in_channels: int, num_classes: int, options: UNetOptions) -> None:
+class UNet(Backbone):
+    def __init__(self, in_channels: int, options: UNetOptions = UNetOptions()) -> None:
         super().__init__()
         down = [int(options.width * width) for width in (options.stem, *options.down)]
         up = [down[-1], *(int(options.width * width) for width in options.up)]
@@ -76,22 +77,17 @@ class UNet(nn.Module):
             UpStage(up[i], down[-2 - i], up[i + 1], blocks)
             for i, blocks in enumerate(options.up_blocks)
         )
-        # One linear head on three concatenated levels is the sum of a head on each.
-        self.bottleneck_head = nn.Linear(up[0], num_classes, bias=False)
-        self.middle_head = nn.Linear(up[2], num_classes, bias=False)
-        self.last_head = nn.Linear(up[-1], num_classes)
+        coarsest = 2 ** len(self.down)
+        self.widths = {coarsest: up[0], coarsest // 4: up[2], 1: up[-1]}
 
-    def forward(self, x: SparseTensor) -> Tensor:
-        """(V, num_classes) logits."""
+    def forward(self, x: SparseTensor) -> dict[int, Tensor]:
         x, skips = self.stem(x), []
         for stage in self.down:
             skips.append(x)
             x = stage(x)
-        logits = self.bottleneck_head(x.features)
-        for index, (stage, skip) in enumerate(zip(self.up, reversed(skips), strict=True)):
-            x = stage(x, skip)
-            _, parent = skip.voxels.coarser((2, 2, 2))
-            logits = logits.index_select(0, parent)
-            if index == 1:
-                logits = logits + self.middle_head(x.features)
-        return logits + self.last_head(x.features)
+        features = {2 ** len(skips): x.features}
+        for stage in self.up:
+            x = stage(x, skips.pop())
+            if 2 ** len(skips) in self.widths:
+                features[2 ** len(skips)] = x.features
+        return features

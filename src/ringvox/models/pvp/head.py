@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Literal
 
 import torch
@@ -40,9 +39,6 @@ class CartesianHead(nn.Module):
     `strides` are the sparse backbone's: those of `Evidence.lidar`, then the volume's.
     """
 
-    child_offsets: Tensor
-    strides: Tensor
-
     def __init__(
         self,
         cells: CellGrid,
@@ -70,9 +66,7 @@ class CartesianHead(nn.Module):
         if refine:
             channels = context + sum(lidar_channels) + 3 + scanned + Returns.CHANNELS
             self.fine = _classifier(channels, [hidden, hidden], num_classes, free_logit=3.0)
-        offsets = torch.tensor(list(product(range(BLOCK), repeat=3)))
-        self.register_buffer("child_offsets", offsets, persistent=False)
-        self.register_buffer("strides", torch.tensor(strides), persistent=False)
+        self.strides = strides
 
     def evidence(
         self, volume: Tensor, lidar: Sequence[SparseTensor], batch: Batch
@@ -98,15 +92,15 @@ class CartesianHead(nn.Module):
         position, index = self.cells.position(centres), torch.full_like(voxels[:, 0], frame.index)
         parts = self._context(frame, centres, position)
         for level, stride in zip(frame.lidar, self.strides[:-1], strict=True):
-            parts.append(sample_sparse(level, index, position / stride))
-        in_cell = position / self.strides[-1] % 1 * 2 - 1
+            parts.append(sample_sparse(level, index, position / constant(stride, position)))
+        in_cell = position / constant(self.strides[-1], position) % 1 * 2 - 1
         parts += [in_cell, *self._scanned(frame, centres), frame.returns.around(voxels)]
         return self.fine(torch.cat(parts, 1))
 
     def _context(self, frame: Evidence, centres: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
         index = torch.full_like(position[:, 0], frame.index, dtype=torch.long)
-        in_volume = position / self.strides[-1]
+        in_volume = position / constant(self.strides[-1], position)
         in_layers = in_volume * constant([1, 1, self.layers_per_cell], in_volume)
         shares = [planar_range(centres) / self.grid.radius, position[:, 2] / self.cells.shape[2]]
         return [
@@ -154,7 +148,8 @@ class CartesianHead(nn.Module):
         return (logits[:, 1:].argmax(1) + 1) * (_occupied(logits) > self.occupied_threshold)
 
     def _children(self, blocks: Tensor) -> Tensor:
-        return (blocks[:, None] * BLOCK + self.child_offsets).flatten(0, 1)
+        offsets = torch.cartesian_prod(*[constant(range(BLOCK), blocks)] * 3)
+        return (blocks[:, None] * BLOCK + offsets).flatten(0, 1)
 
 
 def _occupied(logits: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ringvox.devices import constant
 from ringvox.errors import ConfigError, DataError
 
 STRIDE = 16
@@ -15,12 +16,8 @@ STRIDE = 16
 class ImageEncoder(nn.Module):
     """(K, 3, H, W) uint8 RGB to (K, 4 * width, H / 16, W / 16).
 
-    The pretrained weights are read at the first training pass, so that evaluating or resuming a
-    checkpoint needs no download. The backbone's norms keep their pretrained statistics.
+    The backbone's norms keep their pretrained statistics.
     """
-
-    mean: Tensor
-    std: Tensor
 
     def __init__(self, name: str, weights: str, width: int, checkpointing: bool) -> None:
         super().__init__()
@@ -37,19 +34,19 @@ class ImageEncoder(nn.Module):
             _to_stride(channels, width, stride)
             for channels, stride in zip(stages.channels(), stages.reduction(), strict=True)
         )
-        for key in ("mean", "std"):
-            values = torch.tensor(self.backbone.pretrained_cfg[key]) * 255
-            self.register_buffer(key, values[:, None, None], persistent=False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.backbone.eval()
         return self
 
-    def forward(self, images: Tensor) -> Tensor:
-        if self.training and self.awaits_weights:
+    def load_pretrained(self) -> None:
+        """Unless it has been given a checkpoint's weights, which need no download."""
+        if self.awaits_weights:
             self.backbone.load_state_dict(self._pretrained())
             self.awaits_weights = False
+
+    def forward(self, images: Tensor) -> Tensor:
         if self.checkpointing and torch.is_grad_enabled():
             # Nothing in `_encode` mixes images, so backward can redo them one at a time.
             singly = (checkpoint(self._encode, one, use_reentrant=False) for one in images.split(1))
@@ -57,7 +54,11 @@ class ImageEncoder(nn.Module):
         return self._encode(images)
 
     def _encode(self, images: Tensor) -> Tensor:
-        pixels = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        mean, std = (
+            constant(self.backbone.pretrained_cfg[key], images, torch.float32)[:, None, None] * 255
+            for key in ("mean", "std")
+        )
+        pixels = ((images - mean) / std).contiguous(memory_format=torch.channels_last)
         stages = zip(self.neck, self.backbone(pixels), strict=True)
         return torch.cat([neck(stage) for neck, stage in stages], 1)
 

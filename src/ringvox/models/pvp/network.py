@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from ringvox.devices import constant
 from ringvox.errors import ConfigError
 from ringvox.models.network import OccupancyNetwork
 from ringvox.models.pvp.camera_branch import CameraBranch, CameraOptions
@@ -54,8 +55,6 @@ class PVP(OccupancyNetwork):
         camera: The camera branch, which is off until it names a backbone.
     """
 
-    class_weights: Tensor
-
     def __init__(
         self,
         label_space: LabelSpace,
@@ -80,7 +79,11 @@ class PVP(OccupancyNetwork):
         camera: CameraOptions = CameraOptions(),
     ) -> None:
         super().__init__(label_space)
-        assert label_space.grid is not None
+        if label_space.grid is None or any(size % BLOCK for size in label_space.grid.shape):
+            raise ConfigError(
+                f"PVP needs classes with a grid whose sides are multiples of {BLOCK}. "
+                'Take them from a data module that has task="occ".'
+            )
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
         self.cross_entropy_weight = cross_entropy_weight
         tile = _tile(polar_shape, z_strides, dense_widths, grp_window if grp_blocks else (1, 1, 1))
@@ -116,8 +119,12 @@ class PVP(OccupancyNetwork):
             occupied_threshold,
             return_spreads,
         )
-        counts = torch.tensor(label_space.voxel_counts, dtype=torch.float64)
-        self.register_buffer("class_weights", (1 / counts.log()).float(), persistent=False)
+        counts = label_space.voxel_counts or [math.e] * len(label_space.names)
+        self.class_weights = [1 / math.log(max(count, math.e)) for count in counts]
+
+    def load_pretrained(self) -> None:
+        if self.camera is not None:
+            self.camera.image_encoder.load_pretrained()
 
     def class_layers(self) -> list[nn.Module]:
         return [self.head.coarse[-1], *([self.head.fine[-1]] if self.head.refine else [])]
@@ -141,13 +148,22 @@ class PVP(OccupancyNetwork):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Each of the head's four terms is the sum of its values on blocks and on voxels."""
         assert batch.occupancy is not None
+        if batch.cameras and self.camera is None:
+            raise ConfigError(
+                "Images are read, but the network has no camera branch. Name a "
+                '--model.network.camera.backbone, or set --data.cameras "[]".'
+            )
         frames, terms = self.encode(batch)
         samples = map(self._sample, frames, batch.occupancy)
         for level in zip(*samples, strict=True):
             logits, labels = map(torch.cat, zip(*level, strict=True))
-            for name, term in occupancy_losses(logits, labels, self.class_weights).items():
+            for name, term in self.class_losses(logits, labels).items():
                 terms[name] = terms.get(name, 0) + term
         return terms | {"cross_entropy": self.cross_entropy_weight * terms["cross_entropy"]}
+
+    def class_losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """The terms on (M, 1 + classes) logits of blocks or of voxels, and their (M,) labels."""
+        return occupancy_losses(logits, labels, constant(self.class_weights, logits, torch.float32))
 
     def _sample(self, frame: Evidence, truth: Occupancy) -> list[tuple[Tensor, Tensor]]:
         """Logits and labels of some of a frame's blocks, then of some voxels if it refines."""

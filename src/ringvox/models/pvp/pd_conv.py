@@ -78,8 +78,8 @@ class DenseLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.wraps = wraps and kernel[1] == 3
-        padding = (kernel[0] // 2, 0 if wraps else kernel[1] // 2, kernel[2] // 2)
-        self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, padding, bias=False)
+        self.padding = (kernel[0] // 2, 0 if wraps else kernel[1] // 2, kernel[2] // 2)
+        self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, self.padding, bias=False)
         self.norm = nn.BatchNorm3d(out_channels)
 
     def forward(self, volume: Tensor) -> Tensor:
@@ -96,5 +96,5 @@ class DenseLayer(nn.Module):
         if not (volume.is_cpu and torch.is_autocast_enabled("cpu") and min(volume.shape[2:]) < 3):
             return self.conv(volume)
         # Where oneDNN pads an axis shorter than the kernel, its bf16 gradient reads stray memory.
-        sides = [int(size) for size in reversed(self.conv.padding) for _ in range(2)]
+        sides = [size for size in reversed(self.padding) for _ in range(2)]
         return conv3d(pad(volume, sides), self.conv.weight, stride=self.conv.stride)

@@ -1,6 +1,8 @@
 """RAPiD-Seg: its variants, and its three training stages."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -9,7 +11,8 @@ from torch import Tensor, nn
 from ringvox.devices import tally
 from ringvox.errors import ConfigError
 from ringvox.losses import cross_entropy, lovasz_softmax
-from ringvox.models.backbones.unet import UNetOptions
+from ringvox.models.backbones import Backbone
+from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.models.network import SegmentationNetwork
 from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
@@ -40,6 +43,7 @@ class RapidSeg(SegmentationNetwork):
         unet: The U-Net's sizes.
         voxel_offset: Moves the voxels' faces, in metres. At 0.0005, a point that a file rounds to
             the millimetre stays in its voxel.
+        backbone: Another backbone in place of the U-Net that `unet` describes.
     """
 
     def __init__(
@@ -58,7 +62,8 @@ class RapidSeg(SegmentationNetwork):
         descriptor: Descriptor = Descriptor(),
         autoencoder: AutoencoderOptions = AutoencoderOptions(),
         unet: UNetOptions = UNetOptions(),
-        voxel_offset: float = 0.0,
+        voxel_offset: float = 0.0005,
+        backbone: Callable[[int], Backbone] | None = None,
     ) -> None:
         described = variant != "unet" and (descriptor.geometry or descriptor.reflectivity)
         embedded, two_pass = described and embedding, described and variant == "class"
@@ -81,22 +86,23 @@ class RapidSeg(SegmentationNetwork):
         width = autoencoder.widths[-1] if embedded else max(descriptor.k) * described
 
         def segmenter(rapid_channels: int) -> Segmenter:
+            body = backbone or partial(UNet, options=unet)
             if variant == "unet":
-                return Segmenter(None, 0, False, label_space.num_classes, unet)
-            return Segmenter(point_width, rapid_channels, attention, label_space.num_classes, unet)
+                return Segmenter(None, 0, False, label_space.num_classes, body)
+            return Segmenter(point_width, rapid_channels, attention, label_space.num_classes, body)
 
         self.ring_segmenter = segmenter(width)
         self.class_segmenter = segmenter(2 * width) if two_pass else None
+
+    @property
+    def predicting_stage(self) -> str:
+        return "ring" if self.predict_with_ring and self.stage == "class" else self.stage
 
     def forward(self, batch: Batch) -> Tensor:
         x = Voxelised.of(batch, self.voxel_size, self.voxel_offset)
         features = [self._embed(self._ring_rows(batch), x)] if self.described else []
         logits = self.ring_segmenter(x, features)
-        if (
-            self.class_segmenter is not None
-            and self.stage == "class"
-            and not self.predict_with_ring
-        ):
+        if self.class_segmenter is not None and self.predicting_stage == "class":
             features.append(self._embed(self._rows(batch, logits.argmax(1)[x.voxel]), x))
             logits = self.class_segmenter(x, features)
         return logits.index_select(0, x.voxel)
@@ -107,7 +113,7 @@ class RapidSeg(SegmentationNetwork):
         x = Voxelised.of(batch, self.voxel_size, self.voxel_offset)
         labels = group_majority(truth, x.voxel, len(x.voxels), self.label_space.num_classes)
         if not self.described:
-            return self._class_losses(self.ring_segmenter(x, []), labels)
+            return self.class_losses(self.ring_segmenter(x, []), labels)
 
         ring_rows, terms = self._ring_rows(batch), {}
         if autoencoder is not None and self._autoencoder_trains:
@@ -120,7 +126,7 @@ class RapidSeg(SegmentationNetwork):
 
         features = [self._embed(ring_rows, x)]
         if stage == "ring":
-            return terms | self._class_losses(self.ring_segmenter(x, features), labels)
+            return terms | self.class_losses(self.ring_segmenter(x, features), labels)
 
         assert self.class_segmenter is not None
         regions = truth
@@ -129,11 +135,10 @@ class RapidSeg(SegmentationNetwork):
             with torch.no_grad():
                 regions = self.ring_segmenter(x, features).argmax(1)[x.voxel]
         features.append(self._embed(self._rows(batch, regions), x))
-        return self._class_losses(self.class_segmenter(x, features), labels)
+        return self.class_losses(self.class_segmenter(x, features), labels)
 
     def class_layers(self) -> list[nn.Module]:
-        unets = [each.unet for each in (self.ring_segmenter, self.class_segmenter) if each]
-        return [head for u in unets for head in (u.bottleneck_head, u.middle_head, u.last_head)]
+        return [each.head for each in (self.ring_segmenter, self.class_segmenter) if each]
 
     def begin_stage(self, stage: str) -> None:
         super().begin_stage(stage)
@@ -161,7 +166,8 @@ class RapidSeg(SegmentationNetwork):
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._autoencoder_trains):
             return self.autoencoder(rows, x.voxel, x.voxels)
 
-    def _class_losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def class_losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """The terms on (V, num_classes) logits of voxels, and their (V,) labels; 0 is ignored."""
         labelled = labels.nonzero()[:, 0]
         logits, target = logits.index_select(0, labelled).float(), labels[labelled] - 1
         counts = tally(target, logits.shape[1]).clamp(min=1)

@@ -1,6 +1,6 @@
 """From points and RAPiD features to voxel logits. R and C each have one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.geometry import planar_range
-from ringvox.models.backbones.unet import UNet, UNetOptions
+from ringvox.models.backbones import Backbone, LinearHead
 from ringvox.models.rapid_seg.channel_attention import ChannelAttention
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention
 from ringvox.nn.pooling import group_mean
@@ -30,7 +30,7 @@ class Voxelised:
     num_frames: int
 
     @classmethod
-    def of(cls, batch: Batch, voxel_size: float, offset: float = 0.0) -> Self:
+    def of(cls, batch: Batch, voxel_size: float, offset: float) -> Self:
         scaled = (batch.points.xyz + offset) / voxel_size
         corner = scaled.floor()
         voxels, voxel = VoxelSet.of(batch.frame_index, corner.long())
@@ -55,7 +55,7 @@ class Segmenter(nn.Module):
         rapid_channels: int,
         attention: bool,
         num_classes: int,
-        unet: UNetOptions,
+        backbone: Callable[[int], Backbone],
     ) -> None:
         super().__init__()
         self.encoders = None
@@ -67,7 +67,8 @@ class Segmenter(nn.Module):
             channels = 2 * point_width + rapid_channels
         self.norm = RowNorm(channels)
         self.attention = ChannelAttention(channels) if attention else None
-        self.unet = UNet(channels, num_classes, unet)
+        self.backbone = backbone(channels)
+        self.head = LinearHead(self.backbone.widths, num_classes)
 
     def forward(self, x: Voxelised, rapid_features: Sequence[Tensor]) -> Tensor:
         """(V, num_classes) logits."""
@@ -80,7 +81,7 @@ class Segmenter(nn.Module):
         features = self.norm(torch.cat([*parts, *rapid_features], 1))
         if self.attention is not None:
             features = self.attention(features, x.voxels.frame, x.num_frames)
-        return self.unet(SparseTensor(features, x.voxels))
+        return self.head(self.backbone(SparseTensor(features, x.voxels)), x.voxels)
 
     @torch.no_grad()
     def start_from(self, narrower: "Segmenter") -> None:

@@ -2,7 +2,8 @@
 
 import shlex
 import subprocess
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -12,36 +13,33 @@ import numpy as np
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
-from wandb.sdk.lib import wbauth
 
 from ringvox import __version__
+from ringvox.training.run.lightning_internals import wandb_arguments
 from ringvox.viz import picture
 from ringvox.viz.scene import Scene
 
 _VIEW_POINTS = 50_000  # W&B stores them as JSON
 
-MARKS = ("synthetic", "densified")
+MARKS = ("synthetic", "densified", "subset")
 """What sets a run's scores apart from a benchmark's. Each is a tag, and a flag in the config."""
 
 
 def choose_mode() -> Literal["online", "offline", "disabled"]:
-    """Decide from the environment and stored credentials, without contacting a host."""
+    """Decide from the environment and the stored credentials."""
     settings = wandb.setup().settings
     if settings.mode in ("offline", "dryrun", "disabled"):
         return "disabled" if settings.mode == "disabled" else "offline"
     try:
-        auth = wbauth.authenticate_session(
-            host=settings.base_url, source="ringvox", prompt=False, update_session=False
-        )
+        return "online" if wandb.login(prompt=False, verify=False) else "offline"
     except wandb.errors.AuthenticationError as error:
         print(f"W&B cannot use the stored key, so this run is offline: {error}")
         return "offline"
-    return "online" if auth else "offline"
 
 
 def git_commit() -> str | None:
     """The commit of the checkout that this code lies in, with `-dirty` if it has been edited."""
-    checkout = Path(__file__).parents[3]
+    checkout = Path(__file__).parents[4]
     if not (checkout / ".git").exists():
         return None  # installed from a wheel, perhaps inside some other repository
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
@@ -52,10 +50,19 @@ def git_commit() -> str | None:
     return result.stdout.strip() or None
 
 
-class Tracker(WandbLogger):
-    """After W&B's first failure it logs no more, and the run goes on."""
+class Tracker:
+    """A W&B run. After its first failure it logs no more, and the work goes on."""
 
-    failed = False
+    def __init__(self, run: wandb.Run, logger: WandbLogger) -> None:
+        self.run, self.logger, self.failed = run, logger, False
+        log = run.log
+
+        @self.forgiving()
+        def log_unless_failed(*args: Any, **kwargs: Any) -> None:
+            if not self.failed:
+                log(*args, **kwargs)
+
+        run.log = log_unless_failed  # type: ignore[method-assign]
 
     @contextmanager
     def forgiving(self) -> Iterator[None]:
@@ -66,27 +73,22 @@ class Tracker(WandbLogger):
                 print(f"W&B failed, so the rest of this run is not logged: {error!r}")
             self.failed = True
 
-    def log_metrics(self, *args: Any, **kwargs: Any) -> None:
-        if not self.failed:
-            with self.forgiving():
-                super().log_metrics(*args, **kwargs)
-
-    def log_image(self, *args: Any, **kwargs: Any) -> None:
-        if not self.failed:
-            with self.forgiving():
-                super().log_image(*args, **kwargs)
+    def log_charts(self, prefix: str, charts: Mapping[str, Path], step: int | None = None) -> None:
+        with self.forgiving():
+            for name, path in charts.items():
+                self.logger.log_image(f"{prefix}/{name}", [str(path)], step)
 
     def log_scene(self, prefix: str, scene: Scene, step: int) -> None:
-        """As a picture, and its first panel as points that can be turned."""
+        """As a picture, and its first panel as points that can be rotated."""
         picture.write(scene, png := BytesIO())
-        self.log_image(f"{prefix}/prediction", [Image.open(png)], step, caption=[scene.title])
-        points = np.column_stack(
-            [scene.panels[0].xyz.astype(float).round(2), scene.colours(scene.panels[0])]
-        )
-        if len(points) and not self.failed:
-            with self.forgiving():
-                view = wandb.Object3D(points[:: 1 + len(points) // _VIEW_POINTS])
-                self.log_metrics({f"{prefix}/view_3d": view}, step)
+        panel = scene.panels[0]
+        points = np.column_stack([panel.xyz.astype(float).round(2), scene.colours(panel)])
+        with self.forgiving():
+            images, captions = [Image.open(png)], [scene.title]
+            self.logger.log_image(f"{prefix}/prediction", images, step, caption=captions)
+            if len(points):
+                view: Any = wandb.Object3D(points[:: 1 + len(points) // _VIEW_POINTS])
+                self.logger.log_metrics({f"{prefix}/view_3d": view}, step)
 
 
 @contextmanager
@@ -96,21 +98,27 @@ def wandb_run(
     config: dict[str, Any],
     marks: Collection[str],
     resumed_id: str | None = None,
+    logger: WandbLogger | None = None,
 ) -> Iterator[Tracker | None]:
-    """The run's logger, or None if W&B cannot start even offline."""
+    """None if W&B cannot start even offline. A user's own `logger` has its say, and is kept."""
     config = config | {"git_commit": git_commit(), "version": __version__}
     config |= {mark: mark in marks for mark in MARKS}
     try:
-        run = _start(folder, command, config, marks, resumed_id)
+        given = wandb_arguments(logger) if logger else {}
+        run = _start(folder, command, config, marks, {"id": resumed_id} | given)
     except Exception as error:
         print(f"W&B cannot start, so this run is not logged: {error!r}")
         run = None
     if run is None:
         yield None
         return
-    tracker, offline, exit_code = Tracker(experiment=run, save_dir=folder), run.offline, 1
-    parts = sorted(Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}"))
+    tracker = Tracker(run, logger or WandbLogger(experiment=run, save_dir=folder))
+    # A part that starts in the same second as the one before has a number after its id.
+    parts = sorted(Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*"))
+    offline, exit_code = run.offline, 1
     try:
+        with warnings.catch_warnings(action="ignore"):
+            _ = tracker.logger.experiment  # a user's logger joins the run in progress
         yield tracker
         exit_code = 0
     finally:
@@ -121,25 +129,26 @@ def wandb_run(
 
 
 def _start(
-    folder: Path, command: str, config: dict[str, Any], marks: Collection[str], run_id: str | None
+    folder: Path, command: str, config: dict[str, Any], marks: Collection[str], given: dict
 ) -> wandb.Run:
-    """The WANDB_* variables choose the project, entity, name and group."""
+    """The `given` arguments, or else the WANDB_* variables, choose the project and the names."""
     settings = wandb.setup().settings
     options: dict[str, Any] = {
-        "dir": folder.absolute(),  # its service may have started in another folder
-        "id": run_id,
+        "dir": folder,
         "project": settings.project or "ringvox",
         "name": settings.run_name or folder.name,
         "job_type": settings.run_job_type or command,
-        "tags": [*(settings.run_tags or ()), *marks],
-        "config": config,
+        "resume": "allow" if given["id"] else None,  # offline too: `wandb sync` then appends
         "settings": wandb.Settings(quiet=True),
+    } | given
+    options |= {
+        "dir": Path(options["dir"]).absolute(),  # its service may have started in another folder
+        "tags": [*(given.get("tags") or settings.run_tags or ()), *marks],
+        "config": config | given.get("config", {}),
     }
-    mode = choose_mode()
+    mode = options.pop("mode", "online")
     try:
-        run = wandb.init(
-            mode=mode, resume="allow" if run_id and mode == "online" else None, **options
-        )
+        run = wandb.init(mode=choose_mode() if mode == "online" else mode, **options)
     except wandb.Error as error:
         print(f"W&B cannot be reached, so this run is offline: {error}")
         run = wandb.init(mode="offline", **options)

@@ -43,11 +43,6 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
             f"Precision {options['precision']} would round the points' coordinates. "
             "Use bf16-mixed, 16-mixed or 32."
         )
-    if options["accumulate_grad_batches"] != 1:
-        raise ConfigError(
-            "Accumulation follows from the batch. Set the total with --data.batch_size, and what "
-            "fits on a device with --data.device_batch_size."
-        )
     accelerator = options["accelerator"]
     if accelerator == "auto":  # Lightning's choice would include Apple's MPS, which lacks float64
         accelerator = "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,7 +10,8 @@ from lightning import Callback, LightningModule, Trainer
 
 from ringvox.errors import RingvoxError
 from ringvox.structures import Batch
-from ringvox.training.saving import Checkpoints
+from ringvox.training.run.checkpoints import Checkpoints
+from ringvox.training.run.lightning_internals import is_accumulating
 
 
 class Terminated(Exception):
@@ -52,7 +53,7 @@ class Guard(Callback):
                 f"The loss is not finite at step {trainer.global_step}, on the frames "
                 f"{', '.join(frames)}. Check them, or lower the learning rate."
             )
-        if (stop or due) and not trainer.fit_loop.epoch_loop._should_accumulate():
+        if (stop or due) and not is_accumulating(trainer):
             if self.checkpoints is not None:
                 self.checkpoints.save_last(trainer)
             self.saved_at = time.monotonic()

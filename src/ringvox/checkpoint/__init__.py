@@ -1,0 +1,1 @@
+"""A checkpoint is a `ModelSpec` and weights, plus what resuming needs."""

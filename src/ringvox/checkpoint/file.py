@@ -1,0 +1,118 @@
+"""Opening a checkpoint safely. What ringvox adds to Lightning's is plain data under "ringvox"."""
+
+import pickle
+import zipfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import ArgumentError
+from torch import Tensor, nn
+
+from ringvox import models
+from ringvox.checkpoint.spec import ModelSpec
+from ringvox.checkpoint.trust import require_known
+from ringvox.checkpoint.upgrade import upgrade
+from ringvox.errors import DataError
+from ringvox.models import Network
+from ringvox.options import UNSTORED, Config, flatten
+from ringvox.structures import LabelSpace, TaskName
+
+NETWORKS = [getattr(models, name) for name in models.__all__]
+
+_UNREADABLE = (RuntimeError, OSError, EOFError, ValueError, pickle.PickleError, zipfile.BadZipFile)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    spec: ModelSpec
+    weights: dict[str, Tensor]  # the LightningModule's, whose network is `network`
+    step: int
+    config: Config  # `model` without its network, and `data` if a data module of ours was used
+    run: Config | None  # what `ringvox fit` needs to resume it
+    callbacks: dict[str, Any]  # their states
+
+    def require_storable(self) -> None:
+        if unstored := [name for name, v in flatten(self.spec.network).items() if v == UNSTORED]:
+            raise DataError(
+                f"{self.path} could not store its network's {unstored[0]}. Build the network, and "
+                "give it to load_from_checkpoint as `network`."
+            )
+
+    def new_network(self, trusted: bool) -> Network:
+        """As it was before training. `trusted` lets it import classes that are not ringvox's."""
+        self.require_storable()
+        if not trusted:
+            require_known(self.path, self.spec.network, NETWORKS)
+        try:
+            return self.spec.build()
+        except ArgumentError as error:
+            cause = str(error).splitlines()[-1].strip(" -")
+            raise DataError(
+                f"The network of {self.path} cannot be built ({cause}). Put the module of "
+                f"{self.spec.network['class_path']} on PYTHONPATH, as it was in training."
+            ) from None
+
+    def require_tasks(self, tasks: Collection[TaskName]) -> None:
+        if self.spec.label_spaces.keys() != set(tasks):
+            raise DataError(
+                f"{self.path} is for the task '{'+'.join(self.spec.label_spaces)}', not "
+                f"'{'+'.join(tasks)}'. Give a checkpoint and a recipe of one task."
+            )
+
+    def require_classes(self, label_spaces: Mapping[TaskName, LabelSpace]) -> None:
+        self.require_tasks(label_spaces)
+        for task, space in label_spaces.items():
+            if not space.predicts_like(self.spec.label_spaces[task]):
+                raise DataError(
+                    f"{self.path} was trained on other classes, or another grid, than "
+                    f"{space.benchmark}'s. Use it with the dataset that it was trained for."
+                )
+
+    def load_into(self, module: nn.Module, prefix: str = "", fresh: tuple[str, ...] = ()) -> None:
+        """All of the weights under `prefix`, or none. Names that start with `fresh` stay."""
+        own = module.state_dict()
+        saved = {n.removeprefix(prefix): w for n, w in self.weights.items() if n.startswith(prefix)}
+        saved |= {name: weight for name, weight in own.items() if name.startswith(fresh)}
+        ours, theirs = ({name: w.shape for name, w in each.items()} for each in (own, saved))
+        if different := sorted(name for name, _ in ours.items() ^ theirs.items()):
+            raise DataError(
+                f"{self.path} does not fit this model: {different[0]} differs. "
+                "Leave the network's sizes as they were in training."
+            )
+        module.load_state_dict(saved)
+
+
+def read_checkpoint(path: str | Path, trusted: bool = False) -> Checkpoint:
+    """In today's format, without running code from it. Its tensors are mapped, not read."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise DataError(f"{path} is not a file. Give a run's checkpoints/last.ckpt or best.ckpt.")
+    state = path.stat()
+    contents = _read(path, (state.st_dev, state.st_ino, state.st_size, state.st_ctime_ns))
+    try:
+        upgrade(contents, path, trusted)
+        ours, weights, step = contents["ringvox"], contents["state_dict"], contents["global_step"]
+        spec, callbacks = ModelSpec.from_plain(ours["model"]), contents.get("callbacks", {})
+        return Checkpoint(path, spec, weights, step, ours["config"], ours.get("run"), callbacks)
+    except (LookupError, TypeError, AttributeError):
+        raise DataError(
+            f"{path} is not a ringvox checkpoint. Give one that a ringvox task was trained into."
+        ) from None
+
+
+@lru_cache(maxsize=1)
+def _read(path: Path, stamp: tuple[int, ...]) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch reads past a wrong checksum
+                raise zipfile.BadZipFile
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except _UNREADABLE:
+        raise DataError(
+            f"{path} is damaged, or is not a checkpoint of tensors and plain data. Copy it again."
+        ) from None

@@ -1,0 +1,63 @@
+"""Parsing options imports the classes that they name, so a checkpoint's are vetted first."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from ringvox.errors import DataError
+from ringvox.options import option_types
+
+_PLAIN = (str, int, float, bool, Path, type(None), Ellipsis)
+
+
+def require_known(path: Path, config: Any, known: Iterable[type]) -> None:
+    """Refuse a class's `config` unless every class that it could name is `known`."""
+    names = {
+        f"{package}.{owner.__name__}": owner
+        for owner in known
+        for package in accumulate(owner.__module__.split("."), "{}.{}".format)
+    }
+    for name in _unknown(config, object, names):
+        raise DataError(
+            f"{path} names {name}, which is not one of ringvox's classes. If you trust the file, "
+            "add --trust_checkpoint true, or in Python trust=True."
+        )
+
+
+def _unknown(value: Any, hint: Any, known: dict[str, type]) -> Iterator[Any]:
+    """Only where the annotation admits a class can a value name one; elsewhere it is data."""
+    kinds = list(_leaves(hint))
+    if value is None or value in kinds or all(k in _PLAIN or isinstance(k, str) for k in kinds):
+        return
+    if isinstance(value, list):
+        yield from (name for part in value for name in _unknown(part, hint, known))
+    elif not isinstance(value, dict):
+        yield from [] if value in known else [value]
+    elif owner := known.get(str(value.get("class_path"))):
+        yield from value.keys() - {"class_path", "init_args"}
+        yield from _unknown_arguments(value.get("init_args", {}), owner, known)
+    elif "class_path" not in value and (groups := [k for k in kinds if is_dataclass(k)]):
+        yield from _unknown_arguments(value, groups[0], known)
+    else:
+        yield value.get("class_path", value)
+
+
+def _unknown_arguments(arguments: Any, owner: Any, known: dict[str, type]) -> Iterator[Any]:
+    if not isinstance(arguments, dict):
+        yield arguments
+    elif not owner.__module__.startswith("ringvox."):  # a torch optimiser's are only handed on
+        yield from [arguments] if "class_path" in str(arguments) else []
+    else:
+        for name, value in arguments.items():
+            yield from _unknown(value, option_types(owner).get(name, object), known)
+
+
+def _leaves(hint: Any) -> Iterator[Any]:
+    """The types, and the literal strings, that an annotation is made of."""
+    parts = get_args(hint)
+    if get_origin(hint) is Literal or not parts:
+        yield from parts or [hint]
+    else:
+        yield from (leaf for part in parts for leaf in _leaves(part))

@@ -1,0 +1,160 @@
+"""Takes what an earlier release stored to today's format. Nothing else knows an older one."""
+
+import re
+import sys
+from contextlib import suppress
+from copy import deepcopy
+from importlib import import_module
+from typing import Any
+
+from ringvox.datasets import READERS
+from ringvox.datasets.label_spaces import label_space_of
+from ringvox.errors import DataError
+from ringvox.options import Config, plain
+from ringvox.structures import LabelSpace
+
+FORMAT = 2
+
+# What format 1 meant by an option that it lacks. These stay as they are when a default changes.
+_NETWORKS = {
+    "RapidSeg": {"voxel_offset": 0.0},
+    "PVP": {
+        "cells": "polar", "refine": True, "occupied_threshold": "argmax", "return_spreads": [],
+        "camera": {
+            "backbone": "none", "weights": "pretrained", "backbone_rate": 0.1, "neck_width": 128,
+            "depth_width": 256, "checkpointing": False,
+        },
+    },
+}  # fmt: skip
+_INPUTS = {
+    "sweeps": 0, "min_distance": 0.0, "cameras": [], "image_size": [896, 1600],
+    "blank_images": False,
+}  # fmt: skip
+_ONLY_FOR = {
+    "seg": {"scale": 0.05, "gain": 0.0, "laser_mix": 0.5, "polar_mix": 0.5, "sector": 360.0},
+    "occ": {"backwards": 0.0, "image_scale": 0.1, "image_turn": 5.4, "camera_dropout": 0.0},
+}
+_BENCHMARKS = {
+    "SemanticKittiData": {"seg": "semantickitti", "occ": "semantickitti-completion"},
+    "NuScenesData": {"seg": "nuscenes"},
+    "OpenOccupancyData": {"seg": "nuscenes", "occ": "openoccupancy"},
+}
+
+
+def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -> None:
+    """In place. If `trusted`, it may import a user's data module for its label space."""
+    old = checkpoint["ringvox"]
+    if _is_current(old["format"], source):
+        return
+    config = _options(old["config"])
+    network, data = config["model"]["init_args"].pop("network"), config["data"]["init_args"]
+    label_space = _label_space(old, source, trusted)
+    seed = {"seed_everything": old["seed"]} if "seed" in old else {}
+    spec = {
+        "network": network,
+        "label_spaces": {old["task"]: label_space},
+        "sensor": old["sensor"],
+        "inputs": _inputs(config["data"]),
+        "conventions": data.get("conventions", {}) if _ours(config["data"]) else {},
+    }
+    run = {"options": {"trainer": old["length"]} | seed, "frames": old.get("frames", {})}
+    for key in checkpoint.keys() & {"state_dict", "current_model_state"}:
+        checkpoint[key] = _renamed(checkpoint[key])
+    if current := checkpoint.get("current_model_state"):  # weight averaging had averaged it
+        checkpoint["state_dict"]["network.stage_index"] = current["network.stage_index"]
+    checkpoint["ringvox"] = {
+        "format": FORMAT,
+        "version": old["version"],
+        "model": plain(spec),
+        "config": config,
+        "run": run | {"wandb_id": old.get("wandb_id")},
+    }
+
+
+def upgrade_config(config: Config, source: object) -> Config:
+    """A run's config.yaml. A recipe, which no run saved, has no format and is left as it is."""
+    if _is_current(config.get("format", 1 if "weights_only" in config else FORMAT), source):
+        return config
+    dropped = ("weights_only", "verbose", "return_predictions")
+    return _options({name: value for name, value in config.items() if name not in dropped})
+
+
+def upgrade_predictions(record: Config, source: object) -> Config:
+    """A predictions.json."""
+    if _is_current(record.get("format", 1), source):
+        return record
+    given = {name: value for name, value in record["data"].items() if value is not None}
+    data = {"class_path": "ringvox.training.OpenOccupancyData", "init_args": given}
+    config = _options({"model": record["model"], "data": data})
+    del config["model"]["init_args"]["optimiser"]
+    inputs = _inputs(config["data"]) | {"root": given["root"]}
+    return {"format": FORMAT, "sha256": record["sha256"], "model": config["model"], "data": inputs}
+
+
+def _is_current(number: int, source: object) -> bool:
+    if number not in range(1, FORMAT + 1):
+        raise DataError(f"{source} has a newer format than this ringvox reads. Upgrade ringvox.")
+    return number == FORMAT
+
+
+def _ours(config: Config) -> str | None:
+    package, _, name = config["class_path"].rpartition(".")
+    return name if package.startswith("ringvox.") else None
+
+
+def _options(config: Config) -> Config:
+    """With the options that it lacked, and without those that were recorded but ignored."""
+    config = deepcopy(config)
+    model, data = config["model"]["init_args"], config["data"]["init_args"]
+    name, network = _ours(model["network"]), model["network"].setdefault("init_args", {})
+    network |= _NETWORKS.get(str(name), {}) | network
+    segmenting = "tta" in model
+    if "augment" in data:
+        unused = _ONLY_FOR["occ" if segmenting else "seg"]
+        data["augment"] = _ONLY_FOR["occ"] | data["augment"] | unused
+    if segmenting and _ours(config["data"]):
+        for option in (*_INPUTS, "occupancy_root"):
+            data.pop(option, None)
+    if name == "PVP" and network["camera"]["backbone"].lower() == "none" and "cameras" in data:
+        data["cameras"] = []
+    return config
+
+
+def _inputs(data: Config) -> Config:
+    given = data["init_args"] if "min_distance" in data["init_args"] else {}
+    return {name: given.get(name, value) for name, value in _INPUTS.items()}
+
+
+def _label_space(old: Config, source: object, trusted: bool) -> LabelSpace:
+    """Format 1 kept only the names; the rest is its data module's."""
+    task, data, names = old["task"], old["config"]["data"], old["classes"]
+    if benchmarks := _BENCHMARKS.get(str(_ours(data))):
+        return READERS[benchmarks[task]].label_space
+    options = data["init_args"]
+    if task == "seg" and {"classes", "ignored"} <= options.keys():
+        return label_space_of(options["classes"], options["ignored"])
+    module, _, name = data["class_path"].rpartition(".")
+    with suppress(ImportError, LookupError, AttributeError):
+        owner = getattr(import_module(module) if trusted else sys.modules[module], name)
+        if list(owner.readers[task].label_space.names) == names:
+            return owner.readers[task].label_space
+    if task == "seg":
+        return label_space_of(names[1:], [0])
+    raise DataError(
+        f"{source} takes its grid from {data['class_path']}, which is not one of ringvox's "
+        "classes. Put it on PYTHONPATH and add --trust_checkpoint true, or in Python trust=True."
+    )
+
+
+def _renamed(weights: dict[str, Any]) -> dict[str, Any]:
+    """RAPiD-Seg's U-Net became a backbone, and a head with a layer for each stride."""
+    stages = {found[1] for name in weights if (found := re.search(r"r\.unet\.up\.(\d+)", name))}
+    strides = {"bottleneck": 2 ** len(stages), "middle": 2 ** len(stages) // 4, "last": 1}
+
+    def part(found: re.Match[str]) -> str:
+        return (
+            f"_segmenter.head.layers.{strides[found[1]]}." if found[1] else "_segmenter.backbone."
+        )
+
+    pattern = re.compile(r"_segmenter\.unet\.(?:(\w+)_head\.)?")
+    return {pattern.sub(part, name): weight for name, weight in weights.items()}

@@ -1,0 +1,95 @@
+"""Constructors' arguments as plain data, in the form that recipes and checkpoints hold."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import is_dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+Config = dict[str, Any]
+"""Options by name; for a class, `class_path` and `init_args`."""
+
+_Value = TypeVar("_Value")
+Free = Annotated[_Value, "free"]
+"""Marks an option that does not change what is learnt, so that it may change on resuming."""
+
+UNSTORED = "<not storable>"  # stands for an argument that is no plain data, such as a lambda
+
+
+class Configurable:
+    """Records the call that built it, so that a checkpoint can build it again."""
+
+    recorded_config: Config
+    leading_arguments: ClassVar[int] = 0  # are handed to it, and are not options
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        call = inspect.signature(cls.__init__).bind_partial(self, *args, **kwargs)
+        call.apply_defaults()
+        parameters = list(call.signature.parameters.values())[1 + cls.leading_arguments :]
+        names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        options = {name: call.arguments[name] for name in names if name in call.arguments}
+        options |= {name: kwargs[name] for name in kwargs if name not in call.arguments}
+        vars(self)["recorded_config"] = plain(partial(cls, **options))
+        return self
+
+
+def plain(value: Any) -> Any:
+    """As lists, dicts, strings and numbers."""
+    if isinstance(value, Configurable):
+        return value.recorded_config
+    if isinstance(value, type):
+        value = partial(value)
+    if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
+        name = f"{value.func.__module__}.{value.func.__qualname__}"
+        return {"class_path": name, "init_args": plain(value.keywords)}
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, PurePath):
+        return str(value)
+    return value if type(value) in (str, int, float, bool, type(None)) else UNSTORED
+
+
+def option_types(owner: type) -> dict[str, Any]:
+    """The annotation of each argument of the class's constructor, and of its bases'."""
+    bases = [base for base in reversed(owner.__mro__) if "__init__" in vars(base)]
+    hints = (inspect.get_annotations(vars(base)["__init__"]) for base in bases[1:])
+    return {name: hint for each in hints for name, hint in each.items() if name != "return"}
+
+
+def free_options(owner: type) -> set[str]:
+    hints = option_types(owner).items()
+    return {name for name, hint in hints if getattr(hint, "__metadata__", ()) == ("free",)}
+
+
+def with_args(config: Config, without: Collection[str] = (), **changes: Any) -> Config:
+    """A class's config, with some of its arguments left out or replaced."""
+    kept = {name: v for name, v in config.get("init_args", {}).items() if name not in without}
+    return config | {"init_args": kept | changes}
+
+
+def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
+    """Each option that differs, by its dotted name, with both values. A missing one is None."""
+    old, new = flatten(before), flatten(now)
+    pairs = {name: (old.get(name), new.get(name)) for name in old | new}
+    return {name: (was, value) for name, (was, value) in pairs.items() if was != value}
+
+
+def flatten(options: Config, prefix: str = "") -> Config:
+    """By the dotted names that the command line takes."""
+    flat: Config = {}
+    for key, value in options.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

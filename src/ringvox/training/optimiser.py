@@ -1,0 +1,156 @@
+"""The optimiser, its parameter groups and its scheduler."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities.types import LRSchedulerConfigType
+from torch import nn, optim
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ringvox.errors import ConfigError
+from ringvox.models import Network
+
+TORCH_CLASSES = [
+    each for module in (optim, optim.lr_scheduler) for each in vars(module).values()
+    if isinstance(each, type) and issubclass(each, (optim.Optimizer, LRScheduler))
+]  # fmt: skip
+_BY_NAME: dict[str, Callable[..., optim.Optimizer]] = {
+    "adamw": partial(optim.AdamW, foreach=True),
+    "sgd": partial(optim.SGD, momentum=0.9, nesterov=True),
+}
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Weights with settings of their own.
+
+    Args:
+        match: A pattern for their names in the network, such as `*.backbone.*` or `*.bias`.
+        rate: Their share of the learning rate.
+        weight_decay: By default the optimiser's.
+    """
+
+    match: str
+    rate: float = 1.0
+    weight_decay: float | None = None
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """By default each stage warms up linearly to the peak rate, then follows a cosine to zero.
+
+    Args:
+        kind: `adamw`; `sgd` with Nesterov momentum 0.9; or any optimiser's `class_path`, perhaps
+            with `init_args`, which beat the next two.
+        learning_rate: The peak rate.
+        weight_decay: Applied to every weight.
+        warmup: The share of a stage's steps spent warming up.
+        frozen_norm: The share of the run, at its end, in which batch norm uses its running
+            statistics. A network that trains on one frame at a time otherwise comes to rely on
+            that frame's own, which evaluation does not give it.
+        scheduler: Any scheduler's `class_path`, for the whole run, in place of each stage's
+            warm-up and cosine. It is told the run's length and the peak rate if it takes them.
+        per_epoch: Step that scheduler after each epoch, and not after each optimiser step.
+        groups: Each weight joins the first that it matches.
+    """
+
+    # As a bare callable, the parser would fill in the class's defaults, and its `lr` among them.
+    kind: Literal["adamw", "sgd"] | str | dict[str, Any] | OptimizerCallable = "adamw"
+    learning_rate: float = 0.008
+    weight_decay: float = 0.01
+    warmup: float = 0.05
+    frozen_norm: float = 0.0
+    scheduler: str | dict[str, Any] | LRSchedulerCallable | None = None
+    per_epoch: bool | None = None
+    groups: list[ParameterGroup] | None = None
+
+    def __post_init__(self) -> None:
+        _constructor(self.kind, optim.Optimizer)
+        if self.scheduler is not None:
+            _constructor(self.scheduler, LRScheduler)
+        elif self.per_epoch:
+            raise ConfigError(
+                "per_epoch is for a scheduler of your own. Name one, or leave it out."
+            )
+
+    def build(self, network: Network) -> optim.Optimizer:
+        construct = _constructor(self.kind, optim.Optimizer)
+        offered = {"lr": self.learning_rate, "weight_decay": self.weight_decay}
+        groups = self._groups(network)
+        optimiser = _call(construct, [options for options, _ in groups], offered)
+        for group, (_, share) in zip(optimiser.param_groups, groups, strict=True):
+            group["lr"] *= share
+        return optimiser
+
+    def build_scheduler(
+        self, optimiser: optim.Optimizer, steps: int, steps_in_epoch: int
+    ) -> LRSchedulerConfigType:
+        construct = _constructor(self.scheduler, LRScheduler)
+        plateau = getattr(construct, "func", None) is ReduceLROnPlateau
+        length = -(-steps // steps_in_epoch) if self.per_epoch else steps
+        peaks = [group["lr"] for group in optimiser.param_groups]
+        if isinstance(peak := getattr(construct, "keywords", {}).get("max_lr"), int | float):
+            shares = (rate / optimiser.defaults["lr"] for rate in peaks)
+            construct = partial(construct, max_lr=[peak * share for share in shares])
+        offered = dict.fromkeys(("total_steps", "total_iters", "T_max"), length)
+        scheduler = _call(
+            construct, optimiser, offered | {"max_lr": peaks} | ({"mode": "max"} if plateau else {})
+        )
+        if isinstance(scheduler, ReduceLROnPlateau):
+            return {"scheduler": scheduler, "monitor": "val/miou", "strict": False}
+        return {"scheduler": scheduler, "interval": "epoch" if self.per_epoch else "step"}
+
+    def _groups(self, network: Network) -> list[tuple[dict[str, Any], float]]:
+        """Each group's weights and options, and its share of the rate. The plain group is first."""
+        slow = {w: share for part, share in network.slow_parts().items() for w in part.parameters()}
+        part_of = {
+            w: n for n, part in enumerate(network.slow_parts(), 1) for w in part.parameters()
+        }
+        named = [ParameterGroup("*"), *(self.groups or [])]
+        members: dict[tuple[int, int], list[nn.Parameter]] = {}
+        for name, weight in network.named_parameters():
+            matches = (n for n, group in enumerate(named) if n and fnmatchcase(name, group.match))
+            members.setdefault((next(matches, 0), part_of.get(weight, 0)), []).append(weight)
+        if unused := {*range(1, len(named))} - {number for number, _ in members}:
+            raise ConfigError(
+                f"No weight is left for the group {named[min(unused)].match}. Give a pattern for "
+                f"names like {next(iter(dict(network.named_parameters())))}."
+            )
+        groups = []
+        for (number, _), weights in sorted(members.items()):
+            decay = named[number].weight_decay
+            options = {"params": weights} | ({} if decay is None else {"weight_decay": decay})
+            groups.append((options, named[number].rate * slow.get(weights[0], 1.0)))
+        return groups
+
+
+def _constructor(given: Any, base: type) -> Callable[..., Any]:
+    if callable(given):
+        return partial(given)
+    named: Any = {"class_path": given} if isinstance(given, str) else given
+    path, options = named.get("class_path"), named.get("init_args") or {}
+    try:
+        own = base is optim.Optimizer and path in _BY_NAME
+        construct = partial(_BY_NAME[path] if own else resolve_name(path), **options)
+        if named.keys() - {"class_path", "init_args"} or not issubclass(construct.func, base):  # type: ignore[arg-type]
+            raise TypeError(f"give the class_path and init_args of a torch {base.__name__}")
+        inspect.signature(construct.func).bind_partial(**options)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        example = "SGD" if base is optim.Optimizer else "lr_scheduler.OneCycleLR"
+        raise ConfigError(f"Cannot use {path}: {error}. One is torch.optim.{example}.") from None
+    return construct
+
+
+def _call(construct: Any, first: Any, offered: dict[str, Any]) -> Any:
+    """With each of the `offered` arguments that it takes, and has not been given."""
+    wanted = inspect.signature(construct).parameters.keys() - construct.keywords.keys()
+    try:
+        return construct(first, **{name: offered[name] for name in offered.keys() & wanted})
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"Cannot build {construct.func.__name__}: {error}") from None

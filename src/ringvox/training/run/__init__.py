@@ -1,0 +1,1 @@
+"""A run's life: its directory, checkpoints, guard, reports and W&B."""

@@ -1,0 +1,142 @@
+"""The files of one run."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from ringvox.checkpoint.upgrade import FORMAT, upgrade_predictions
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.files import remove_drafts, write_file, writing_to
+from ringvox.metrics.report import read_metrics
+from ringvox.options import Config, differences
+
+_PATIENCE = 7  # seconds; a killed run's loader processes hold its lock for up to 5
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @classmethod
+    def fresh(cls, parent: Path, name: str) -> Self:
+        """A path that no other run has, not yet created."""
+        return cls(parent / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{os.getpid()}")
+
+    @classmethod
+    def of(cls, checkpoint: str | Path | None) -> Self | None:
+        """The run that a checkpoint lies in, if any."""
+        folder = Path(checkpoint or "").parent
+        return cls(folder.parent) if folder.name == "checkpoints" else None
+
+    @classmethod
+    def choose(cls, given: str | None, command: str, task: str, checkpoint: str | None) -> Self:
+        """By default a resumed fit and predictions join the checkpoint's run. New scores never
+        replace a training run's own, but go beside them."""
+        run = cls(Path(given).expanduser()) if given else cls.of(checkpoint)
+        if run is None:
+            return cls.fresh(Path("runs"), task if command == "fit" else command)
+        if command in ("validate", "test") and (run.last.parent.is_dir() or run._foreign_metrics):
+            return cls.fresh(run.path / "evaluations", command)
+        return run
+
+    @property
+    def last(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def best(self) -> Path:
+        return self.last.with_name("best.ckpt")
+
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions"
+
+    def holds(self, checkpoint: str | None) -> bool:
+        return bool(checkpoint and Path(checkpoint).parent.resolve() == self.last.parent.resolve())
+
+    def metrics(self) -> dict[str, Any]:
+        """Empty if there are none of ours."""
+        with suppress(DataError):
+            return read_metrics(self.path)
+        return {}
+
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
+        write_file(self.path / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+
+    def saved_config(self) -> Config | None:
+        """config.yaml, if a training wrote it."""
+        with suppress(OSError, yaml.YAMLError, AttributeError):
+            config = yaml.safe_load((self.path / "config.yaml").read_bytes())
+            if config.keys() & {"format", "weights_only"} and "ckpt_path" not in config:
+                return config
+        return None
+
+    @contextmanager
+    def claimed(self, command: str, checkpoint: str | None) -> Iterator[None]:
+        """Create and lock the directory, unless the command would spoil what is in it."""
+        # Predictions have files of their own, so they may be made while training goes on.
+        lock = self.path / (".predict.lock" if command == "predict" else ".lock")
+        with ExitStack() as stack:
+            with writing_to(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(lock, timeout=_PATIENCE))
+                except Timeout:
+                    raise ConfigError(
+                        f"Another process is writing to {self.path}. Stop it, or choose another "
+                        "--run_dir."
+                    ) from None
+                if command == "fit":
+                    self._claim_checkpoints(checkpoint)
+            yield
+
+    def write_config(self, command: str, config: Config) -> None:
+        """As config.yaml; or under the command's name, where that is another's or was edited."""
+        usual = ["config"] if command == "fit" or not self.last.parent.exists() else []
+        for name in chain(usual, [command], (f"{command}-{number}" for number in count(2))):
+            path = self.path / f"{name}.yaml"
+            old = path.read_bytes() if path.exists() else None
+            if old is None or old == _signed(command, old.partition(b"\n")[2]):
+                text = yaml.safe_dump(config, sort_keys=False)
+                return write_file(path, _signed(command, text.encode()))
+
+    def claim_predictions(self, source: Config) -> None:
+        """Record what makes them, unless the folder has some that were made otherwise."""
+        path, source = self.path / "predictions.json", {"format": FORMAT} | source
+        recorded = None
+        with suppress(OSError, ValueError, LookupError, AttributeError):
+            recorded = upgrade_predictions(json.loads(path.read_bytes()), path)
+        if path.exists() and recorded is None:
+            raise ConfigError(f"{path} is not ringvox's. Move it, or choose another --run_dir.")
+        if any(self.predictions.glob("[!.]*")) and differences(recorded or {}, source):
+            raise ConfigError(
+                f"{self.predictions} came from another checkpoint or other options. "
+                "Choose another --run_dir, or delete that folder."
+            )
+        write_file(path, json.dumps(source, indent=2) + "\n")
+
+    @property
+    def _foreign_metrics(self) -> bool:
+        return (self.path / "metrics.json").exists() and not self.metrics()
+
+    def _claim_checkpoints(self, checkpoint: str | None) -> None:
+        others = any(self.last.parent.glob("[!.]*.ckpt")) or self._foreign_metrics
+        if others and not self.holds(checkpoint):
+            raise ConfigError(f"{self.path} already holds a run. Choose another --run_dir.")
+        self.last.parent.mkdir(exist_ok=True)
+        remove_drafts(self.last.parent)
+
+
+def _signed(command: str, text: bytes) -> bytes:
+    """The checksum tells a file that may be written again from one that was edited since."""
+    return f"# Saved by ringvox {command} ({zlib.crc32(text):08x})\n".encode() + text

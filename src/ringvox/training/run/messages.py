@@ -1,0 +1,62 @@
+"""What a run says of itself at its start and its end."""
+
+import shlex
+from pathlib import Path
+from typing import cast
+
+from lightning import Callback, LightningModule, Trainer
+
+from ringvox.datasets import READERS, Reader
+from ringvox.models import Network
+from ringvox.training.run.directory import RunDirectory
+from ringvox.training.tasks import Task
+
+
+def describe_model(network: Network) -> str:
+    count = sum(weight.numel() for weight in network.parameters())
+    size = f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"
+    space = network.label_space
+    return (
+        f"Model: {type(network).__name__} with {size} parameters, "
+        f"for the {space.num_classes} classes of {space.benchmark}"
+    )
+
+
+class StagePlan(Callback):
+    """Prints the steps of each stage, which are known once the data is."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        spans = reversed(cast(Task, pl_module).new_schedule().spans.items())
+        plan = (f"{name} (steps {s.start + 1:,}-{s.stop:,})" for name, s in spans if s)
+        trainer.print(f"Stages: {', '.join(plan)}", flush=True)
+
+
+def after_fit(run: RunDirectory, network: Network, subset: bool, trust: bool) -> list[str]:
+    lines = []
+    if left := list(network.stages)[network.stage_index + 1 :]:
+        lines.append(f"The run stopped in the stage `{network.stage}`, before `{left[0]}`.")
+    if not run.last.exists():
+        return lines
+    lines.append(f"Checkpoint: {run.last}" + f" (the best: {run.best})" * run.best.exists())
+    trusting = ["--trust_checkpoint"] * trust
+    if subset:
+        whole = _command("validate", "--ckpt_path", run.last, *trusting, *["true"] * trust)
+        lines.append(f"Next, to score the whole split: {whole}")
+    own = _command("label", run.last, "SCANS", "--out", "labelled", *trusting)
+    return [*lines, f"Next, to label your scans: {own}"]
+
+
+def after_predict(run: RunDirectory, reader: Reader, root: str, labels: str | None) -> list[str]:
+    lines = [f"Predictions for the split {reader.split} are in {run.predictions}"]
+    if (benchmark := reader.label_space.benchmark) in READERS:
+        places = benchmark, root, run.predictions
+        if reader.split != "test":
+            options = ["--split", reader.split, *(["--occupancy_root", labels] if labels else [])]
+            lines.append(f"Next: {_command('score', *places, *options)}")
+        elif reader.has_leaderboard:
+            lines.append(f"Next: {_command('submit', *places, '--out', f'{benchmark}.zip')}")
+    return lines
+
+
+def _command(*words: str | Path) -> str:
+    return shlex.join(["ringvox", *map(str, words)])

@@ -1,0 +1,211 @@
+"""One `fit`, `validate`, `test` or `predict`, from its checks to its last words."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from ringvox.checkpoint.file import read_checkpoint
+from ringvox.errors import ConfigError
+from ringvox.io.files import file_digest
+from ringvox.options import Config, plain, with_args
+from ringvox.sparse import Backend, use_backend
+from ringvox.training.callbacks import ProgressLines, StageProgressBar, Throughput
+from ringvox.training.data import LidarData
+from ringvox.training.run import messages, resuming, tracking
+from ringvox.training.run.checkpoints import Checkpoints, WholeFiles
+from ringvox.training.run.directory import RunDirectory
+from ringvox.training.run.guard import Diverged, Guard, Terminated
+from ringvox.training.run.machine import suit_machine
+from ringvox.training.run.reporting import PredictionWriter, Reporter
+from ringvox.training.tasks import Task
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The run.
+
+    Args:
+        ckpt_path: The checkpoint to evaluate, or to resume.
+        run_dir: Where the run's files go.
+        trust_checkpoint: Let the checkpoint name classes that are not ringvox's, which imports
+            them.
+        sparse_backend: The kernels for sparse convolution. A checkpoint works with any of them.
+        save_minutes: Also write last.ckpt this often within an epoch.
+        init_from: Start training from this checkpoint's network, with a new head.
+    """
+
+    ckpt_path: str | None = None
+    run_dir: str | None = None
+    trust_checkpoint: bool = False
+    sparse_backend: Backend = "auto"
+    save_minutes: float = 15.0
+    init_from: str | None = None
+
+
+class Run:
+    """`config` has every option as plain data, and `trainer_options` the Trainer's as objects."""
+
+    def __init__(
+        self,
+        command: str,
+        task: Task,
+        data: LidarData,
+        options: RunOptions,
+        config: Config,
+        trainer_options: dict[str, Any],
+    ) -> None:
+        use_backend(options.sparse_backend)
+        trainer_options = trainer_options | suit_machine(trainer_options)
+        self.command, self.task, self.data, self.options = command, task, data, options
+        self.config, self.fitting = config, command == "fit"
+        self.trial = bool(trainer_options["fast_dev_run"])  # which neither resumes nor saves
+        self.directory = RunDirectory.choose(options.run_dir, command, data.task, options.ckpt_path)
+        self.record = resuming.run_record(config, data) if self.fitting else {}
+        self._take_weights()
+        self.reader = data.reader("monitor" if self.fitting else command)
+        self._build_trainer(trainer_options)
+
+    def execute(self) -> None:
+        trainer, arguments = self.trainer, {"datamodule": self.data, "weights_only": True}
+        quiet = {"predict": {"return_predictions": False}, "fit": {}}
+        arguments |= quiet.get(self.command, {"verbose": False})  # the callbacks do the rest
+        try:
+            with self._recorded() if trainer.is_global_zero else nullcontext():
+                getattr(trainer, self.command)(self.task, ckpt_path=self.checkpoint, **arguments)
+                if self.fitting and not self.trial:
+                    self._score_last()
+        except (Terminated, SIGTERMException, Diverged) as stop:
+            # Lightning kills the first rank if another fails, and the first has the run to close.
+            if trainer.local_rank:
+                return
+            if isinstance(stop, Diverged):
+                raise
+            print(f"Stopped by SIGTERM. The run so far is in {self.directory.path}")
+            raise SystemExit(128 + signal.SIGTERM) from None
+
+    def _take_weights(self) -> None:
+        """Choose the checkpoint, and refuse one that does not suit."""
+        options, task, last = self.options, self.task, self.directory.last
+        self.checkpoint = options.ckpt_path
+        self.facts: dict[str, Any] = {"checkpoint": str(last.absolute())}
+        if self.fitting and self.trial:
+            self.checkpoint = None
+        elif self.fitting and not self.checkpoint and last.exists():
+            self.checkpoint = str(last)
+        if self.checkpoint:
+            saved = read_checkpoint(self.checkpoint, options.trust_checkpoint)
+            if not self.fitting:
+                self.facts = {"checkpoint": self.checkpoint, "step": saved.step}
+            else:
+                home = RunDirectory.of(self.checkpoint)
+                before = home.saved_config() if home else None
+                resuming.require_same_run(saved, before, self.record, task, self.data)
+                kept = ["init_digest", *["wandb_id"] * self.directory.holds(self.checkpoint)]
+                self.record |= {name: (saved.run or {}).get(name) for name in kept}
+            saved.require_classes(task.network.label_spaces)
+            saved.load_into(task)
+        elif options.init_from:
+            saved = read_checkpoint(options.init_from, options.trust_checkpoint)
+            saved.require_tasks(task.network.label_spaces)
+            layers = task.network.class_layers()
+            heads = [f"{name}." for name, each in task.network.named_modules() if each in layers]
+            saved.load_into(task.network, "network.", fresh=(*heads, "stage_index"))
+
+    def _build_trainer(self, options: dict[str, Any]) -> None:
+        given = options["callbacks"] or []
+        callbacks: list[Callback] = list(given) if isinstance(given, list) else [given]
+        directory = None if self.trial else self.directory
+        self.reporter, self.saving = Reporter(directory, self.reader, **self.facts), None
+        if directory and self.fitting and options["enable_checkpointing"] is not False:
+            self.saving = Checkpoints(directory, self.record)
+            callbacks.append(self.saving)
+        if directory and self.command == "predict":
+            callbacks.append(PredictionWriter(directory, self.reader))
+        callbacks += [Guard(self.saving, self.options.save_minutes), self.reporter]
+        callbacks += [Throughput(), messages.StagePlan()]
+        if options["enable_progress_bar"] is not False and not _any(callbacks, ProgressBar):
+            callbacks.append(StageProgressBar() if sys.stdout.isatty() else ProgressLines())
+        own: Config = {"callbacks": callbacks, "enable_checkpointing": _any(callbacks, Checkpoint)}
+        try:
+            self.trainer = Trainer(**options | own)
+        except (MisconfigurationException, ValueError) as error:
+            raise ConfigError(str(error)) from None
+        self.trainer.strategy.checkpoint_io = WholeFiles()
+
+    @contextmanager
+    def _recorded(self) -> Iterator[None]:
+        """What the first rank alone does: check the data, keep the files, and speak."""
+        self.data.check(self.command, self.trainer.world_size)
+        print(messages.describe_model(self.task.network))
+        with nullcontext() if self.trial else self._kept():
+            yield
+            if self.reporter.report is not None:
+                self.reporter.report.print()
+            elif self.fitting:
+                print("Nothing was validated: the run had already finished, or validation is off.")
+        print(*self._last_words(), sep="\n")
+
+    @contextmanager
+    def _kept(self) -> Iterator[None]:
+        """In the directory, and in W&B."""
+        command, directory, loggers = self.command, self.directory, self.trainer.loggers
+        own = next((logger for logger in loggers if isinstance(logger, WandbLogger)), None)
+        marks = [mark for mark in tracking.MARKS if getattr(self.reader, mark)]
+        config, resumed = self.config | {"task": self.data.task}, self.record.get("wandb_id")
+        with directory.claimed(command, self.checkpoint):
+            if command == "predict":
+                directory.claim_predictions(self._prediction_source())
+            directory.write_config(command, self.config)
+            with tracking.wandb_run(
+                directory.path, command, config, marks, resumed, own
+            ) as tracker:
+                print(f"Run directory: {directory.path}")
+                if self.fitting and self.checkpoint:
+                    print(f"Resuming from {self.checkpoint}")
+                self.trainer.loggers = [logger for logger in loggers if logger is not own]
+                if tracker is not None:
+                    self.trainer.loggers.insert(0, tracker.logger)
+                    self.reporter.tracker, self.record["wandb_id"] = tracker, tracker.run.id
+                yield
+
+    def _prediction_source(self) -> Config:
+        return {
+            "sha256": file_digest(Path(str(self.checkpoint))),
+            "model": with_args(self.config["model"], without=["optimiser"]),
+            "data": plain(self.reader.provenance.inputs) | {"root": self.data.root},
+        }
+
+    def _score_last(self) -> None:
+        """For a run that was stopped after its last step, but before its scores or best.ckpt."""
+        trainer, metrics = self.trainer, self.directory.metrics()
+        score = self.task.network.stage_index, metrics.get("miou") or 0.0
+        pending = metrics.get("step") != trainer.global_step
+        pending |= self.saving is not None and score > self.saving.best
+        if trainer.strategy.broadcast(pending) and trainer.limit_val_batches:
+            trainer.validate(self.task, self.data.evaluation_loader("monitor"), verbose=False)
+
+    def _last_words(self) -> list[str]:
+        run, data = self.directory, self.data
+        if self.trial:
+            return ["This was a fast_dev_run, so nothing was saved."]
+        if self.command == "predict":
+            labels = data.reader_options.get("occupancy_root")
+            return messages.after_predict(run, self.reader, str(data.root), labels)
+        if not self.fitting:
+            return [f"The scores are in {run.path / 'metrics.json'}"]
+        parts = self.task, self.task.network, data
+        foreign = not all(type(part).__module__.startswith("ringvox.") for part in parts)
+        return messages.after_fit(run, self.task.network, self.reader.subset, foreign)
+
+
+def _any(callbacks: list[Callback], kind: type) -> bool:
+    return any(isinstance(callback, kind) for callback in callbacks)
