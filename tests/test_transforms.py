@@ -6,7 +6,7 @@ import torch
 from helpers import SMALL_GRID, occupancy_frame, random_scan
 
 from ringvox.datasets import SemanticKittiReader
-from ringvox.structures import NOISE, Occupancy
+from ringvox.structures import NOISE, Grid, Occupancy
 from ringvox.transforms import Augmentation, laser_mix, polar_mix, rotate_quarters, shift_z
 
 
@@ -79,3 +79,24 @@ def test_augmentation_keeps_each_point_with_its_label_and_repeats_for_a_seed(rea
         )
     assert torch.equal(results[0].xyz, results[1].xyz)
     assert not torch.equal(results[0].xyz, results[2].xyz)
+
+
+@pytest.mark.parametrize(
+    ("shape", "origin", "views"),
+    [
+        ((64, 64), (-6.4, -6.4), 8),
+        ((64, 56), (-6.4, -5.6), 4),
+        ((64, 64), (-5.2, -6.4), 2),
+        ((64, 64), (-6.4, -5.2), 1),
+    ],
+)
+def test_any_grid_is_only_moved_onto_itself(shape, origin, views, reader):
+    grid, frame = Grid((*shape, 16), (*origin, -1.6), 0.2), occupancy_frame(100)
+    frame = frame.with_labels(Occupancy.from_points(grid, frame.scan.xyz, frame.scan.labels))
+    seen = set()
+    for rng in map(np.random.default_rng, range(40)):
+        moved = Augmentation().apply(frame, None, reader.sensor, reader.label_space, rng)
+        expected = Occupancy.from_points(grid, moved.scan.xyz, moved.scan.labels)
+        assert torch.equal(moved.occupancy.dense(), expected.dense())
+        seen.add(tuple(moved.scan.xyz[0].tolist()))
+    assert len(seen) == views

@@ -1,12 +1,33 @@
 """What differs between a CPU and a GPU, where each value that the host waits for stalls a step."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 HOST_DEVICES = {"cpu"}  # tests empty it, to run on a CPU what a GPU would
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Keeps `torch.compile` out of numba's loops, our caches and the sparse layers between them.
+
+    It is `torch.compiler.disable`, put off because importing the compiler takes seconds.
+    """
+    disabled: list[Callable[_Arguments, _Result]] = []
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(torch.compiler.disable(function))
+        return (disabled[0] if disabled else function)(*args, **kwargs)
+
+    return call
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -14,6 +35,7 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.device.type in HOST_DEVICES
 
 
+@uncompiled
 def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_tensor(values)`, copied to the device only once. It is shared: never change it."""
     return _constant(tuple(values), dtype or like.dtype, like.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ringvox.devices import on_host, tally
+from ringvox.devices import on_host, tally, uncompiled
 
 
 def cross_entropy(logits: Tensor, target: Tensor, class_weights: Tensor | None = None) -> Tensor:
@@ -14,6 +14,7 @@ def cross_entropy(logits: Tensor, target: Tensor, class_weights: Tensor | None =
     return F.cross_entropy(logits.float(), target, class_weights)
 
 
+@uncompiled
 def lovasz_softmax(probabilities: Tensor, target: Tensor) -> Tensor:
     """The Lovász extension of 1 - IoU (Berman et al., 2018), over the classes present.
 

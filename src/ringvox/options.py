@@ -61,9 +61,12 @@ def plain(value: Any) -> Any:
 
 def option_types(owner: type) -> dict[str, Any]:
     """The annotation of each argument of the class's constructor, and of its bases'."""
-    bases = [base for base in reversed(owner.__mro__) if "__init__" in vars(base)]
-    hints = (inspect.get_annotations(vars(base)["__init__"]) for base in bases[1:])
-    return {name: hint for each in hints for name, hint in each.items() if name != "return"}
+    types: dict[str, Any] = {}
+    for base in reversed(owner.__mro__):
+        if inspect.isfunction(constructor := vars(base).get("__init__")):
+            _, *parameters = inspect.signature(constructor).parameters.values()
+            types |= {p.name: p.annotation for p in parameters if p.kind < p.VAR_KEYWORD}
+    return types
 
 
 def free_options(owner: type) -> set[str]:

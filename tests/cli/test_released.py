@@ -1,41 +1,144 @@
-"""Runs that release 0.1.0 trained on the generated sample, with what it predicted from them."""
+"""Runs that each release trained on generated data, with what that release predicted from them."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 
+import ringvox as package
+from ringvox.checkpoint.file import read_checkpoint
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
+from ringvox.training import OccupancyTask, SegmentationTask
+
+TESTS = Path(__file__).parents[1]
+LAST = "run/checkpoints/last.ckpt"
+SEGMENTATION = ["0.1.0/seg", "0.2.0/seg", "0.2.0/halfway"]
+OCCUPANCY = ["0.1.0/occ", "0.2.0/occ", "0.2.0/cameras"]
 
 
-@pytest.fixture(params=["seg", "occ"])
-def released(request, kitti_root, nuscenes_root, tmp_path):
-    run = shutil.copytree(
-        Path(__file__).parents[1] / "released/0.1.0" / request.param, tmp_path / "run"
-    )
-    root = kitti_root if request.param == "seg" else nuscenes_root
-    return run, root, (SemanticKittiReader if request.param == "seg" else OpenOccupancyReader)(root)
+@pytest.fixture
+def released(kitti_root, nuscenes_root):
+    """Copies a run to `run`, and gives the option for its data and a reader of that."""
+
+    def copy(name):
+        shutil.copytree(TESTS / "released" / name, "run")
+        if name in OCCUPANCY:
+            return f"--data.root={nuscenes_root}", OpenOccupancyReader(nuscenes_root)
+        return f"--data.root={kitti_root}", SemanticKittiReader(kitti_root)
+
+    return copy
 
 
-def test_a_released_checkpoint_predicts_what_it_did(ringvox, released):
-    run, root, reader = released
+def predicted(ringvox, root, reader):
     Path("one.txt").write_text(reader.frame_ids[0])
-    ringvox(
-        *("predict", "--ckpt_path", run / "checkpoints/last.ckpt"),
-        *("--data.root", root, "--data.predict_split=one.txt"),
-    )
-    labels = reader.read_prediction(run / "predictions", reader.frame_ids[0])
-    labels = (labels if isinstance(labels, torch.Tensor) else labels.dense()).numpy()
-    expected = np.load(run / "expected.npz")["labels"]
-    assert len(np.unique(expected)) > 2
-    assert (labels != expected).sum() < 0.002 * (expected > 0).sum()  # near-ties may round apart
+    ringvox("predict", "--ckpt_path", LAST, root, "--data.predict_split=one.txt")
+    labels = reader.read_prediction(Path("run/predictions"), reader.frame_ids[0])
+    return (labels if isinstance(labels, torch.Tensor) else labels.dense()).numpy()
 
 
-def test_a_released_run_resumes_with_its_config(ringvox, released, capsys):
-    run, root, _ = released
-    checkpoint = run / "checkpoints/last.ckpt"
-    before = checkpoint.read_bytes()
-    ringvox("fit", "-c", run / "config.yaml", "--ckpt_path", checkpoint, "--data.root", root)
-    assert "mIoU" in capsys.readouterr().out and checkpoint.read_bytes() == before
+def assert_as_stored(labels, key="labels", share=0.002):  # near-ties may round apart
+    expected = np.load("run/expected.npz")[key]
+    assert len(np.unique(expected)) > 1
+    assert (labels != expected).sum() < share * (expected > 0).sum()
+
+
+def edit(change):
+    checkpoint = torch.load(LAST)
+    change(checkpoint)
+    torch.save(checkpoint, LAST)
+
+
+@pytest.mark.parametrize("name", SEGMENTATION + OCCUPANCY)
+def test_a_checkpoint_predicts_what_it_did(name, released, ringvox):
+    assert_as_stored(predicted(ringvox, *released(name)))
+    task = (OccupancyTask if name in OCCUPANCY else SegmentationTask).load_from_checkpoint(LAST)
+    torch.testing.assert_close(task.network.state_dict(), package.load(LAST).network.state_dict())
+
+
+@pytest.mark.parametrize(("name", "scale"), [("0.2.0/finetune", 1000), ("0.2.0/example", 1)])
+def test_a_user_s_own_model_predicts_what_it_did(name, scale, released, monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parent / "examples")
+    scan = released(name)[1].scan("08/000000")
+    predictor = package.load(LAST, trust=name.endswith("example"))
+    assert_as_stored(predictor(np.column_stack([scan.xyz * scale, scan.reflectivity])))
+    expected = ("folder", ((0,), (2,), (1,))) if scale > 1 else ("npz", ((0,), (1,), (2,)))
+    assert (predictor.label_space.benchmark, predictor.label_space.raw_ids) == expected
+
+
+@pytest.mark.parametrize("name", ["0.1.0/seg", "0.1.0/occ", "0.2.0/occ", "0.2.0/cameras"])
+def test_a_finished_run_resumes_with_its_config(name, released, ringvox, capsys):
+    root, _ = released(name)
+    before = [Path(path).read_bytes() for path in (LAST, "run/config.yaml")]
+    ringvox("fit", "-c", "run/config.yaml", "--ckpt_path", LAST, root, "--data.val_frames=1")
+    assert "mIoU" in capsys.readouterr().out
+    assert [Path(path).read_bytes() for path in (LAST, "run/config.yaml")] == before
+
+
+def test_the_run_that_stopped_half_way_ends_as_it_would_have(released, ringvox):
+    root, reader = released("0.2.0/halfway")
+    ringvox("fit", "-c", "run/config.yaml", "--run_dir=run", root)
+    assert (read_checkpoint(LAST).step, package.load(LAST).network.stage) == (40, "class")
+    # Another CPU rounds the 17 steps a little differently.
+    assert_as_stored(predicted(ringvox, root, reader), "finished", share=0.05)
+
+
+@pytest.mark.parametrize("name", ["0.1.0/seg", "0.1.0/occ", "0.2.0/seg", "0.2.0/cameras"])
+def test_a_saved_config_reruns_as_the_same_model(name, released, ringvox):
+    root, _ = released(name)
+    short = ["--trainer.max_steps=1", "--trainer.limit_val_batches=0"]
+    ringvox("fit", "-c", "run/config.yaml", "--run_dir=again", root, *short)
+    old, new = read_checkpoint(LAST).spec, read_checkpoint("again/checkpoints/last.ckpt").spec
+    assert (new.label_spaces, new.sensor, new.inputs) == (old.label_spaces, old.sensor, old.inputs)
+    options = {k: v for k, v in new.network["init_args"].items() if v is not None}
+    assert options == old.network["init_args"]
+    assert options.get("voxel_offset", 0) == (0.0005 if name == "0.2.0/seg" else 0)
+
+
+def test_an_option_that_the_checkpoint_lacks_cannot_change_on_resuming(released, ringvox):
+    fit = ["fit", "-c", "run/config.yaml", "--run_dir=run", released("0.1.0/seg")[0]]
+    for option, message in {
+        "--model.network.voxel_offset=0.0005": "voxel_offset was 0.0 and is now 0.0005",
+        "--trainer.gradient_clip_val=1": "gradient_clip_val was 10",  # from its config.yaml
+        f"--init_from={LAST}": "init_from was None",
+    }.items():
+        with pytest.raises(SystemExit, match=message):
+            ringvox(*fit, option)
+
+
+def test_its_predictions_may_be_added_to(released, ringvox, nuscenes_root):
+    root, reader = released("0.2.0/occ")
+    record = Path("run/predictions.json")
+    record.write_text(record.read_text().replace("/data/nuscenes", str(nuscenes_root)))
+    Path("run/predictions/scene_1").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="other options"):
+        ringvox("predict", "--ckpt_path", LAST, root, "--data.sweeps=1")
+    assert_as_stored(predicted(ringvox, root, reader))
+    assert json.loads(record.read_text())["format"] == 2
+
+
+def test_options_that_were_recorded_and_ignored_do_not_stop_a_rerun(
+    released, ringvox, nuscenes_root
+):
+    released("0.2.0/seg")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    config["data"]["class_path"] = "ringvox.training.OpenOccupancyData"
+    config["data"]["init_args"] |= {"sweeps": 10, "root": str(nuscenes_root)}
+    config["data"]["init_args"]["augment"]["backwards"] = 0.5
+    Path("old.yaml").write_text(yaml.safe_dump(config))
+    ringvox("fit", "-c", "old.yaml", "--run_dir=again", "--trainer.max_steps=1")
+    assert read_checkpoint("again/checkpoints/last.ckpt").spec.inputs.sweeps == 0
+
+
+def test_a_stage_that_was_averaged_is_put_right(released):
+    released("0.2.0/seg")
+
+    def average(checkpoint):
+        checkpoint["current_model_state"] = dict(checkpoint["state_dict"])
+        checkpoint["state_dict"]["network.stage_index"] = torch.tensor(1)
+
+    edit(average)
+    assert package.load(LAST).network.stage == "class"

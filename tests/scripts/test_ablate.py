@@ -52,8 +52,7 @@ def test_a_run_is_trained_once_in_a_wandb_group(kitti_root, tmp_path, capsys):
     run = out / "pdd-k5-seed4"
     miou = json.loads((run / "metrics.json").read_text())["miou"]
     assert f"| pdd-k5 | {100 * miou:.1f} |" in capsys.readouterr().out
-    config = torch.load(run / "checkpoints/last.ckpt")["ringvox"]["config"]
-    network = config["model"]["init_args"]["network"]["init_args"]
+    network = torch.load(run / "checkpoints/last.ckpt")["ringvox"]["model"]["network"]["init_args"]
     assert (network["variant"], network["descriptor"]["k"]) == ("pdd", [5, 5, 5])
     (log,) = run.glob("wandb/offline-run-*/*.wandb")
     from wandb.proto.wandb_internal_pb2 import RunRecord

@@ -1,4 +1,4 @@
-"""The choice between online and offline. No run is started, so no host is contacted."""
+"""The choice between online and offline. No run is started, and the host is this machine."""
 
 import os
 

@@ -15,7 +15,7 @@ _PLAIN = (str, int, float, bool, Path, type(None), Ellipsis)
 def require_known(path: Path, config: Any, known: Iterable[type]) -> None:
     """Refuse a class's `config` unless every class that it could name is `known`."""
     names = {
-        f"{package}.{owner.__name__}": owner
+        f"{package}.{owner.__qualname__}": owner
         for owner in known
         for package in accumulate(owner.__module__.split("."), "{}.{}".format)
     }
@@ -29,9 +29,10 @@ def require_known(path: Path, config: Any, known: Iterable[type]) -> None:
 def _unknown(value: Any, hint: Any, known: dict[str, type]) -> Iterator[Any]:
     """Only where the annotation admits a class can a value name one; elsewhere it is data."""
     kinds = list(_leaves(hint))
-    if value is None or value in kinds or all(k in _PLAIN or isinstance(k, str) for k in kinds):
+    is_plain = all(kind in _PLAIN or isinstance(kind, str) for kind in kinds)
+    if is_plain or value in kinds or not isinstance(value, str | list | tuple | dict):
         return
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         yield from (name for part in value for name in _unknown(part, hint, known))
     elif not isinstance(value, dict):
         yield from [] if value in known else [value]

@@ -27,6 +27,7 @@ TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "enable_model_summary": False,
 }
+_NEEDLESS_NOTES = ("Tip:", "TPU available", "to estimate number of stepping batches")
 _NEEDLESS_WARNINGS = (
     "does not have many workers",
     "smaller than the logging",
@@ -107,7 +108,7 @@ def _task_of(class_path: str) -> str:
 
 def run(command: str, args: list[str]) -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
-        lambda record: "Tip:" not in record.getMessage()
+        lambda record: not any(text in record.getMessage() for text in _NEEDLESS_NOTES)
     )
     for advice in _NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", f".*{advice}")

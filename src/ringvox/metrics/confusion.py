@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics.classification import MulticlassConfusionMatrix
 
+from ringvox.devices import uncompiled
 from ringvox.metrics.voxel_counts import BANDS, count_listed
 from ringvox.structures import FREE, Labels, LabelSpace, Occupancy
 
@@ -40,6 +41,7 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         self.add_state("frames", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("banded", self.confmat.repeat(len(BANDS), 1, 1), dist_reduce_fx="sum")
 
+    @uncompiled
     def update(self, preds: Labels, target: Labels) -> None:
         """Add one frame."""
         if isinstance(preds, Occupancy) and isinstance(target, Occupancy):

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ringvox.devices import on_host
+from ringvox.devices import on_host, uncompiled
 from ringvox.errors import ConfigError
 from ringvox.sparse import numba_backend, torch_backend
 from ringvox.sparse.kernel_map import KernelMap
@@ -38,6 +38,7 @@ def use_backend(name: Backend) -> None:
     _chosen = name
 
 
+@uncompiled
 def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
     """(V_in, C_in) to (V_out, C_out). `weight` is (taps, C_in, C_out), or (taps, C) depth-wise."""
     wanted = (len(kernel_map.sources), kernel_map.num_inputs, weight.shape[1])

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import embedding_bag
 
-from ringvox.devices import tally
+from ringvox.devices import tally, uncompiled
 
 
+@uncompiled
 def blend_rows(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """(Q, C) = sum over k of weights[q, k] * table[rows[q, k]], skipping rows of -1.
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ringvox.devices import constant
+from ringvox.devices import constant, uncompiled
 from ringvox.errors import ConfigError
 from ringvox.sparse.kernel_map import KernelMap
 from ringvox.sparse.keys import Shape, find_around, pack, unpack
@@ -24,6 +24,7 @@ class VoxelSet:
         self._coarser: dict[Shape, tuple[VoxelSet, Tensor]] = {}
 
     @classmethod
+    @uncompiled
     def of(
         cls, frame: Tensor, coords: Tensor, periods: Shape = (0, 0, 0)
     ) -> tuple["VoxelSet", Tensor]:
@@ -37,6 +38,7 @@ class VoxelSet:
     def __len__(self) -> int:
         return len(self.keys)
 
+    @uncompiled
     def coarser(self, stride: Shape) -> tuple["VoxelSet", Tensor]:
         """The set of floor(coords / stride), and the row in it of each of these voxels (V,)."""
         if stride not in self._coarser:
@@ -47,10 +49,12 @@ class VoxelSet:
             self._coarser[stride] = VoxelSet.of(self.frame, coords, (a, b, c))
         return self._coarser[stride]
 
+    @uncompiled
     def around(self, frame: Tensor, anchors: Tensor, kernel: Shape) -> Tensor:
         """(taps, Q): the rows at (Q, 3) `anchors` + tap - (kernel - 1) // 2; -1 where empty."""
         return find_around(self.keys, self.periods, frame, anchors, kernel, centred=False)
 
+    @uncompiled
     def kernel_map(self, kernel: Shape, stride: Shape = (1, 1, 1)) -> KernelMap:
         """The map onto this same set at stride 1, else onto `coarser(stride)`."""
         if (kernel, stride) not in self._maps:

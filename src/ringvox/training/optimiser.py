@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities.types import LRSchedulerConfigType
@@ -15,6 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ringvox.errors import ConfigError
 from ringvox.models import Network
+
+if TYPE_CHECKING:
+    OptimizerChoice = str | dict[str, Any] | OptimizerCallable
+    SchedulerChoice = str | dict[str, Any] | LRSchedulerCallable
+else:  # for a callable, the parser would fill in the class's own `lr`, and demand its `max_lr`
+    OptimizerChoice = SchedulerChoice = str | dict[str, Any]
 
 TORCH_CLASSES = [
     each for module in (optim, optim.lr_scheduler) for each in vars(module).values()
@@ -60,13 +66,12 @@ class Optimiser:
         groups: Each weight joins the first that it matches.
     """
 
-    # As a bare callable, the parser would fill in the class's defaults, and its `lr` among them.
-    kind: Literal["adamw", "sgd"] | str | dict[str, Any] | OptimizerCallable = "adamw"
+    kind: Literal["adamw", "sgd"] | OptimizerChoice = "adamw"
     learning_rate: float = 0.008
     weight_decay: float = 0.01
     warmup: float = 0.05
     frozen_norm: float = 0.0
-    scheduler: str | dict[str, Any] | LRSchedulerCallable | None = None
+    scheduler: SchedulerChoice | None = None
     per_epoch: bool | None = None
     groups: list[ParameterGroup] | None = None
 

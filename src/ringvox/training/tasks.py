@@ -21,6 +21,7 @@ from ringvox.checkpoint.file import read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.checkpoint.trust import require_known
 from ringvox.checkpoint.upgrade import FORMAT, upgrade
+from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
 from ringvox.geometry import rotate_z
 from ringvox.metrics import BenchmarkConfusion, Scores
@@ -31,7 +32,7 @@ from ringvox.sensors import Provenance
 from ringvox.structures import Batch, LabelSpace, TaskName
 from ringvox.training.data import LidarData
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
-from ringvox.training.run.lightning_internals import averaged_copies, restate_progress
+from ringvox.training.run import lightning_internals as internals
 from ringvox.training.schedule import Schedule
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -91,8 +92,8 @@ class Task(LightningModule, Configurable):
     def configure_optimizers(self) -> Any:
         optimiser, schedule = self.optimiser.build(self.network), self.new_schedule()
         if self.optimiser.scheduler is not None:
-            in_epoch = self.trainer.num_training_batches / self.trainer.accumulate_grad_batches
-            own = self.optimiser.build_scheduler(optimiser, schedule.steps, math.ceil(in_epoch))
+            in_epoch = internals.steps_in_epoch(self.trainer)
+            own = self.optimiser.build_scheduler(optimiser, schedule.steps, in_epoch)
             return {"optimizer": optimiser, "lr_scheduler": own}
         factors = self.network.rate_factors
         rates = optim.lr_scheduler.LambdaLR(
@@ -118,10 +119,12 @@ class Task(LightningModule, Configurable):
         # Random draws depend on the step alone, so a resumed run makes those that it would have.
         place = int(os.environ.get("PL_GLOBAL_SEED", 0)), step, batch_idx, self.global_rank
         torch.manual_seed(int(SeedSequence(place).generate_state(1)[0]))
+        if self.automatic_optimization:
+            internals.log_at_global_step(self.trainer)
         stage = self.schedule.stage_at(step)
         # Never back, and never twice: beginning a stage may replace its weights.
         if step == 0 or list(network.stages).index(stage) > network.stage_index:
-            for task in (self, *averaged_copies(self.trainer)):
+            for task in (self, *internals.averaged_copies(self.trainer)):
                 task.network.begin_stage(stage)
         if step / self.schedule.steps >= 1 - self.optimiser.frozen_norm:
             for module in network.modules():
@@ -134,8 +137,7 @@ class Task(LightningModule, Configurable):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         terms = self.losses(batch)
         loss = torch.stack(list(terms.values())).sum()
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch))
-        self.log_dict({f"train/loss_{n}": t for n, t in terms.items()}, batch_size=len(batch))
+        self._log_losses(loss, terms, len(batch))
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
@@ -175,7 +177,9 @@ class Task(LightningModule, Configurable):
         upgrade(checkpoint, "The checkpoint")
         self.provenance = ModelSpec.from_plain(checkpoint["ringvox"]["model"])
         if self._resumes_data and (data := self._data) is not None:
-            data.resume_at = restate_progress(checkpoint, self.trainer.accumulate_grad_batches)
+            data.resume_at = internals.restate_progress(
+                checkpoint, self.trainer.accumulate_grad_batches
+            )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -183,6 +187,8 @@ class Task(LightningModule, Configurable):
     ) -> Self:
         """As Lightning's. `trust` lets the checkpoint import classes that are not ringvox's."""
         saved = read_checkpoint(checkpoint_path, trust)
+        if hasattr(cls, "task"):
+            saved.require_tasks([cls.task])
         if "network" not in kwargs:
             kwargs["network"] = saved.new_network(trust)
         stored = saved.config["model"]["init_args"]
@@ -193,7 +199,8 @@ class Task(LightningModule, Configurable):
         if not trust:
             require_known(saved.path, plain(partial(cls, **options)), [cls, *TORCH_CLASSES])
         parser = ArgumentParser(exit_on_error=False)
-        parser.add_class_arguments(cls, skip=option_types(cls).keys() - options.keys())
+        others = option_types(cls).keys() - options.keys()
+        parser.add_class_arguments(cls, skip={*others}, fail_untyped=False)
         options = parser.instantiate(parser.parse_object(options)).as_dict()
         return super().load_from_checkpoint(saved.path, *args, **options | kwargs)
 
@@ -216,6 +223,11 @@ class Task(LightningModule, Configurable):
         return nn.ModuleDict(
             {task: BenchmarkConfusion(each) for task, each in label_spaces.items()}
         )
+
+    @uncompiled
+    def _log_losses(self, loss: Tensor, terms: dict[str, Tensor], frames: int) -> None:
+        self.log("train/loss", loss, prog_bar=True, batch_size=frames)
+        self.log_dict({f"train/loss_{name}": terms[name] for name in terms}, batch_size=frames)
 
     def _log_scores(self, prefix: str) -> None:
         values: dict[str, float] = {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from ringvox.devices import uncompiled
 from ringvox.sparse import SparseTensor, VoxelSet
 
 
@@ -31,6 +32,7 @@ class LinearHead(nn.Module):
             {str(s): nn.Linear(widths[s], num_classes, bias=s == min(widths)) for s in widths}
         )
 
+    @uncompiled
     def forward(self, features: Mapping[int, Tensor], voxels: VoxelSet, stride: int = 1) -> Tensor:
         """(V, num_classes) logits of the `voxels` at `stride`."""
         parts = []

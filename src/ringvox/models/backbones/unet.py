@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
 from ringvox.models.backbones import Backbone
 from ringvox.nn.sparse_layers import SparseNorm, SparseResidual, TransposedConv, conv_norm
@@ -80,6 +81,7 @@ class UNet(Backbone):
         coarsest = 2 ** len(self.down)
         self.widths = {coarsest: up[0], coarsest // 4: up[2], 1: up[-1]}
 
+    @uncompiled
     def forward(self, x: SparseTensor) -> dict[int, Tensor]:
         x, skips = self.stem(x), []
         for stage in self.down:

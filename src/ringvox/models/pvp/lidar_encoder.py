@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from ringvox.devices import tally
+from ringvox.devices import tally, uncompiled
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_layer
@@ -65,6 +65,7 @@ class LidarEncoder(nn.Module):
             residuals = (PDResidual(sparse_layer, wide, stacking, depth) for _ in range(blocks))
             self.stages.append(nn.Sequential(down, *residuals))
 
+    @uncompiled
     def forward(self, cells: SparseTensor) -> list[SparseTensor]:
         """The features at each of `strides`."""
         levels = []

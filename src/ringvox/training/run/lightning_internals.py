@@ -1,5 +1,6 @@
 """Every use of Lightning's private state. pyproject.toml bounds its version for this file."""
 
+import sys
 from typing import Any
 
 from lightning import Trainer
@@ -10,6 +11,18 @@ from lightning.pytorch.loggers import WandbLogger
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether some gradients still await their optimiser step."""
     return trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def steps_in_epoch(trainer: Trainer) -> int:
+    """Before training starts, when Lightning has not yet opened the loader."""
+    trainer.fit_loop.setup_data()
+    batches = min(trainer.num_training_batches, sys.maxsize)  # a stream has no end
+    return -(-int(batches) // trainer.accumulate_grad_batches)
+
+
+def log_at_global_step(trainer: Trainer) -> None:
+    """The loggers' step is a counter of its own, which slips by one on some resumes."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
 
 def averaged_copies(trainer: Trainer) -> list[Any]:
@@ -48,5 +61,4 @@ def restate_progress(checkpoint: dict[str, Any], accumulated: int) -> tuple[int,
     count(steps, step, place)
     count(validation, 0, 0)
     batches["is_last_batch"] = validation["is_last_batch"] = False
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
     return epoch, place

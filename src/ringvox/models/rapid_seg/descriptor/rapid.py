@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringvox.devices import constant, on_host
+from ringvox.devices import constant, on_host, uncompiled
 from ringvox.errors import ConfigError
 from ringvox.models.rapid_seg.descriptor.device_neighbours import nearest_on_device
 from ringvox.models.rapid_seg.descriptor.distance_rows import rows_on_device, rows_on_host
@@ -80,6 +80,7 @@ def _as_tensor(values: np.ndarray | Tensor) -> Tensor:
     return torch.from_numpy(np.array(values, np.float64 if values.dtype.kind == "f" else np.int64))
 
 
+@uncompiled
 def _rows(
     xyz: Tensor,
     intensity: Tensor,
