@@ -17,6 +17,7 @@ import torch
 import convolutions
 import parts
 import tables
+import twins
 import whole
 from measure import Bench
 from ringvox.errors import RingvoxError
@@ -28,6 +29,7 @@ SECTIONS = {
     "maps": parts.maps,
     "descriptor": parts.descriptor,
     "scoring": parts.scoring,
+    "twins": twins.twins,
     "models": whole.models,
     "sizes": whole.sizes,
     "scaling": whole.scaling,

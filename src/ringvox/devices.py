@@ -49,7 +49,5 @@ def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.devic
 
 def tally(values: Tensor, bins: int) -> Tensor:
     """`bincount` of (N,) values below `bins`, which on a GPU would ask for their maximum."""
-    if on_host(values):
-        return torch.bincount(values, minlength=bins)
     counts = values.new_zeros(bins, dtype=torch.long)
     return counts.index_add_(0, values, torch.ones_like(values, dtype=torch.long))

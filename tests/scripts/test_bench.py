@@ -23,8 +23,9 @@ def bench(kitti_root, nuscenes_root, tmp_path, monkeypatch):
 
 
 def test_each_part_is_put_beside_its_plain_form(bench, capsys):
-    bench("maps", "descriptor", "scoring")
+    bench("maps", "descriptor", "scoring", "twins")
     printed = capsys.readouterr().out
+    assert "| losses | training step |" in printed
     assert all(
         f"ringvox | {peer} |" in printed for peer in ("27 searchsorted", "cKDTree", "bincount")
     )
