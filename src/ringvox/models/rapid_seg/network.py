@@ -43,7 +43,7 @@ class RapidSeg(SegmentationNetwork):
         unet: The U-Net's sizes.
         voxel_offset: Moves the voxels' faces, in metres. At 0.0005, a point that a file rounds to
             the millimetre stays in its voxel.
-        backbone: Another backbone in place of the U-Net that `unet` describes.
+        backbone: Another backbone, in place of the U-Net that `unet` describes.
     """
 
     def __init__(
