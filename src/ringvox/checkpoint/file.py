@@ -37,7 +37,8 @@ class Checkpoint:
     callbacks: dict[str, Any]  # their states
 
     def require_storable(self) -> None:
-        if unstored := [name for name, v in flatten(self.spec.network).items() if v == UNSTORED]:
+        options = flatten({"": self.spec.network})
+        if unstored := [name[1:] for name in options if UNSTORED in str(options[name])]:
             raise DataError(
                 f"{self.path} could not store its network's {unstored[0]}. Build the network, and "
                 "give it to load_from_checkpoint as `network`."

@@ -27,6 +27,7 @@ def expand_arguments(command: str, args: list[str]) -> list[str]:
     names, typed = _take_options(args, "-c", "--config")
     recipes = [_read_recipe(name) for name in names]
     configs = [source for source, _ in recipes]
+    asked = {name: value for _, recipe in recipes for name, value in flatten(recipe).items()}
     trusted = _take_options(typed, "--trust_checkpoint")[0][-1:] in (["true"], ["True"])
     if checkpoints := _take_options(typed, "--ckpt_path")[0]:
         if command == "fit" and not recipes:
@@ -34,20 +35,21 @@ def expand_arguments(command: str, args: list[str]) -> list[str]:
         saved = read_checkpoint(checkpoints[-1], trusted)
         configs.insert(0, json.dumps(as_trained(saved, command == "fit", trusted)))
         if command != "fit" and recipes:
-            configs.append(json.dumps(_restored(saved, [options for _, options in recipes])))
+            configs.append(json.dumps(_restored(saved, asked)))
     elif sources := _take_options(typed, "--init_from")[0]:
         # Once the run has a checkpoint of its own, its source is no longer needed.
         runs = [
             RunDirectory(Path(run).expanduser()) for run in _take_options(typed, "--run_dir")[0]
         ]
         source = runs[-1].last if runs and runs[-1].last.exists() else sources[-1]
-        configs.insert(0, json.dumps(inherited(read_checkpoint(source, trusted), trusted)))
+        configs.insert(0, json.dumps(start := inherited(read_checkpoint(source, trusted), trusted)))
+        if changed := _overruled(start, asked):
+            rank_zero_only(print)(f"Unlike {source}, this run has the recipe's {changed}.")
     return [*(word for config in configs for word in ("--config", config)), *typed]
 
 
-def _restored(saved: Checkpoint, recipes: list[Config]) -> Config:
+def _restored(saved: Checkpoint, asked: Config) -> Config:
     """The options that put the network and its inputs back as they were trained."""
-    asked = {name: value for recipe in recipes for name, value in flatten(recipe).items()}
     for task, case in TASKS.items():
         if str(asked.get("model.class_path")).endswith(f".{case.__name__}"):
             saved.require_tasks([task])
@@ -55,13 +57,18 @@ def _restored(saved: Checkpoint, recipes: list[Config]) -> Config:
     inputs = {n: v for n, v in inputs.items() if v != usual[n] or f"data.{n}" in asked}
     trained = {"model": {"init_args": {"network": saved.spec.network}}}
     trained |= {"data": {"init_args": inputs}} if inputs else {}
-    kept = [n for n, value in flatten(trained).items() if asked.get(n, value) not in (value, None)]
-    if kept := [name for name in kept if not name.endswith("class_path")]:
+    if kept := _overruled(trained, asked):
         rank_zero_only(print)(
-            f"The model stays as it was trained, whatever the recipe says of {', '.join(kept)}. "
+            f"The model stays as it was trained, whatever the recipe says of {kept}. "
             "To change one of those, type it as an option."
         )
     return trained
+
+
+def _overruled(stored: Config, asked: Config) -> str:
+    """The names of the stored options for which the recipes have another value."""
+    names = (name for name, value in flatten(stored).items() if asked.get(name, value) != value)
+    return ", ".join(name for name in names if not name.endswith("class_path"))
 
 
 def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:

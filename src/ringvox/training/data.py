@@ -26,6 +26,8 @@ from ringvox.structures import TaskName
 from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, split_batch
 from ringvox.transforms import Augmentation
 
+Root = Free[str | None]
+
 
 class LidarData(LightningDataModule, Configurable):
     """A dataset's splits as batches. A subclass names the reader for each task that it serves.
@@ -50,7 +52,7 @@ class LidarData(LightningDataModule, Configurable):
 
     def __init__(
         self,
-        root: Free[str | None] = None,
+        root: Root = None,
         task: TaskName | None = None,
         train_split: Free[str] = "train",
         val_split: Free[str] = "val",
@@ -185,8 +187,8 @@ class SemanticKittiData(LidarData):
 
     readers: ClassVar = {"seg": SemanticKittiReader, "occ": SemanticKittiCompletionReader}
 
-    def __init__(self, occupancy_root: Free[str | None] = None, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, root: Root = None, *, occupancy_root: Root = None, **options: Any) -> None:
+        super().__init__(root, **options)
         self._set_for_occupancy(occupancy_root=occupancy_root)
 
 
@@ -213,7 +215,9 @@ class OpenOccupancyData(LidarData):
 
     def __init__(
         self,
-        occupancy_root: Free[str | None] = None,
+        root: Root = None,
+        *,
+        occupancy_root: Root = None,
         sweeps: int | None = None,
         min_distance: float = 0.0,
         cameras: tuple[str, ...] = (),
@@ -221,7 +225,7 @@ class OpenOccupancyData(LidarData):
         blank_images: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(root, **options)
         self._set_for_occupancy(
             occupancy_root=occupancy_root,
             sweeps=sweeps,
@@ -246,13 +250,15 @@ class FolderData(LidarData):
 
     def __init__(
         self,
+        root: Root = None,
+        *,
         classes: list[str] | dict[str, list[int]],
         ignored: tuple[int, ...] = (0,),
         label_field: str | None = None,
         conventions: Conventions = Conventions(),
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(root, **options)
         self.label_space = label_space_of(classes, ignored)
         self.reader_options = {
             "label_space": self.label_space,
