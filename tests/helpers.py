@@ -8,10 +8,11 @@ import torch
 from ringvox.cli import main
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
-from ringvox.models import PVP, RapidSeg
+from ringvox.models import PVP, Backbone, RapidSeg
 from ringvox.models.backbones.unet import UNetOptions
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions
 from ringvox.structures import Frame, Grid, Occupancy, Scan
+from ringvox.training import OpenOccupancyData
 
 SMALL_GRID = Grid((64, 64, 16), (-6.4, -6.4, -1.6), 0.2)
 SMALL_OCCUPANCY = replace(OPENOCCUPANCY, grid=SMALL_GRID)
@@ -54,6 +55,21 @@ def small_pvp(grid=SMALL_GRID, **options):
         "trained_voxels": 2048,
     }
     return PVP(replace(OPENOCCUPANCY, grid=grid), **sizes | options)
+
+
+class OwnNuScenesData(OpenOccupancyData):
+    """A user's subclass."""
+
+
+class Pointwise(Backbone):
+    """A user's backbone."""
+
+    def __init__(self, in_channels: int, width: int = 8):
+        super().__init__()
+        self.layer, self.widths = torch.nn.Linear(in_channels, width), {1: width}
+
+    def forward(self, x):
+        return {1: self.layer(x.features).relu()}
 
 
 def run_in_own_group(arguments):

@@ -28,6 +28,10 @@ def refused(ringvox):
         ("--model.optimiser.lr=1", r"Did you mean learning_rate\?"),
         ("--model.optimiser.kind=adam", "Cannot use adam.*torch.optim.SGD"),
         ("--model.optimiser.scheduler=torch.optim.SGD", "of a torch LRScheduler"),
+        (
+            "--trainer.callbacks={class_path: StochasticWeightAveraging, init_args: {swa_lrs: 1}}",
+            "EMA",
+        ),
         ("--data.sweeps=2", "sweeps"),
         ("--data.occupancy_root=labels", "occupancy_root is only for occupancy"),
         ("--data.augment.backwards=0.5", "backwards is only for 'occ'"),

@@ -72,10 +72,20 @@ def test_a_user_s_own_model_predicts_what_it_did(name, scale, released, monkeypa
 @pytest.mark.parametrize("name", ["0.1.0/seg", "0.1.0/occ", "0.2.0/occ", "0.2.0/cameras"])
 def test_a_finished_run_resumes_with_its_config(name, released, ringvox, capsys):
     root, _ = released(name)
+    Path("run/metrics.json").unlink(missing_ok=True)
     before = [Path(path).read_bytes() for path in (LAST, "run/config.yaml")]
     ringvox("fit", "-c", "run/config.yaml", "--ckpt_path", LAST, root, "--data.val_frames=1")
     assert "mIoU" in capsys.readouterr().out
     assert [Path(path).read_bytes() for path in (LAST, "run/config.yaml")] == before
+
+
+def test_a_finished_run_keeps_its_scores_and_its_best(released, ringvox):
+    root, _ = released("0.2.0/occ")
+    Path("run/metrics.json").touch()
+    kept = [Path("run/metrics.json"), Path("run/checkpoints/best.ckpt")]
+    before = [path.read_bytes() for path in kept]
+    ringvox("fit", "-c", "run/config.yaml", "--run_dir=run", root, "--data.val_frames=1")
+    assert [path.read_bytes() for path in kept] == before
 
 
 def test_the_run_that_stopped_half_way_ends_as_it_would_have(released, ringvox):
@@ -125,8 +135,8 @@ def test_options_that_were_recorded_and_ignored_do_not_stop_a_rerun(
 ):
     released("0.2.0/seg")
     config = yaml.safe_load(Path("run/config.yaml").read_text())
-    config["data"]["class_path"] = "ringvox.training.OpenOccupancyData"
-    config["data"]["init_args"] |= {"sweeps": 10, "root": str(nuscenes_root)}
+    config["data"]["class_path"] = "helpers.OwnNuScenesData"
+    config["data"]["init_args"] |= {"sweeps": 10, "min_distance": 0.0, "root": str(nuscenes_root)}
     config["data"]["init_args"]["augment"]["backwards"] = 0.5
     Path("old.yaml").write_text(yaml.safe_dump(config))
     ringvox("fit", "-c", "old.yaml", "--run_dir=again", "--trainer.max_steps=1")

@@ -104,7 +104,7 @@ def test_with_weight_averaging_a_checkpoint_scores_as_logged(stop, stage, fit, r
 
 
 def test_a_fast_dev_run_neither_saves_nor_resumes(fit, capsys):
-    fit("--trainer.fast_dev_run=true")
+    fit("--trainer.fast_dev_run=true", callback("LearningRateMonitor"))
     assert not list(Path().iterdir()) and "nothing was saved" in capsys.readouterr().out
     fit("--trainer.max_steps=3")
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
@@ -347,3 +347,59 @@ def test_a_rich_progress_bar_replaces_ours(fit, capsys):
     fit("--trainer.max_steps=2", callback("RichProgressBar"))
     printed = capsys.readouterr().out
     assert "Epoch 0" in printed and "Step 1 of" not in printed
+
+
+def test_nor_when_a_recipe_names_the_checkpoint_but_a_saved_evaluation_reruns(finished, ringvox):
+    finer = {"model": {"init_args": {"network": {"init_args": {"voxel_size": 0.05}}}}}
+    Path("finer.yaml").write_text(yaml.safe_dump(finer | {"ckpt_path": LAST}))
+    ringvox("validate", "-c", "finer.yaml", "--run_dir=kept")
+    assert metrics("kept")["per_class"] == metrics()["per_class"]
+    ringvox(
+        "validate", "--ckpt_path", LAST, "--model.network.predict_with_ring=true", "--run_dir=r"
+    )
+    ringvox("validate", "-c", "r/config.yaml", "--run_dir=again")
+    assert metrics("again") == metrics("r") != metrics()
+
+
+def test_one_command_s_scores_do_not_replace_another_s(finished, ringvox):
+    for command, frames in (("validate", 1), ("test", 2)):
+        limits = [f"--trainer.limit_{name}_batches={frames}" for name in ("val", "test")]
+        ringvox(command, "--ckpt_path", LAST, "--run_dir=both", *limits)
+    (tested,) = Path("both/evaluations").iterdir()
+    assert (metrics("both")["frames"], metrics(tested)["frames"]) == (1, 2)
+
+
+def test_other_validation_frames_cost_neither_scores_nor_the_best_checkpoint(fit):
+    fit(callback("EarlyStopping", monitor="train/stage", mode="max", stopping_threshold=0))
+    best = Path(BEST).read_bytes()
+    fit("--data.val_frames=1")
+    assert Path("run/checkpoints/best-step4.ckpt").read_bytes() == best
+    before = [Path(path).read_bytes() for path in (BEST, "run/metrics.json")]
+    fit("--data.val_frames=2")
+    assert [Path(path).read_bytes() for path in (BEST, "run/metrics.json")] == before
+
+
+def test_a_plateau_scheduler_resumes_with_the_step_that_it_took(fit, monkeypatch):
+    plateau = "{class_path: torch.optim.lr_scheduler.ReduceLROnPlateau, init_args: {patience: 0}}"
+    options, step = [f"--model.optimiser.scheduler={plateau}", "--data.epoch_size=2"], Task.losses
+    monkeypatch.setattr(Task, "miou", property(lambda task: 0.5))  # which never improves
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Task, "losses", lambda t, b: sys.exit() if t.global_step == 2 else step(t, b))
+        fit(*options, "--trainer.max_steps=3")
+    assert torch.load(LAST)["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(0.001)
+
+
+def test_a_scheduler_s_arguments_may_be_typed_one_by_one_and_nested(fit):
+    def named(name, **options):
+        return {"class_path": f"torch.optim.lr_scheduler.{name}", "init_args": options}
+
+    parts = [named("ConstantLR", factor=1.0), named("ExponentialLR", gamma=0.5)]
+    sequence = json.dumps(named("SequentialLR", schedulers=parts, milestones=[1]))
+    fit(
+        *("--trainer.max_steps=3", f"--model.optimiser.scheduler={sequence}"),
+        "--model.optimiser.kind.class_path=torch.optim.Adam",
+        "--model.optimiser.kind.init_args.lr=0.1",
+    )
+    assert torch.load(LAST)["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(0.025)
+    kind = package.training.SegmentationTask.load_from_checkpoint(LAST).optimiser.kind
+    assert kind["class_path"] == "torch.optim.Adam"

@@ -8,8 +8,9 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from helpers import SMALL_OCCUPANCY, occupancy_frame, small_pvp, small_rapid_seg
+from helpers import SMALL_OCCUPANCY, Pointwise, occupancy_frame, small_pvp, small_rapid_seg
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader
@@ -18,7 +19,7 @@ import ringvox as package
 from ringvox.datasets import OpenOccupancyReader
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.errors import ConfigError, DataError
-from ringvox.models import PVP, Backbone, Network, RapidSeg
+from ringvox.models import PVP, Network, RapidSeg
 from ringvox.models.backbones.unet import UNetOptions
 from ringvox.sensors import Inputs
 from ringvox.structures import Batch
@@ -82,7 +83,7 @@ def test_a_trainer_s_checkpoint_opens_in_every_way(data, ringvox):
         OccupancyTask.load_from_checkpoint("model.ckpt")
 
 
-def test_plain_loaders_tell_the_checkpoint_of_their_sensor_and_inputs(nuscenes_root):
+def test_plain_loaders_tell_the_checkpoint_of_their_sensor_and_inputs(nuscenes_root, ringvox):
     reader = OpenOccupancyReader(nuscenes_root, sweeps=1, min_distance=2.0)
     task = OccupancyTask(small_pvp(reader.label_space.grid, trained_blocks=0.02, split_threshold=1))
     trainer = fitted(task, loader_of([reader[0]]), loader_of([reader[1]]), max_steps=1)
@@ -92,6 +93,14 @@ def test_plain_loaders_tell_the_checkpoint_of_their_sensor_and_inputs(nuscenes_r
         trainer.predict(task, loader_of([reader[1]]))[0]["occ"][0].grid
         == spec.label_spaces["occ"].grid
     )
+    ringvox(
+        "test",
+        "--ckpt_path=model.ckpt",
+        f"--data.root={nuscenes_root}",
+        "--run_dir=scored",
+        "--trainer.limit_test_batches=1",
+    )
+    assert json.loads(Path("scored/metrics.json").read_text())["inputs"] == "1 sweeps, 0 cameras"
 
 
 def test_frames_of_no_reader_are_labelled_as_they_are_and_never_moved_by_a_guess():
@@ -169,7 +178,7 @@ def test_one_cycle_with_groups_follows_torch_s_own(scheduler, peak, data):
     assert {names[weight] for weight in slow["params"]} == {
         name for name in names.values() if ".backbone." in name and not name.endswith(".bias")
     }
-    assert SegmentationTask.load_from_checkpoint("model.ckpt").optimiser.groups == groups
+    assert SegmentationTask.load_from_checkpoint("model.ckpt").optimiser.groups == tuple(groups)
 
 
 def test_schedulers_by_epoch(data):
@@ -214,19 +223,7 @@ def test_a_subclass_brings_its_own_optimiser_and_loss_terms(data):
     assert (loaded.pull, loaded.extra.item()) == (2.0, task.extra.item())
 
 
-class Pointwise(Backbone):
-    def __init__(self, in_channels: int, width: int = 8):
-        super().__init__()
-        self.layer, self.widths = nn.Linear(in_channels, width), {1: width}
-
-    def forward(self, x):
-        return {1: self.layer(x.features).relu()}
-
-
 def test_a_backbone_is_chosen_by_class_path(ringvox, kitti_root):
-    import helpers
-
-    helpers.Pointwise, Pointwise.__module__ = Pointwise, "helpers"
     ringvox(
         *("fit", "-c", "seg/semantickitti", f"--data.root={kitti_root}", "--run_dir=run"),
         *("--model.network.backbone=helpers.Pointwise", "--model.network.backbone.width=5"),
@@ -296,3 +293,45 @@ def test_one_task_module_scores_each_of_a_network_s_tasks_where_a_frame_has_its_
     assert (scores["val/seg/miou"], scores["val/occ/miou"]) == pytest.approx((share / 5, 1))
     assert scores["val/miou"] == pytest.approx((share / 5 + 1) / 2)
     assert (task.scores["seg"].frames, task.scores["occ"].frames) == (2, 1)
+
+
+def test_a_trainer_does_not_load_weights_into_another_model(data):
+    fitted(SegmentationTask(small_rapid_seg()), data, max_steps=1)
+    finer = SegmentationTask(small_rapid_seg(voxel_size=0.1))
+    with pytest.raises(ConfigError, match="another voxel_size"):
+        trainer_of().validate(finer, data, ckpt_path="model.ckpt")
+    finer.strict_loading = False
+    assert trainer_of().validate(finer, data, ckpt_path="model.ckpt")[0]["val/miou"] >= 0
+
+
+def test_a_weight_that_a_task_adds_is_trained(data):
+    class Pulled(SegmentationTask):
+        def losses(self, batch):
+            return super().losses(batch) | {"pull": -self.extra}
+
+    task = Pulled(small_rapid_seg(), partial(torch.optim.SGD, lr=0.5))
+    task.extra = nn.Parameter(torch.zeros(()))
+    fitted(task, data, max_steps=1)
+    assert task.extra.item() == pytest.approx(0.5 * 0.25)  # C's share of the rate
+
+
+def test_torch_s_seed_counts_unless_lightning_has_one(kitti_root, monkeypatch):
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+    def first_frames(seed):
+        torch.manual_seed(seed)
+        return next(iter(SemanticKittiData(kitti_root, batch_size=8).train_dataloader())).frame_ids
+
+    assert first_frames(1) == first_frames(1) != first_frames(2)
+
+
+def test_a_task_can_be_tuned_and_fitted_again_with_its_norms_thawed(data):
+    task, training = SegmentationTask(small_rapid_seg(), Optimiser(frozen_norm=0.5)), []
+    norm = task.network.ring_segmenter.norm.norm
+    watch = LambdaCallback(on_train_batch_end=lambda *_: training.append(norm.training))
+    tuned = trainer_of(max_steps=4, callbacks=watch)
+    Tuner(tuned).lr_find(task, data, num_training=4, update_attr=False)
+    for trainer in (tuned, trainer_of(max_steps=4, callbacks=watch)):
+        training.clear()
+        trainer.fit(task, data)
+        assert training == [True, True, False, False]

@@ -7,7 +7,7 @@ from typing import Any, Self
 from jsonargparse import ArgumentParser
 
 from ringvox.models import Network
-from ringvox.options import Config
+from ringvox.options import Config, flatten
 from ringvox.sensors import Conventions, Inputs, Provenance, Sensor
 from ringvox.structures import Grid, LabelSpace, TaskName
 
@@ -37,6 +37,18 @@ class ModelSpec(Provenance):
             sensor=parts["sensor"] and Sensor(**parts["sensor"]),
             inputs=Inputs(**parts["inputs"]),
             conventions=Conventions(**parts["conventions"]),
+        )
+
+    def differences(self, network: Network) -> list[str]:
+        """The options that both record and that differ, and any label space that does."""
+        ours, theirs = (
+            flatten(each.get("init_args", {})) for each in (self.network, network.recorded_config)
+        )
+        shared = (name for name in ours if name in theirs and not name.endswith("class_path"))
+        spaces = zip(self.label_spaces.values(), network.label_spaces.values(), strict=False)
+        alike = all(saved.predicts_like(own) for saved, own in spaces)
+        return [name for name in shared if ours[name] != theirs[name]] + ["label_space"] * (
+            not alike
         )
 
     def build(self) -> Network:

@@ -49,7 +49,8 @@ def _unknown_arguments(arguments: Any, owner: Any, known: dict[str, type]) -> It
     if not isinstance(arguments, dict):
         yield arguments
     elif not owner.__module__.startswith("ringvox."):  # a torch optimiser's are only handed on
-        yield from [arguments] if "class_path" in str(arguments) else []
+        for value in arguments.values():
+            yield from _unknown(value, object, known) if "class_path" in str(value) else []
     else:
         for name, value in arguments.items():
             yield from _unknown(value, option_types(owner).get(name, object), known)

@@ -73,10 +73,12 @@ def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -
 
 def upgrade_config(config: Config, source: object) -> Config:
     """A run's config.yaml. A recipe, which no run saved, has no format and is left as it is."""
-    if _is_current(config.get("format", 1 if "weights_only" in config else FORMAT), source):
+    saved = {"weights_only", "seed_everything", "trainer", "model", "data"} <= config.keys()
+    if _is_current(config.get("format", 1 if saved else FORMAT), source):
         return config
     dropped = ("weights_only", "verbose", "return_predictions")
-    return _options({name: value for name, value in config.items() if name not in dropped})
+    kept = {name: value for name, value in config.items() if name not in dropped}
+    return _options(kept) | {"format": FORMAT}
 
 
 def upgrade_predictions(record: Config, source: object) -> Config:
@@ -84,7 +86,7 @@ def upgrade_predictions(record: Config, source: object) -> Config:
     if _is_current(record.get("format", 1), source):
         return record
     given = {name: value for name, value in record["data"].items() if value is not None}
-    data = {"class_path": "ringvox.training.OpenOccupancyData", "init_args": given}
+    data = {"init_args": {"occupancy_root": None} | given}
     config = _options({"model": record["model"], "data": data})
     del config["model"]["init_args"]["optimiser"]
     inputs = _inputs(config["data"]) | {"root": given["root"]}
@@ -112,8 +114,12 @@ def _options(config: Config) -> Config:
     if "augment" in data:
         unused = _ONLY_FOR["occ" if segmenting else "seg"]
         data["augment"] = _ONLY_FOR["occ"] | data["augment"] | unused
-    if segmenting and _ours(config["data"]):
-        for option in (*_INPUTS, "occupancy_root"):
+    if "optimiser" in model:
+        model["optimiser"] |= {"scheduler": None, "per_epoch": False, "groups": []}
+    if segmenting and "occupancy_root" in data:  # our data modules and their subclasses
+        for option in (
+            (*_INPUTS, "occupancy_root") if "min_distance" in data else ["occupancy_root"]
+        ):
             data.pop(option, None)
     if name == "PVP" and network["camera"]["backbone"].lower() == "none" and "cameras" in data:
         data["cameras"] = []
@@ -139,7 +145,8 @@ def _label_space(old: Config, source: object, trusted: bool) -> LabelSpace:
         if list(owner.readers[task].label_space.names) == names:
             return owner.readers[task].label_space
     if task == "seg":
-        return label_space_of(names[1:], [0])
+        alike = (r.label_space for r in READERS.values() if list(r.label_space.names) == names)
+        return next(alike, None) or label_space_of(names[1:], [0])
     raise DataError(
         f"{source} takes its grid from {data['class_path']}, which is not one of ringvox's "
         "classes. Put it on PYTHONPATH and add --trust_checkpoint true, or in Python trust=True."

@@ -7,15 +7,15 @@ import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.utilities import rank_zero_only
 
-from ringvox.checkpoint.file import Checkpoint, read_checkpoint
+from ringvox.checkpoint.file import read_checkpoint
 from ringvox.checkpoint.upgrade import upgrade_config
 from ringvox.cli.recipes import find_recipe
 from ringvox.datasets import DATASETS, SAMPLE
 from ringvox.errors import ConfigError
-from ringvox.options import Config, flatten, plain
-from ringvox.sensors import Inputs
+from ringvox.options import Config, flatten, option_types
+from ringvox.training import OpenOccupancyData
 from ringvox.training.run.directory import RunDirectory
-from ringvox.training.run.stored_options import TASKS, as_trained, inherited
+from ringvox.training.run.stored_options import as_trained, inherited, overruled, unchangeable
 
 
 def expand_arguments(command: str, args: list[str]) -> list[str]:
@@ -28,47 +28,35 @@ def expand_arguments(command: str, args: list[str]) -> list[str]:
     recipes = [_read_recipe(name) for name in names]
     configs = [source for source, _ in recipes]
     asked = {name: value for _, recipe in recipes for name, value in flatten(recipe).items()}
-    trusted = _take_options(typed, "--trust_checkpoint")[0][-1:] in (["true"], ["True"])
-    if checkpoints := _take_options(typed, "--ckpt_path")[0]:
-        if command == "fit" and not recipes:
+
+    def given(option: str) -> str:
+        """As typed, or in a recipe. A saved config needs nothing from the checkpoint it names."""
+        written = [recipe.get(option) for _, recipe in recipes if "format" not in recipe]
+        return str(["", *filter(None, written), *_take_options(typed, f"--{option}")[0]][-1])
+
+    trusted, fitting = given("trust_checkpoint") in ("true", "True"), command == "fit"
+    if not fitting and _take_options(typed, "--init_from")[0]:
+        raise ConfigError("--init_from is only for fit. Name the weights with --ckpt_path.")
+    if checkpoint := given("ckpt_path"):
+        if fitting and not recipes:
             raise ConfigError("To resume, give the run's config.yaml with -c as well.")
-        saved = read_checkpoint(checkpoints[-1], trusted)
-        configs.insert(0, json.dumps(as_trained(saved, command == "fit", trusted)))
-        if command != "fit" and recipes:
-            configs.append(json.dumps(_restored(saved, asked)))
-    elif sources := _take_options(typed, "--init_from")[0]:
+        saved = read_checkpoint(checkpoint, trusted)
+        configs.insert(0, json.dumps(stored := as_trained(saved, fitting, trusted)))
+        if recipes and not fitting:
+            configs.append(json.dumps(model := unchangeable(saved, stored, asked)))
+            if kept := overruled(model, asked):
+                rank_zero_only(print)(
+                    f"The model stays as it was trained, whatever the recipe says of {kept}. "
+                    "To change one of those, type it as an option."
+                )
+    elif source := given("init_from"):
         # Once the run has a checkpoint of its own, its source is no longer needed.
-        runs = [
-            RunDirectory(Path(run).expanduser()) for run in _take_options(typed, "--run_dir")[0]
-        ]
-        source = runs[-1].last if runs and runs[-1].last.exists() else sources[-1]
-        configs.insert(0, json.dumps(start := inherited(read_checkpoint(source, trusted), trusted)))
-        if changed := _overruled(start, asked):
-            rank_zero_only(print)(f"Unlike {source}, this run has the recipe's {changed}.")
+        last = RunDirectory(Path(given("run_dir")).expanduser()).last
+        saved = read_checkpoint(last if given("run_dir") and last.exists() else source, trusted)
+        configs.insert(0, json.dumps(start := inherited(saved, trusted)))
+        if changed := overruled(start, asked):
+            rank_zero_only(print)(f"Unlike {saved.path}, this run has the recipe's {changed}.")
     return [*(word for config in configs for word in ("--config", config)), *typed]
-
-
-def _restored(saved: Checkpoint, asked: Config) -> Config:
-    """The options that put the network and its inputs back as they were trained."""
-    for task, case in TASKS.items():
-        if str(asked.get("model.class_path")).endswith(f".{case.__name__}"):
-            saved.require_tasks([task])
-    inputs, usual = plain(saved.spec.inputs), plain(Inputs())
-    inputs = {n: v for n, v in inputs.items() if v != usual[n] or f"data.{n}" in asked}
-    trained = {"model": {"init_args": {"network": saved.spec.network}}}
-    trained |= {"data": {"init_args": inputs}} if inputs else {}
-    if kept := _overruled(trained, asked):
-        rank_zero_only(print)(
-            f"The model stays as it was trained, whatever the recipe says of {kept}. "
-            "To change one of those, type it as an option."
-        )
-    return trained
-
-
-def _overruled(stored: Config, asked: Config) -> str:
-    """The names of the stored options for which the recipes have another value."""
-    names = (name for name, value in flatten(stored).items() if asked.get(name, value) != value)
-    return ", ".join(name for name in names if not name.endswith("class_path"))
 
 
 def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
@@ -101,9 +89,9 @@ def _read_recipe(name: str) -> tuple[str, Config]:
 def pin_paths(options: Namespace) -> None:
     """Make paths absolute, so that a saved config or checkpoint works from any folder."""
     not_paths = {SAMPLE, *(split for dataset in DATASETS for split in dataset.splits)}
-    data = ("root", "occupancy_root", "train_split", "val_split", "test_split", "predict_split")
+    data = [name for name in option_types(OpenOccupancyData) if name.endswith(("root", "_split"))]
     for key in ("ckpt_path", "init_from", *(f"data.init_args.{name}" for name in data)):
-        if (value := options.get(key)) and value not in not_paths:
+        if isinstance(value := options.get(key), str) and value and value not in not_paths:
             path = Path(value).expanduser()
             # Any other split is the name of a folder, or of a list, in the root.
             if path.is_file() or not key.endswith("_split"):

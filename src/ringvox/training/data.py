@@ -1,9 +1,9 @@
 """The data modules, which both tasks share."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, cast
 
+import torch
 from lightning import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader, DistributedSampler
@@ -23,7 +23,7 @@ from ringvox.errors import ConfigError
 from ringvox.options import Configurable, Free, plain
 from ringvox.sensors import Conventions, Inputs
 from ringvox.structures import TaskName
-from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, split_batch
+from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, run_seed, split_batch
 from ringvox.transforms import Augmentation
 
 Root = Free[str | None]
@@ -48,7 +48,7 @@ class LidarData(LightningDataModule, Configurable):
         val_frames: During `fit`, validate on at most this many frames, from all over the split.
     """
 
-    readers: ClassVar[Mapping[TaskName, type[Reader]]]
+    readers: ClassVar[Mapping[TaskName, type[Reader]]] = {}
 
     def __init__(
         self,
@@ -66,6 +66,8 @@ class LidarData(LightningDataModule, Configurable):
         val_frames: Free[int | None] = None,
     ) -> None:
         super().__init__()
+        if not self.readers:
+            raise ConfigError("Name the data module, as in --data SemanticKittiData.")
         task = task or next(iter(self.readers))
         if task not in self.readers:
             raise ConfigError(
@@ -87,6 +89,7 @@ class LidarData(LightningDataModule, Configurable):
         self.epoch_size, self.num_workers, self.augment = epoch_size, num_workers, augment
         self.label_space, self.sensor = self.readers[task].label_space, self.readers[task].sensor
         self.reader_options: dict[str, Any] = {}  # besides the root and the split
+        self._seed = torch.initial_seed()
         self.resume_at = (0, 0)  # the epoch, and the step in it
         self._opened: dict[str, Reader] = {}
         self._accumulated = 1  # our own factor of the Trainer's gradient accumulation
@@ -132,7 +135,8 @@ class LidarData(LightningDataModule, Configurable):
     def train_dataloader(self) -> DataLoader:
         frames = Frames(self.reader("fit"), labelled=True, augment=self.augment)
         batches = -(-(self.epoch_size or len(frames)) // self.batch_size)
-        seed, (epoch, step) = int(os.environ.get("PL_GLOBAL_SEED", 0)), self.resume_at
+        seed, (epoch, step) = run_seed(self._seed), self.resume_at
+        seed = self.trainer.strategy.broadcast(seed) if self.trainer else seed
         in_step = self.trainer.accumulate_grad_batches // self._accumulated if self.trainer else 1
         draws, start = batches * self.batch_size, (epoch, step * in_step * self.batch_size)
         sampler = Draws(len(frames), draws, seed, *self._rank_and_ranks(), start)

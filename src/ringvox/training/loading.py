@@ -1,5 +1,6 @@
 """Which frames each rank draws, and how they become batches."""
 
+import os
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,11 @@ Draw = tuple[int, int]
 
 PADDING = ""
 """The id of an unlabelled frame that only keeps a rank in step with the others."""
+
+
+def run_seed(otherwise: int) -> int:
+    """That of `seed_everything`, if it was called."""
+    return int(os.environ.get("PL_GLOBAL_SEED", otherwise))
 
 
 class Draws(DistributedSampler):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     OptimizerChoice = str | dict[str, Any] | OptimizerCallable
     SchedulerChoice = str | dict[str, Any] | LRSchedulerCallable
 else:  # for a callable, the parser would fill in the class's own `lr`, and demand its `max_lr`
-    OptimizerChoice = SchedulerChoice = str | dict[str, Any]
+    OptimizerChoice = SchedulerChoice = str | dict
 
 TORCH_CLASSES = [
     each for module in (optim, optim.lr_scheduler) for each in vars(module).values()
@@ -45,6 +45,10 @@ class ParameterGroup:
     match: str
     rate: float = 1.0
     weight_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.rate, self.weight_decay or 0) < 0:
+            raise ConfigError(f"Give the group {self.match} a rate and a decay of 0 or more.")
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,8 @@ class Optimiser:
     warmup: float = 0.05
     frozen_norm: float = 0.0
     scheduler: SchedulerChoice | None = None
-    per_epoch: bool | None = None
-    groups: list[ParameterGroup] | None = None
+    per_epoch: bool = False
+    groups: tuple[ParameterGroup, ...] = ()
 
     def __post_init__(self) -> None:
         _constructor(self.kind, optim.Optimizer)
@@ -84,10 +88,13 @@ class Optimiser:
                 "per_epoch is for a scheduler of your own. Name one, or leave it out."
             )
 
-    def build(self, network: Network) -> optim.Optimizer:
+    def build(
+        self, network: Network, added: dict[str, nn.Parameter] | None = None
+    ) -> optim.Optimizer:
+        """For the network's weights, and any that were `added` beside it, by name."""
         construct = _constructor(self.kind, optim.Optimizer)
         offered = {"lr": self.learning_rate, "weight_decay": self.weight_decay}
-        groups = self._groups(network)
+        groups = self._groups(network, dict(network.named_parameters()) | (added or {}))
         optimiser = _call(construct, [options for options, _ in groups], offered)
         for group, (_, share) in zip(optimiser.param_groups, groups, strict=True):
             group["lr"] *= share
@@ -103,6 +110,9 @@ class Optimiser:
         if isinstance(peak := getattr(construct, "keywords", {}).get("max_lr"), int | float):
             shares = (rate / optimiser.defaults["lr"] for rate in peaks)
             construct = partial(construct, max_lr=[peak * share for share in shares])
+        if parts := getattr(construct, "keywords", {}).get("schedulers"):  # as in SequentialLR
+            built = [_call(_constructor(part, LRScheduler), optimiser, {}) for part in parts]
+            construct = partial(construct, schedulers=built)
         offered = dict.fromkeys(("total_steps", "total_iters", "T_max"), length)
         scheduler = _call(
             construct, optimiser, offered | {"max_lr": peaks} | ({"mode": "max"} if plateau else {})
@@ -111,27 +121,27 @@ class Optimiser:
             return {"scheduler": scheduler, "monitor": "val/miou", "strict": False}
         return {"scheduler": scheduler, "interval": "epoch" if self.per_epoch else "step"}
 
-    def _groups(self, network: Network) -> list[tuple[dict[str, Any], float]]:
+    def _groups(
+        self, network: Network, weights: dict[str, nn.Parameter]
+    ) -> list[tuple[dict[str, Any], float]]:
         """Each group's weights and options, and its share of the rate. The plain group is first."""
-        slow = {w: share for part, share in network.slow_parts().items() for w in part.parameters()}
-        part_of = {
-            w: n for n, part in enumerate(network.slow_parts(), 1) for w in part.parameters()
-        }
-        named = [ParameterGroup("*"), *(self.groups or [])]
-        members: dict[tuple[int, int], list[nn.Parameter]] = {}
-        for name, weight in network.named_parameters():
+        parts = enumerate(network.slow_parts().items(), 1)
+        slow = {weight: (n, share) for n, (part, share) in parts for weight in part.parameters()}
+        named = [ParameterGroup("*"), *self.groups]
+        members: dict[tuple[int, int, float], list[nn.Parameter]] = {}
+        for name, weight in weights.items():
             matches = (n for n, group in enumerate(named) if n and fnmatchcase(name, group.match))
-            members.setdefault((next(matches, 0), part_of.get(weight, 0)), []).append(weight)
-        if unused := {*range(1, len(named))} - {number for number, _ in members}:
+            members.setdefault((next(matches, 0), *slow.get(weight, (0, 1.0))), []).append(weight)
+        if unused := {*range(1, len(named))} - {number for number, *_ in members}:
             raise ConfigError(
                 f"No weight is left for the group {named[min(unused)].match}. Give a pattern for "
-                f"names like {next(iter(dict(network.named_parameters())))}."
+                f"names like {next(iter(weights))}."
             )
         groups = []
-        for (number, _), weights in sorted(members.items()):
+        for (number, _, share), own in sorted(members.items()):
             decay = named[number].weight_decay
-            options = {"params": weights} | ({} if decay is None else {"weight_decay": decay})
-            groups.append((options, named[number].rate * slow.get(weights[0], 1.0)))
+            options = {"params": own} | ({} if decay is None else {"weight_decay": decay})
+            groups.append((options, named[number].rate * share))
         return groups
 
 
@@ -139,12 +149,17 @@ def _constructor(given: Any, base: type) -> Callable[..., Any]:
     if callable(given):
         return partial(given)
     named: Any = {"class_path": given} if isinstance(given, str) else given
-    path, options = named.get("class_path"), named.get("init_args") or {}
+    # The parser leaves a typed `kind.init_args.lr` as one dotted key.
+    options = {key.removeprefix("init_args."): value for key, value in named.items()}
+    path, nested = options.pop("class_path", None), options.pop("init_args", None)
+    options = (nested or {}) | options
+    if path is None:
+        raise ConfigError("Name the class too, as in --model.optimiser.scheduler.class_path.")
     try:
         own = base is optim.Optimizer and path in _BY_NAME
-        construct = partial(_BY_NAME[path] if own else resolve_name(path), **options)
-        if named.keys() - {"class_path", "init_args"} or not issubclass(construct.func, base):  # type: ignore[arg-type]
-            raise TypeError(f"give the class_path and init_args of a torch {base.__name__}")
+        construct: Any = partial(_BY_NAME[path] if own else resolve_name(path), **options)
+        if not issubclass(construct.func, base):
+            raise TypeError(f"give the class_path of a torch {base.__name__}")
         inspect.signature(construct.func).bind_partial(**options)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         example = "SGD" if base is optim.Optimizer else "lr_scheduler.OneCycleLR"

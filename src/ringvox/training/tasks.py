@@ -1,10 +1,9 @@
 """The LightningModule, and its two named cases."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import mean
 from typing import Any, ClassVar, Self
@@ -31,6 +30,7 @@ from ringvox.options import UNSTORED, Config, Configurable, Free, option_types, 
 from ringvox.sensors import Provenance
 from ringvox.structures import Batch, LabelSpace, TaskName
 from ringvox.training.data import LidarData
+from ringvox.training.loading import run_seed
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
 from ringvox.training.run import lightning_internals as internals
 from ringvox.training.schedule import Schedule
@@ -59,11 +59,16 @@ class Task(LightningModule, Configurable):
         super().__init__()
         if not isinstance(network, Network):
             if label_space is None:
-                raise ConfigError("Give a network, such as RapidSeg(data.label_space).")
+                raise ConfigError(
+                    "Give a ringvox network, such as RapidSeg(data.label_space). To compile it, "
+                    "call torch.compile on the task."
+                )
             network = network(label_space)
         self.network: Network = network
-        self.optimiser, self.provenance, self._resumes_data = optimiser, Provenance(), False
+        self.optimiser = optimiser if isinstance(optimiser, Optimiser) else Optimiser(optimiser)
+        self.provenance, self._seed, self._command = Provenance(), torch.initial_seed(), ""
         self.confusions = self._confusions(network.label_spaces)
+        self._frozen: list[nn.Module] = []
         self.scores: dict[TaskName, Scores] = {}  # of the latest validation or test
 
     def forward(self, batch: Batch) -> Any:
@@ -77,8 +82,15 @@ class Task(LightningModule, Configurable):
         """For an unlabelled batch."""
         return self.network.predictions(batch)
 
+    @cached_property
+    def schedule(self) -> Schedule:
+        """Of the `fit` in progress."""
+        steps = self.trainer.estimated_stepping_batches
+        return Schedule(self.network.stages, steps, self.optimiser.warmup)
+
     def setup(self, stage: str) -> None:
-        self._resumes_data = stage == "fit" and self.automatic_optimization
+        self._command = stage
+        vars(self).pop("schedule", None)
         if (data := self._data) is None:
             return
         given, own = data.label_space, self.network.label_spaces
@@ -90,7 +102,8 @@ class Task(LightningModule, Configurable):
         self.confusions = self._confusions(own | {given.task: given})  # the benchmark's own rule
 
     def configure_optimizers(self) -> Any:
-        optimiser, schedule = self.optimiser.build(self.network), self.new_schedule()
+        added = {n: w for n, w in self.named_parameters() if not n.startswith("network.")}
+        optimiser, schedule = self.optimiser.build(self.network, added), self.schedule
         if self.optimiser.scheduler is not None:
             in_epoch = internals.steps_in_epoch(self.trainer)
             own = self.optimiser.build_scheduler(optimiser, schedule.steps, in_epoch)
@@ -111,13 +124,10 @@ class Task(LightningModule, Configurable):
         for logger in self.loggers if self.trainer.enable_autolog_hparams else []:
             logger.log_hyperparams(self._config())
 
-    def on_train_start(self) -> None:
-        self.schedule = self.new_schedule()
-
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         step, network, self.provenance = self.global_step, self.network, batch.provenance
         # Random draws depend on the step alone, so a resumed run makes those that it would have.
-        place = int(os.environ.get("PL_GLOBAL_SEED", 0)), step, batch_idx, self.global_rank
+        place = run_seed(self._seed), step, batch_idx, self.global_rank
         torch.manual_seed(int(SeedSequence(place).generate_state(1)[0]))
         if self.automatic_optimization:
             internals.log_at_global_step(self.trainer)
@@ -127,9 +137,11 @@ class Task(LightningModule, Configurable):
             for task in (self, *internals.averaged_copies(self.trainer)):
                 task.network.begin_stage(stage)
         if step / self.schedule.steps >= 1 - self.optimiser.frozen_norm:
-            for module in network.modules():
-                if isinstance(module, _NORMS):
-                    module.eval()
+            norms = (each for each in network.modules() if isinstance(each, _NORMS))
+            self._frozen += [norm.eval() for norm in norms if norm.training]
+        else:
+            while self._frozen:  # by an earlier `fit`
+                self._frozen.pop().train()
         rate = self.trainer.optimizers[0].param_groups[0]["lr"]
         values = {"train/lr": rate, "train/stage": float(network.stage_index)}
         self.log_dict(values, batch_size=len(batch))
@@ -175,8 +187,13 @@ class Task(LightningModule, Configurable):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint, "The checkpoint")
-        self.provenance = ModelSpec.from_plain(checkpoint["ringvox"]["model"])
-        if self._resumes_data and (data := self._data) is not None:
+        self.provenance = spec = ModelSpec.from_plain(checkpoint["ringvox"]["model"])
+        if self._command and self.strict_loading and (changed := spec.differences(self.network)):
+            raise ConfigError(
+                f"The checkpoint was trained with another {', '.join(changed)}. Open it with "
+                "load_from_checkpoint, or to use it so, set the task's strict_loading to False."
+            )
+        if self._command == "fit" and self.automatic_optimization and (data := self._data):
             data.resume_at = internals.restate_progress(
                 checkpoint, self.trainer.accumulate_grad_batches
             )
@@ -214,10 +231,6 @@ class Task(LightningModule, Configurable):
         if self._data is None:
             return {"model": model}
         return {"model": model, "data": with_args(self._data.recorded_config, without=["task"])}
-
-    def new_schedule(self) -> Schedule:
-        steps = self.trainer.estimated_stepping_batches
-        return Schedule(self.network.stages, steps, self.optimiser.warmup)
 
     def _confusions(self, label_spaces: dict[TaskName, LabelSpace]) -> Any:
         return nn.ModuleDict(

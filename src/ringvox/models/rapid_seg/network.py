@@ -144,6 +144,8 @@ class RapidSeg(SegmentationNetwork):
         super().begin_stage(stage)
         if self.class_segmenter is not None and stage == "class":
             self.class_segmenter.start_from(self.ring_segmenter)
+        elif self.training and not self.ring_segmenter.training:
+            self.ring_segmenter.train()  # after C's stage of an earlier training
 
     @property
     def _autoencoder_trains(self) -> bool:

@@ -42,6 +42,8 @@ class Checkpoints(Checkpoint):
     def __init__(self, run: RunDirectory, record: Config) -> None:
         self.run, self.record = run, record
         self.best, self.saved_step = (0, -math.inf), 0  # the stage comes first
+        # A score on other frames is not one to beat, so that checkpoint moves to this name.
+        self.outdated: Path | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.run = trainer.strategy.broadcast(self.run)  # rank 0 named it
@@ -56,11 +58,21 @@ class Checkpoints(Checkpoint):
 
     on_train_epoch_end = on_validation_start
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Such a scheduler steps after the epoch's last hook.
+        plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+        if plateau and cast(Task, pl_module).scores and trainer.global_step:
+            trainer.save_checkpoint(self.run.last, weights_only=False)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         task = cast(Task, pl_module)
-        if not trainer.sanity_checking and (task.network.stage_index, task.miou) > self.best:
-            self.best = task.network.stage_index, task.miou
-            trainer.save_checkpoint(self.run.best, weights_only=False)
+        score = task.network.stage_index, task.miou
+        if trainer.sanity_checking or (score <= self.best and self.outdated is None):
+            return
+        if self.outdated is not None and trainer.is_global_zero:
+            self.run.best.replace(self.outdated)
+        self.best, self.outdated = score, None
+        trainer.save_checkpoint(self.run.best, weights_only=False)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -76,7 +88,7 @@ class Checkpoints(Checkpoint):
         self.saved_step = checkpoint["global_step"]
         if self.run.best.exists():
             best = read_checkpoint(self.run.best)
-            # A score on other frames is not one to beat.
-            if best.run and same_frames(best.run, self.record, "validate"):
-                stage = int(best.weights["network.stage_index"])
-                self.best = stage, best.callbacks[self.state_key]["best"]
+            stage = int(best.weights["network.stage_index"])
+            self.best = stage, best.callbacks[self.state_key]["best"]
+            if not same_frames(best.run or {}, self.record, "validate"):
+                self.outdated = self.run.best.with_stem(f"best-step{best.step}")

@@ -40,12 +40,12 @@ class RunDirectory:
 
     @classmethod
     def choose(cls, given: str | None, command: str, task: str, checkpoint: str | None) -> Self:
-        """By default a resumed fit and predictions join the checkpoint's run. New scores never
-        replace a training run's own, but go beside them."""
+        """By default a resumed fit and predictions join the checkpoint's run. New scores replace
+        only those of the same command, and go beside any others."""
         run = cls(Path(given).expanduser()) if given else cls.of(checkpoint)
         if run is None:
             return cls.fresh(Path("runs"), task if command == "fit" else command)
-        if command in ("validate", "test") and (run.last.parent.is_dir() or run._foreign_metrics):
+        if command in ("validate", "test") and not run._open_to(command):
             return cls.fresh(run.path / "evaluations", command)
         return run
 
@@ -69,6 +69,12 @@ class RunDirectory:
         with suppress(DataError):
             return read_metrics(self.path)
         return {}
+
+    def has_scores_of(self, step: int) -> bool:
+        """Whether metrics.json is of last.ckpt, which is at `step`."""
+        if "step" in (metrics := self.metrics()) or not (metrics and self.last.exists()):
+            return metrics.get("step") == step
+        return (self.path / "metrics.json").stat().st_mtime_ns >= self.last.stat().st_mtime_ns
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
         write_file(self.path / "metrics.json", json.dumps(metrics, indent=2) + "\n")
@@ -105,8 +111,7 @@ class RunDirectory:
         usual = ["config"] if command == "fit" or not self.last.parent.exists() else []
         for name in chain(usual, [command], (f"{command}-{number}" for number in count(2))):
             path = self.path / f"{name}.yaml"
-            old = path.read_bytes() if path.exists() else None
-            if old is None or old == _signed(command, old.partition(b"\n")[2]):
+            if not path.exists() or _is_signed(command, path):
                 text = yaml.safe_dump(config, sort_keys=False)
                 return write_file(path, _signed(command, text.encode()))
 
@@ -125,16 +130,21 @@ class RunDirectory:
             )
         write_file(path, json.dumps(source, indent=2) + "\n")
 
-    @property
-    def _foreign_metrics(self) -> bool:
-        return (self.path / "metrics.json").exists() and not self.metrics()
+    def _open_to(self, command: str) -> bool:
+        own = any(_is_signed(command, path) for path in self.path.glob("*.yaml") if path.is_file())
+        return not self.last.parent.is_dir() and (own or not (self.path / "metrics.json").exists())
 
     def _claim_checkpoints(self, checkpoint: str | None) -> None:
-        others = any(self.last.parent.glob("[!.]*.ckpt")) or self._foreign_metrics
-        if others and not self.holds(checkpoint):
+        foreign = (self.path / "metrics.json").exists() and not self.metrics()
+        if (foreign or any(self.last.parent.glob("[!.]*.ckpt"))) and not self.holds(checkpoint):
             raise ConfigError(f"{self.path} already holds a run. Choose another --run_dir.")
         self.last.parent.mkdir(exist_ok=True)
         remove_drafts(self.last.parent)
+
+
+def _is_signed(command: str, path: Path) -> bool:
+    text = path.read_bytes()
+    return text == _signed(command, text.partition(b"\n")[2])
 
 
 def _signed(command: str, text: bytes) -> bytes:

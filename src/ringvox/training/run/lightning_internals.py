@@ -45,7 +45,7 @@ def restate_progress(checkpoint: dict[str, Any], accumulated: int) -> tuple[int,
     loop = checkpoint["loops"]["fit_loop"]
     batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
     steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
-    epoch, place = epochs["current"]["started"] - 1, steps["current"]["completed"]
+    epoch, place = max(epochs["current"]["started"] - 1, 0), steps["current"]["completed"]
     if batches["is_last_batch"]:
         epoch, place = epoch + 1, 0
 

@@ -26,7 +26,7 @@ class StagePlan(Callback):
     """Prints the steps of each stage, which are known once the data is."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        spans = reversed(cast(Task, pl_module).new_schedule().spans.items())
+        spans = reversed(cast(Task, pl_module).schedule.spans.items())
         plan = (f"{name} (steps {s.start + 1:,}-{s.stop:,})" for name, s in spans if s)
         trainer.print(f"Stages: {', '.join(plan)}", flush=True)
 

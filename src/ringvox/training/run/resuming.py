@@ -1,9 +1,12 @@
 """What a checkpoint records of its run, and whether another run may go on from it."""
 
 import hashlib
+import sys
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
+
+from lightning.pytorch.callbacks import WeightAveraging
 
 from ringvox.checkpoint.file import Checkpoint
 from ringvox.datasets import Reader
@@ -90,13 +93,18 @@ def require_same_run(
 def _run_options(config: Config) -> Config:
     callbacks = config["trainer"]["callbacks"] or []
     callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-    averaging = [each for each in callbacks if "WeightAveraging" in each["class_path"]]
+    averaging = [each for each in callbacks if _averages(each["class_path"])]
     trainer = {name: config["trainer"][name] for name in _TRAINER_OPTIONS}
     return {
         "seed_everything": config["seed_everything"],
         "init_from": config.get("init_from"),
         "trainer": trainer | {"callbacks": averaging},
     }
+
+
+def _averages(class_path: str) -> bool:
+    module, _, name = class_path.rpartition(".")
+    return issubclass(getattr(sys.modules.get(module), name, object), WeightAveraging)
 
 
 def _contents_digest(reader: Reader) -> str:

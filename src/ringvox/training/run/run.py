@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, StochasticWeightAveraging
 from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from ringvox.checkpoint.file import read_checkpoint
@@ -83,6 +85,8 @@ class Run:
                 getattr(trainer, self.command)(self.task, ckpt_path=self.checkpoint, **arguments)
                 if self.fitting and not self.trial:
                     self._score_last()
+        except MisconfigurationException as error:
+            raise ConfigError(str(error)) from None
         except (Terminated, SIGTERMException, Diverged) as stop:
             # Lightning kills the first rank if another fails, and the first has the run to close.
             if trainer.local_rank:
@@ -113,6 +117,7 @@ class Run:
                 self.record |= {name: (saved.run or {}).get(name) for name in kept}
             saved.require_classes(task.network.label_spaces)
             saved.load_into(task)
+            task.strict_loading = False  # typed options may change it on purpose
         elif options.init_from:
             saved = read_checkpoint(options.init_from, options.trust_checkpoint)
             saved.require_tasks(task.network.label_spaces)
@@ -123,6 +128,11 @@ class Run:
     def _build_trainer(self, options: dict[str, Any]) -> None:
         given = options["callbacks"] or []
         callbacks: list[Callback] = list(given) if isinstance(given, list) else [given]
+        if _any(callbacks, StochasticWeightAveraging):
+            raise ConfigError(
+                "StochasticWeightAveraging changes the weights after the last checkpoint. "
+                "Use WeightAveraging or EMAWeightAveraging."
+            )
         directory = None if self.trial else self.directory
         self.reporter, self.saving = Reporter(directory, self.reader, **self.facts), None
         if directory and self.fitting and options["enable_checkpointing"] is not False:
@@ -139,7 +149,10 @@ class Run:
             self.trainer = Trainer(**options | own)
         except (MisconfigurationException, ValueError) as error:
             raise ConfigError(str(error)) from None
-        self.trainer.strategy.checkpoint_io = WholeFiles()
+        if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.trainer.strategy.checkpoint_io = WholeFiles()
+        if self.trial:
+            self.trainer.loggers = [DummyLogger()]  # for callbacks that need one
 
     @contextmanager
     def _recorded(self) -> Iterator[None]:
@@ -188,7 +201,7 @@ class Run:
         """For a run that was stopped after its last step, but before its scores or best.ckpt."""
         trainer, metrics = self.trainer, self.directory.metrics()
         score = self.task.network.stage_index, metrics.get("miou") or 0.0
-        pending = metrics.get("step") != trainer.global_step
+        pending = not self.directory.has_scores_of(trainer.global_step)
         pending |= self.saving is not None and score > self.saving.best
         if trainer.strategy.broadcast(pending) and trainer.limit_val_batches:
             trainer.validate(self.task, self.data.evaluation_loader("monitor"), verbose=False)

@@ -3,8 +3,8 @@
 from ringvox import training
 from ringvox.checkpoint.file import NETWORKS, Checkpoint
 from ringvox.checkpoint.trust import require_known
-from ringvox.options import Config, option_types, plain, with_args
-from ringvox.sensors import Conventions
+from ringvox.options import Config, flatten, free_options, option_types, plain, with_args
+from ringvox.sensors import Conventions, Inputs
 from ringvox.training.optimiser import TORCH_CLASSES
 
 OWN_CLASSES = [*NETWORKS, *(getattr(training, name) for name in training.__all__)]
@@ -20,7 +20,23 @@ def as_trained(saved: Checkpoint, fitting: bool, trusted: bool) -> Config:
         own = model["init_args"].keys() - option_types(case).keys()
         model = with_args(model | {"class_path": plain(case)["class_path"]}, without=own)
     config = saved.config | {"model": with_args(model, network=saved.spec.network)}
-    return _vetted(saved, config, trusted)
+    return _vetted(saved, _data_by_benchmark(saved) | config, trusted)
+
+
+def unchangeable(saved: Checkpoint, stored: Config, asked: Config) -> Config:
+    """The part of `stored` that is the model, to lay over recipes with the `asked` options."""
+    for task, case in TASKS.items():
+        if str(asked.get("model.class_path")).endswith(f".{case.__name__}"):
+            saved.require_tasks([task])
+    inputs = _inputs(saved, also=[name.removeprefix("data.") for name in asked])
+    model = with_args(stored["model"], without=free_options(training.SegmentationTask))
+    return {"model": model} | ({"data": {"init_args": inputs}} if inputs else {})
+
+
+def overruled(stored: Config, asked: Config) -> str:
+    """The names of the stored options for which the recipes have another value."""
+    names = (name for name, value in flatten(stored).items() if asked.get(name, value) != value)
+    return ", ".join(name for name in names if not name.endswith("class_path"))
 
 
 def inherited(saved: Checkpoint, trusted: bool) -> Config:
@@ -30,6 +46,22 @@ def inherited(saved: Checkpoint, trusted: bool) -> Config:
     if (conventions := saved.spec.conventions) != Conventions():
         config["data"] = with_args(plain(training.FolderData), conventions=plain(conventions))
     return _vetted(saved, config, trusted)
+
+
+def _data_by_benchmark(saved: Checkpoint) -> Config:
+    """For a model that was trained with other loaders."""
+    task, space = next(iter(saved.spec.label_spaces.items()))
+    for data in (training.SemanticKittiData, training.NuScenesData, training.OpenOccupancyData):
+        if task in data.readers and data.readers[task].label_space == space:
+            sweeps = ["sweeps"] * (data is training.OpenOccupancyData)
+            return {"data": with_args(plain(data), **_inputs(saved, also=sweeps))}
+    return {}
+
+
+def _inputs(saved: Checkpoint, also: list[str]) -> Config:
+    """Not every data module takes them, so only those that are set, or are named."""
+    inputs, unset = plain(saved.spec.inputs), plain(Inputs())
+    return {name: value for name, value in inputs.items() if value != unset[name] or name in also}
 
 
 def _vetted(saved: Checkpoint, config: Config, trusted: bool) -> Config:
