@@ -207,6 +207,7 @@ def test_a_subclass_brings_its_own_optimiser_and_loss_terms(data):
     class Own(SegmentationTask):
         def __init__(self, pull=1.0, **options):
             super().__init__(**options)
+            self.save_hyperparameters()
             self.pull, self.extra = pull, nn.Parameter(torch.zeros(()))
 
         def losses(self, batch):

@@ -37,7 +37,8 @@ def _unknown(value: Any, hint: Any, known: dict[str, type]) -> Iterator[Any]:
     elif not isinstance(value, dict):
         yield from [] if value in known else [value]
     elif owner := known.get(str(value.get("class_path"))):
-        yield from value.keys() - {"class_path", "init_args"}
+        dotted = {key: value[key] for key in value.keys() - {"class_path", "init_args"}}
+        yield from _unknown_arguments(dotted, owner, known)
         yield from _unknown_arguments(value.get("init_args", {}), owner, known)
     elif "class_path" not in value and (groups := [k for k in kinds if is_dataclass(k)]):
         yield from _unknown_arguments(value, groups[0], known)

@@ -8,6 +8,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
+from jsonargparse import get_loader
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities.types import LRSchedulerConfigType
 from torch import nn, optim
@@ -104,13 +105,13 @@ class Optimiser:
         self, optimiser: optim.Optimizer, steps: int, steps_in_epoch: int
     ) -> LRSchedulerConfigType:
         construct = _constructor(self.scheduler, LRScheduler)
-        plateau = getattr(construct, "func", None) is ReduceLROnPlateau
+        plateau = construct.func is ReduceLROnPlateau
         length = -(-steps // steps_in_epoch) if self.per_epoch else steps
         peaks = [group["lr"] for group in optimiser.param_groups]
-        if isinstance(peak := getattr(construct, "keywords", {}).get("max_lr"), int | float):
+        if isinstance(peak := construct.keywords.get("max_lr"), int | float):
             shares = (rate / optimiser.defaults["lr"] for rate in peaks)
             construct = partial(construct, max_lr=[peak * share for share in shares])
-        if parts := getattr(construct, "keywords", {}).get("schedulers"):  # as in SequentialLR
+        if parts := construct.keywords.get("schedulers"):  # as in SequentialLR
             built = [_call(_constructor(part, LRScheduler), optimiser, {}) for part in parts]
             construct = partial(construct, schedulers=built)
         offered = dict.fromkeys(("total_steps", "total_iters", "T_max"), length)
@@ -145,14 +146,14 @@ class Optimiser:
         return groups
 
 
-def _constructor(given: Any, base: type) -> Callable[..., Any]:
+def _constructor(given: Any, base: type) -> partial:
     if callable(given):
         return partial(given)
     named: Any = {"class_path": given} if isinstance(given, str) else given
-    # The parser leaves a typed `kind.init_args.lr` as one dotted key.
-    options = {key.removeprefix("init_args."): value for key, value in named.items()}
-    path, nested = options.pop("class_path", None), options.pop("init_args", None)
-    options = (nested or {}) | options
+    path, options = named.get("class_path"), dict(named.get("init_args") or {})
+    # The parser leaves a typed `kind.init_args.lr 0.1` as a dotted key and a string.
+    for key in named.keys() - {"class_path", "init_args"}:
+        options[key.removeprefix("init_args.")] = get_loader("yaml")(str(named[key]))
     if path is None:
         raise ConfigError("Name the class too, as in --model.optimiser.scheduler.class_path.")
     try:
@@ -167,7 +168,7 @@ def _constructor(given: Any, base: type) -> Callable[..., Any]:
     return construct
 
 
-def _call(construct: Any, first: Any, offered: dict[str, Any]) -> Any:
+def _call(construct: partial, first: Any, offered: dict[str, Any]) -> Any:
     """With each of the `offered` arguments that it takes, and has not been given."""
     wanted = inspect.signature(construct).parameters.keys() - construct.keywords.keys()
     try:

@@ -177,6 +177,11 @@ class Task(LightningModule, Configurable):
         return mean(scores.summary["miou"] or 0.0 for scores in self.scores.values())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # `save_hyperparameters` would pickle objects, and the file would not open safely.
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = {
+                n: v for n, v in checkpoint[key].items() if isinstance(v, str | int | float)
+            }
         config = self._config()
         checkpoint["ringvox"] = checkpoint.get("ringvox", {}) | {
             "format": FORMAT,
