@@ -107,7 +107,9 @@ def test_a_fast_dev_run_neither_saves_nor_resumes(fit, capsys):
     fit("--trainer.fast_dev_run=true", callback("LearningRateMonitor"))
     assert not list(Path().iterdir()) and "nothing was saved" in capsys.readouterr().out
     fit("--trainer.max_steps=3")
-    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    # W&B's service process may still be writing its logs.
+    files = [path for path in Path("run").rglob("*") if "wandb" not in path.parts]
+    before = {path: path.read_bytes() for path in files if path.is_file()}
     fit("--trainer.fast_dev_run=true")
     assert "Step 1 of 1" in capsys.readouterr().out
     assert {path: path.read_bytes() for path in before} == before
