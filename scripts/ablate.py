@@ -18,18 +18,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ringvox.errors import ConfigError, RingvoxError
+from ringvox.io.documents import read_yaml
 from ringvox.viz.charts import write_charts
 
 
 def read_variants(path: Path, only: list[str] | None) -> dict[str, list[str]]:
     """Each variant's name, and its command-line options."""
-    try:
-        listed = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}") from None
+    listed = read_yaml(path)
     if not isinstance(listed, dict) or not all(
         isinstance(name, str) and re.fullmatch(r"\w[\w.+-]*", name) and isinstance(options, dict)
         for name, options in listed.items()

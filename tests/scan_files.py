@@ -1,5 +1,9 @@
 """Writes a structured array of points in each format, as other programs would."""
 
+import struct
+from io import BytesIO
+from pathlib import Path
+
 import laspy
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -8,7 +12,7 @@ from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
 PLY_TYPES = {"f4": "float", "f8": "double", "u1": "uchar", "u2": "ushort"}
-ROS_TYPES = {"u1": 2, "u2": 4, "f4": 7, "f8": 8}
+ROS_TYPES = {"u1": 2, "u2": 4, "f4": 7, "f8": 8, "i8": 9, "u8": 10, "b1": 11}
 
 
 def points_of(scan, **changes):
@@ -53,8 +57,11 @@ def save_las(path, points, step=1e-6):
     las.write(path)
 
 
-def save_bag(path, points, topics=("/lidar/points",), messages=1):
-    """ROS 1 for a .bag and otherwise ROS 2, with each point padded."""
+def save_bag(path, points, topics=("/lidar/points",), messages=1, prepare=None, damage=None):
+    """ROS 1 for a .bag and otherwise ROS 2, with each point padded.
+
+    `prepare` is given the writer before it opens, and `damage` each message's number and bytes.
+    """
     old = path.suffix == ".bag"
     store = get_typestore(Stores.ROS1_NOETIC if old else Stores.ROS2_HUMBLE)
     kind, names, types = "sensor_msgs/msg/PointCloud2", points.dtype.names, store.types
@@ -68,7 +75,10 @@ def save_bag(path, points, topics=("/lidar/points",), messages=1):
         types["sensor_msgs/msg/PointField"](name, 8 * n, ROS_TYPES[points.dtype[name].str[1:]], 1)
         for n, name in enumerate(names)
     ]
-    with rosbag1.Writer(path) if old else rosbag2.Writer(path, version=8) as bag:
+    writer = rosbag1.Writer(path) if old else rosbag2.Writer(path, version=8)
+    if prepare:
+        prepare(writer)
+    with writer as bag:
         for topic in topics:
             connection = bag.add_connection(topic, kind, typestore=store)
             for second in range(messages):
@@ -79,8 +89,36 @@ def save_bag(path, points, topics=("/lidar/points",), messages=1):
                 message = types[kind](
                     header, 1, len(points), fields, False, padded.itemsize, len(data), data, False
                 )
-                bag.write(
-                    connection,
-                    second,
-                    (store.serialize_ros1 if old else store.serialize_cdr)(message, kind),
-                )
+                raw = bytes((store.serialize_ros1 if old else store.serialize_cdr)(message, kind))
+                bag.write(connection, second * 10**8, damage(second, raw) if damage else raw)
+
+
+def parse_pcd(path):
+    """A binary or ascii one, by the format's description and without a library."""
+    start, _, rest = Path(path).read_bytes().partition(b"\nDATA ")
+    encoding, _, body = rest.partition(b"\n")
+    header = {key: values for key, *values in map(str.split, start.decode().splitlines())}
+    fields = zip(*(header[key] for key in ("FIELDS", "TYPE", "SIZE", "COUNT")), strict=True)
+    dtype = [
+        (name if name != "_" else f"_{n}", kind.lower() + size, (int(count),) * (count != "1"))
+        for n, (name, kind, size, count) in enumerate(fields)
+    ]
+    rows = np.loadtxt(BytesIO(body), dtype) if encoding == b"ascii" else np.frombuffer(body, dtype)
+    assert len(rows) == int(header["POINTS"][0])
+    return rows
+
+
+def parse_las(path):
+    """The extra bytes of an uncompressed LAS 1.4 of point format 6, without a library."""
+    content = Path(path).read_bytes()
+    at, points, records, _, size = struct.unpack_from("<HIIBH", content, 94)
+    dtype = [("usual", "V30")]
+    for _ in range(records):
+        owner, number, length = struct.unpack_from("<16sHH", content, at + 2)
+        for start in range(at + 54, at + 54 + length, 192):
+            if (owner.rstrip(b"\0"), number) == (b"LASF_Spec", 4):
+                kind, name = struct.unpack_from("<2xBx32s", content, start)
+                dtype.append((name.rstrip(b"\0").decode(), {1: "u1", 3: "<u2", 9: "<f4"}[kind]))
+        at += 54 + length
+    assert np.dtype(dtype).itemsize == size
+    return np.frombuffer(content, dtype, struct.unpack_from("<Q", content, 247)[0], points)

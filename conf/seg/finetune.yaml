@@ -1,6 +1,6 @@
 # Fine-tunes a checkpoint on your own labelled scans, in ROOT/train and ROOT/val:
-#   ringvox fit -c seg/finetune --init_from CKPT --data.root ROOT --data.classes "[road, car]"
-# The network's sizes are the checkpoint's.
+#   ringvox fit -c seg/finetune --init_from CKPT --data.root ROOT [--data.classes "[road, car]"]
+# The network's sizes, its sensor and by default its classes are the checkpoint's.
 model:
   class_path: ringvox.training.SegmentationTask
   init_args:

@@ -38,6 +38,10 @@ class Inputs:
         if any(pixels < 1 or pixels % 32 for pixels in self.image_size):
             raise ConfigError(f"image_size is {list(self.image_size)}. Give two multiples of 32.")
 
+    @property
+    def exceed_one_scan(self) -> bool:
+        return bool(self.sweeps or self.cameras)
+
     def __str__(self) -> str:
         return f"{self.sweeps} sweeps, {len(self.cameras)} cameras" + ", blank" * self.blank_images
 
@@ -51,27 +55,35 @@ class Conventions:
         forward: The axis that points ahead.
         up: The axis that points up.
         units: Of x, y and z.
-        origin: Where the sensor is, in the file's own coordinates.
+        origin: Where the sensor is, in the file's own coordinates. By default a PCD's VIEWPOINT,
+            or else 0.
         intensity_max: The value that is full reflectivity. By default 1 or 255, as the values show.
         intensity_field: Its name, if it is not a usual one; or `none`.
         ring_field: The same. With `none`, rings are recovered.
+        columns: The names of a bare array's columns, in order, such as `x,y,z,_,intensity`.
     """
 
     height: float | None = None
     forward: Axis | None = None
     up: Axis = "z"
     units: Literal["m", "cm", "mm", "ft"] = "m"
-    origin: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    origin: tuple[float, float, float] | None = None
     intensity_max: float | None = None
     intensity_field: str | None = None
     ring_field: str | None = None
+    columns: str | None = None
 
     def __post_init__(self) -> None:
         if self.units not in UNITS:
             raise ConfigError(f"units is {self.units}. Give one of {', '.join(UNITS)}.")
         if self.intensity_max is not None and not 0 < self.intensity_max < inf:
             raise ConfigError(f"intensity_max is {self.intensity_max}. Give a number above 0.")
-        if not all(map(isfinite, [self.height or 0, *self.origin])) or len(self.origin) != 3:
+        if not isinstance(self.columns, str | None):
+            raise ConfigError(
+                f'columns is {self.columns}. Give one string, like "x,y,z,intensity".'
+            )
+        origin = (0, 0, 0) if self.origin is None else self.origin
+        if not all(map(isfinite, [self.height or 0, *origin])) or len(origin) != 3:
             raise ConfigError("Give one number for the height, and three for the origin.")
 
 

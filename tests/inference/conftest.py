@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ringvox
+from ringvox.checkpoint.file import read_checkpoint
 from ringvox.datasets import SemanticKittiReader
 
 RELEASED = Path(__file__).parents[1] / "released/0.1.0"
@@ -17,6 +18,35 @@ def _away_from_the_checkout(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def checkpoint():
     return RELEASED / "seg/checkpoints/last.ckpt"
+
+
+@pytest.fixture
+def label(ringvox, checkpoint):
+    return lambda *args: ringvox("label", checkpoint, *args, "--out", "out")
+
+
+@pytest.fixture
+def refusal(label, capsys):
+    """What `label` says of an input that it refuses."""
+
+    def refused(*args):
+        with pytest.raises(SystemExit):
+            label(*args)
+        return capsys.readouterr().err
+
+    return refused
+
+
+@pytest.fixture
+def finetune(ringvox, checkpoint):
+    def fit(*options, source=checkpoint, steps=1):
+        places = "--init_from", source, "--data.root=mine", "--run_dir=run"
+        ringvox("fit", "-c", "seg/finetune", *places, f"--trainer.max_steps={steps}", *options)
+        return read_checkpoint("run/checkpoints/last.ckpt")
+
+    for split in ("train", "val"):
+        Path("mine", split).mkdir(parents=True)
+    return fit
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,9 @@ import torch
 
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.datasets.own.conventions import adapt
-from ringvox.datasets.own.rings import recover_rings
+from ringvox.datasets.rings import recover_rings
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.clouds.arrays import as_pcd, cloud_of
 from ringvox.sensors import Conventions
 
 
@@ -19,7 +20,7 @@ def columns(scan):
 
 
 def adapted(columns, sensor=SemanticKittiReader.sensor, **conventions):
-    return adapt(columns, Conventions(**conventions), sensor, "scan.pcd").scan
+    return adapt(as_pcd("scan.pcd", "", columns), Conventions(**conventions), sensor).scan
 
 
 def renamed(columns, **names):
@@ -36,6 +37,7 @@ def renamed(columns, **names):
         (lambda c: c | {"x": -c["y"], "y": -c["z"], "z": c["x"]}, {"forward": "z", "up": "-y"}),
         (lambda c: c | {"intensity": (c["intensity"] * 255).round()}, {}),
         (lambda c: c | {"intensity": c["intensity"] * 65535}, {"intensity_max": 65535}),
+        (lambda c: c | {"intensity": c["intensity"] / 255}, {"intensity_max": 1 / 255}),
         (lambda c: renamed(c, x="X", intensity="scalar_Intensity"), {}),
         (lambda c: renamed(c, intensity="reflectivity") | {"intensity": c["x"] * 99}, {}),
         (lambda c: renamed(c, intensity="power"), {"intensity_field": "power"}),
@@ -63,6 +65,13 @@ def test_the_scan_is_turned_into_the_frame_of_the_model_s_sensor(columns, scan):
     [
         (lambda c: c | {a: c[a] * 1000 for a in "xyz"}, {}, "--units mm"),
         (lambda c: c | {a: c[a] * 100 for a in "xyz"}, {}, "--units cm"),
+        (lambda c: c, {"units": "mm"}, "only 0.0.* in mm.*--units m\\."),
+        (lambda c: c, {"units": "cm"}, "--units m\\."),
+        (lambda c: c | {a: c[a] * 1000 for a in "xyz"}, {"units": "cm"}, "--units mm"),
+        (lambda c: c | {a: c[a] / 500 for a in "xyz"}, {}, "Save it in metres"),
+        (lambda c: c | {"intensity": c["intensity"] / 255}, {}, "too dim.*--intensity_max"),
+        (lambda c: c, {"intensity_max": 255}, "too dim to be on 0-255"),
+        (lambda c: c | {"intensity": c["intensity"] * 255}, {"intensity_max": 1}, "above 1"),
         (lambda c: c | {"x": c["x"] + 300}, {}, "map's frame.*--origin"),
         (
             lambda c: {n: (v + 5e6 * (n == "x")).astype("f4") for n, v in c.items()},
@@ -119,3 +128,11 @@ def test_loading_imports_neither_lightning_nor_wandb(checkpoint):
     program = "import sys, ringvox; ringvox.load(sys.argv[1]);"
     program += "print({'lightning', 'wandb'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", program, checkpoint]) == b"set()\n"
+
+
+def test_a_real_nuscenes_array_keeps_its_rings(real_data):
+    reader = NuScenesReader(real_data / "nuscenes")
+    scan = reader.scan(reader.frame_ids[0])
+    rows = torch.column_stack([scan.xyz, scan.reflectivity, scan.ring]).numpy()
+    result = adapt(cloud_of(rows, "rows", "", None), Conventions(), reader.sensor).scan
+    assert torch.equal(result.ring, scan.ring[result.source_index])

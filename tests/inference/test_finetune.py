@@ -96,7 +96,7 @@ def test_ids_are_mapped_and_a_stranger_is_named(root):
 
     plain = truth(["ground", "things"])
     assert torch.equal(truth({"rest": [0, 2], "ground": [1]}), 1 + (plain == 1))
-    with pytest.raises(DataError, match=r"0\.pcd has the label 2, which no class has"):
+    with pytest.raises(DataError, match=r"0\.pcd has the label 2 in label, which no class has"):
         truth({"ground": [1], "other": [7]})
     with pytest.raises(DataError, match=r"--data\.conventions\.units mm"):
         truth(["ground", "things"], units="m")

@@ -1,6 +1,7 @@
 """`ringvox label`, on files that the formats' own libraries wrote."""
 
 import json
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,6 @@ from scan_files import points_of, save_bag, save_bin, save_las, save_pcd, save_p
 from trimesh.exchange.ply import load_ply
 
 import ringvox as package
-
-
-@pytest.fixture
-def label(ringvox, checkpoint):
-    return lambda *args: ringvox("label", checkpoint, *args, "--out", "out")
 
 
 def read_pcd(path):
@@ -196,9 +192,9 @@ def test_a_scan_of_few_points(count, label, scan):
 
 def test_an_occupancy_checkpoint_writes_the_grid(ringvox, checkpoint, occupancy_checkpoint, scan):
     save_pcd("a.pcd", points_of(scan))
-    ringvox("label", occupancy_checkpoint, "a.pcd", "--out", "out", "--forward", "-y")
+    ringvox("label", occupancy_checkpoint, "a.pcd", "--out", "out", "--forward", "-y", "--sweeps=0")
     z, y, x, classes = np.load("out/a.pcd.npy").T
-    dense = package.load(occupancy_checkpoint)(points_of(scan), forward="-y")
+    dense = package.load(occupancy_checkpoint)(points_of(scan), forward="-y", sweeps=0)
     assert len(classes) == (dense > 0).sum() > 1000 and (dense[x, y, z] == classes).all()
     assert json.loads(Path("out/grid.json").read_text())["origin"] == [-51.2, -51.2, -5.0]
     with pytest.raises(SystemExit, match="another model's"):
@@ -249,7 +245,9 @@ def test_a_ply_as_pcl_writes_it(label, scan):
     Path("a.ply").write_bytes(header.encode("latin-1") + rest + points.tobytes() + b"1234\n")
     label("a.ply")
     start, _, body = Path("out/a.ply").read_bytes().partition(rest)
-    assert start.startswith(header.encode("latin-1")) and body.endswith(b"1234\n")
+    assert re.sub(rb"comment ringvox.*\n", b"", start).startswith(
+        header.encode("latin-1")
+    ) and body.endswith(b"1234\n")
     after = np.frombuffer(body[:-5], [*points.dtype.descr, ("label", "u1"), ("confidence", "<f4")])
     assert (after["x"] == points["x"]).all() and after["label"].all()
 
@@ -279,7 +277,7 @@ def test_a_bin_of_another_layout_is_not_scrambled(label, scan, capsys):
     save_bin("xyz.bin", points_of(scan, intensity=None)[:2000])
     with pytest.raises(SystemExit):
         label("xyz.bin", "--intensity_max=255")
-    assert "neither KITTI's four" in capsys.readouterr().err
+    assert "no intensity" in capsys.readouterr().err
 
 
 def test_a_field_of_several_values_and_a_bag_that_is_half_done(label, scan):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ringvox.datasets.nuscenes.classes import NUSCENES
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
-from ringvox.inference.sidecars import classes_beside, sidecars
+from ringvox.inference.sidecars import class_table, classes_beside
 from ringvox.structures import NOISE, Occupancy
 from ringvox.viz import page, picture
 from ringvox.viz.scene import labelled_scene
@@ -57,7 +57,7 @@ def test_show_draws_files_and_frames(ringvox, checkpoint, occupancy_checkpoint, 
     raw_ids = np.fromfile(kitti_root / "sequences/08/labels/000000.label", "<u4") & 0xFFFF
     np.save("own.npy", np.column_stack([np.fromfile(scan, "<f4").reshape(-1, 4), raw_ids]))
     ringvox("label", checkpoint, scan, "own.npy", "--out=points")
-    ringvox("label", occupancy_checkpoint, scan, "--out=voxels")
+    ringvox("label", occupancy_checkpoint, scan, "--sweeps=0", "--out=voxels")
     shutil.copytree(kitti_root / "sequences/08/labels", "run/sequences/08/predictions")
     road, wrong = SEMANTICKITTI.colours[9], (213, 50, 30)
     for args, panels, shown, absent in [
@@ -115,7 +115,7 @@ def test_the_page_turns_and_zooms_offline_and_names_stay_text(scan):
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
 def test_a_class_table_that_a_spreadsheet_saved(separator):
-    text = sidecars(SEMANTICKITTI)["classes.csv"].decode().replace("id,name", "ID,Name")
+    text = class_table(SEMANTICKITTI).decode().replace("id,name", "ID,Name")
     text = text.replace(",", separator) + separator * 3 + "\n"
     Path("classes.csv").write_text(text, "utf-8-sig", newline="\r\n")
     read = classes_beside(Path("scan.pcd"))

@@ -7,7 +7,7 @@ from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
-from ringvox.datasets import READERS
+from ringvox.datasets import READERS, SemanticKittiReader
 from ringvox.datasets.label_spaces import label_space_of
 from ringvox.errors import DataError
 from ringvox.options import Config, plain
@@ -114,6 +114,9 @@ def _options(config: Config) -> Config:
     if "augment" in data:
         unused = _ONLY_FOR["occ" if segmenting else "seg"]
         data["augment"] = _ONLY_FOR["occ"] | data["augment"] | unused
+    if {"classes", "conventions"} <= data.keys():  # FolderData and its subclasses
+        data["sensor"], conventions = plain(SemanticKittiReader.sensor), data["conventions"]
+        conventions["origin"] = conventions["origin"] if any(conventions["origin"]) else None
     if "optimiser" in model:
         model["optimiser"] |= {"scheduler": None, "per_epoch": False, "groups": []}
     if segmenting and "occupancy_root" in data:  # our data modules and their subclasses

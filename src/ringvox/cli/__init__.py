@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from io import TextIOWrapper
 
 from ringvox import __version__
 from ringvox.cli.recipes import recipe_names
@@ -36,6 +37,8 @@ def main(argv: list[str] | None = None) -> None:
         return
     if command not in COMMANDS:
         sys.exit(f"error: there is no command '{command}'.\n\n{usage()}")
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be UTF-8
     try:
         import_module(f"ringvox.cli.{COMMANDS[command][0]}").run(command, args)
     except RingvoxError as error:

@@ -1,30 +1,44 @@
 """What happens to the command line before and after LightningCLI parses it."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.utilities import rank_zero_only
 
-from ringvox.checkpoint.file import read_checkpoint
+from ringvox.checkpoint.file import Checkpoint, read_checkpoint
 from ringvox.checkpoint.upgrade import upgrade_config
 from ringvox.cli.recipes import find_recipe
 from ringvox.datasets import DATASETS, SAMPLE
 from ringvox.errors import ConfigError
+from ringvox.io.documents import parse_yaml, read_yaml
+from ringvox.io.files import readable
 from ringvox.options import Config, flatten, option_types
 from ringvox.training import OpenOccupancyData
 from ringvox.training.run.directory import RunDirectory
-from ringvox.training.run.stored_options import as_trained, inherited, overruled, unchangeable
+from ringvox.training.run.stored_options import (
+    as_trained,
+    for_other_scans,
+    inherited,
+    overruled,
+    unchangeable,
+)
 
 
-def expand_arguments(command: str, args: list[str]) -> list[str]:
+def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoint | None]:
     """Order the sources so that later ones win: the checkpoint, recipes, then typed options. A
-    recipe does not change the model that is being evaluated."""
+    recipe does not change the model that is being evaluated. Also returns that checkpoint."""
     if not args:
         needed = "a recipe: -c seg/sample" if command == "fit" else "a checkpoint: --ckpt_path FILE"
         raise ConfigError(f"{command} needs {needed}.")
     names, typed = _take_options(args, "-c", "--config")
+    for word in typed:
+        _require_utf8(word.partition("=")[2] or word)
+        with suppress(yaml.YAMLError):  # the parser then takes it as text
+            if "[" in word or "{" in word:
+                parse_yaml(word.partition("=")[2] if word[:2] == "--" else word, f"{word[:30]}...")
     recipes = [_read_recipe(name) for name in names]
     configs = [source for source, _ in recipes]
     asked = {name: value for _, recipe in recipes for name, value in flatten(recipe).items()}
@@ -37,11 +51,14 @@ def expand_arguments(command: str, args: list[str]) -> list[str]:
     trusted, fitting = given("trust_checkpoint") in ("true", "True"), command == "fit"
     if not fitting and _take_options(typed, "--init_from")[0]:
         raise ConfigError("--init_from is only for fit. Name the weights with --ckpt_path.")
+    saved = None
     if checkpoint := given("ckpt_path"):
         if fitting and not recipes:
             raise ConfigError("To resume, give the run's config.yaml with -c as well.")
         saved = read_checkpoint(checkpoint, trusted)
-        configs.insert(0, json.dumps(stored := as_trained(saved, fitting, trusted)))
+        stored = as_trained(saved, fitting, trusted)
+        other_scans = not fitting and _take_options(typed, "--data.root")[0]
+        configs.insert(0, json.dumps(for_other_scans(stored) if other_scans else stored))
         if recipes and not fitting:
             configs.append(json.dumps(model := unchangeable(saved, stored, asked)))
             if kept := overruled(model, asked):
@@ -56,7 +73,7 @@ def expand_arguments(command: str, args: list[str]) -> list[str]:
         configs.insert(0, json.dumps(start := inherited(saved, trusted)))
         if changed := overruled(start, asked):
             rank_zero_only(print)(f"Unlike {saved.path}, this run has the recipe's {changed}.")
-    return [*(word for config in configs for word in ("--config", config)), *typed]
+    return [*(word for config in configs for word in ("--config", config)), *typed], saved
 
 
 def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
@@ -74,12 +91,7 @@ def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
 def _read_recipe(name: str) -> tuple[str, Config]:
     """What to give the parser, and the options in it."""
     path = find_recipe(name)
-    try:
-        options = yaml.safe_load(path.read_text(encoding="utf-8"))
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    options = read_yaml(path)
     if not isinstance(options, dict):
         raise ConfigError(f"{path} holds no options. Start from a copy of a recipe.")
     upgraded = upgrade_config(options, path)
@@ -96,3 +108,12 @@ def pin_paths(options: Namespace) -> None:
             # Any other split is the name of a folder, or of a list, in the root.
             if path.is_file() or not key.endswith("_split"):
                 options[key] = str(path.absolute())
+                _require_utf8(options[key])
+
+
+def _require_utf8(text: str) -> None:
+    if readable(text) != text:
+        raise ConfigError(
+            f"{readable(text)} is not UTF-8, so a run's config cannot hold it. Rename it, or give "
+            "a link to it that has a plain name."
+        )

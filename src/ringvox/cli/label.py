@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ringvox.errors import DataError, RingvoxError
 from ringvox.inference.labelling import Labeller, list_inputs
 from ringvox.inference.predictor import load
-from ringvox.io.clouds import is_bag, read_clouds
+from ringvox.io.clouds import is_bag, left_out_notes, open_clouds
 from ringvox.sensors import UNITS, Axis, Conventions
 
 _FAULTS_SHOWN = 3  # of one bag's messages
@@ -23,8 +23,9 @@ _FAULTS_SHOWN = 3  # of one bag's messages
 def run(command: str, args: list[str]) -> None:
     options = _parser(command).parse_args(_with_axes_joined(args))
     out = options.out.expanduser()
-    inputs = list_inputs([path.expanduser() for path in options.inputs], out)
+    inputs, left_out = list_inputs([path.expanduser() for path in options.inputs], out)
     predictor = load(options.checkpoint, options.device, options.trust_checkpoint)
+    predictor.require_inputs(options.sweeps)
     typed = {field.name: getattr(options, field.name) for field in fields(Conventions)}
     conventions = replace(
         predictor.conventions, **{k: v for k, v in typed.items() if v is not None}
@@ -46,15 +47,18 @@ def run(command: str, args: list[str]) -> None:
     with tqdm(desc="Labelling", total=total, unit=" scans", leave=False, disable=None) as bar:
         for path, folder in inputs.items():
             with carrying_on(path):
-                for cloud in read_clouds(path, options.topic):
+                for read in open_clouds(path, options.topic, conventions.columns):
                     with carrying_on(path):
+                        cloud = read()
                         notes, done = "; ".join(labeller.label(cloud, folder)), done + 1
                         if notes not in said:
                             said.add(notes)
                             bar.write(f"{cloud.source}, and those like it: {notes}.")
                     bar.update()
-            if faults[path] > 1:
-                bar.write(f"{path}: {faults[path]:,} messages failed; --topic takes one topic.")
+            if faults[path] > _FAULTS_SHOWN:
+                bar.write(f"{path}: {faults[path]:,} messages failed in all.", sys.stderr)
+    for note in left_out_notes(left_out):
+        print(note)
     print(f"Labelled {done:,} scan{'s' * (done != 1)}{f' into {out}' if done else ''}.")
     if faults:
         raise DataError(f"{len(faults):,} of the {len(inputs):,} inputs failed, as said above.")
@@ -67,7 +71,8 @@ def _parser(command: str) -> ArgumentParser:
     add("inputs", nargs="+", type=Path, help="files, folders and bags")
     add("--out", type=Path, required=True, help="the folder for the labelled copies")
     add("--overwrite", action="store_true", help="replace earlier copies, but never an input")
-    add("--topic", help="of a bag; by default every PointCloud2 topic")
+    add("--topic", help="of a bag; by default every topic of point clouds")
+    add("--sweeps", type=int, help="0 gives one bare scan to a model trained on sweeps or images")
     add("--device", help="by default the GPU, if there is one")
     add("--trust_checkpoint", action="store_true", help="import a network that is not ringvox's")
     add = parser.add_argument_group(
@@ -81,6 +86,7 @@ def _parser(command: str) -> ArgumentParser:
     add("--intensity_max", type=float, help="the value that is full reflectivity")
     add("--intensity_field", help="its name, or `none`")
     add("--ring_field", help="its name, or `none` to recover the rings")
+    add("--columns", help="of a bare array, in order, such as x,y,z,_,intensity")
     return parser
 
 

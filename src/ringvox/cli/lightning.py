@@ -7,17 +7,19 @@ from pkgutil import resolve_name
 from typing import Any
 
 import yaml
-from jsonargparse import set_parsing_settings
+from jsonargparse import Namespace, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from ringvox.checkpoint.file import Checkpoint
 from ringvox.checkpoint.upgrade import FORMAT
 from ringvox.cli.arguments import expand_arguments, pin_paths
 from ringvox.cli.parser import Parser
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.structures import LabelSpace
-from ringvox.training import LidarData, Task
+from ringvox.training import FolderData, LidarData, Task
 from ringvox.training.run.run import Run, RunOptions
+from ringvox.training.run.stored_options import kept_for_own_scans
 
 TRAINER_DEFAULTS = {
     "devices": 1,
@@ -45,8 +47,8 @@ class RingvoxCLI(LightningCLI):
     model: Task
     datamodule: LidarData
 
-    def __init__(self, command: str, args: list[str]) -> None:
-        self.command = command
+    def __init__(self, command: str, args: list[str], saved: Checkpoint | None) -> None:
+        self.command, self.saved = command, saved
         super().__init__(
             Task,
             LidarData,
@@ -76,6 +78,14 @@ class RingvoxCLI(LightningCLI):
         if self.command != "fit" and not self.config.ckpt_path:
             raise ConfigError(f"{self.command} needs weights. Name them with --ckpt_path.")
         pin_paths(self.config)
+        data = self.config.data
+        if self.saved and issubclass(resolve_name(data.class_path), FolderData):
+            options = data.init_args.as_dict()
+            split = options.get("train_split" if self.command == "fit" else f"{self.command}_split")
+            for name, value in kept_for_own_scans(
+                self.saved, options, split or options["val_split"]
+            ).items():
+                data.init_args[name] = Namespace(**value) if name == "sensor" else value
 
     def instantiate_classes(self) -> None:
         try:
@@ -113,4 +123,4 @@ def run(command: str, args: list[str]) -> None:
     for advice in _NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", f".*{advice}")
     set_parsing_settings(subclasses_enabled=[LabelSpace])  # linked whole, not field by field
-    RingvoxCLI(command, expand_arguments(command, args)).run.execute()
+    RingvoxCLI(command, *expand_arguments(command, args)).run.execute()

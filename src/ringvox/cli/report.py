@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from ringvox.errors import ConfigError
+from ringvox.io.files import readable
 from ringvox.metrics.report import read_metrics
 from ringvox.training.run import tracking
 from ringvox.viz.charts import write_charts
@@ -18,9 +19,16 @@ def run(command: str, args: list[str]) -> None:
 
     paths = [path.expanduser().absolute() for path in options.runs]
     shared = os.path.commonpath([path.parent for path in paths])
-    runs = {str(path.relative_to(shared)): read_metrics(path) for path in paths}
+    runs = {readable(str(path.relative_to(shared))): read_metrics(path) for path in paths}
     if len(benchmarks := {run["benchmark"] for run in runs.values()}) > 1:
         raise ConfigError(f"The runs are on {' and '.join(sorted(benchmarks))}. Give those of one.")
+    (first, classes), *others = ((name, run["per_class"].keys()) for name, run in runs.items())
+    for name, own in others:
+        if own != classes:
+            raise ConfigError(
+                f"{first} and {name} have different classes, such as {min(own ^ classes)}. "
+                "Give runs that have the same ones."
+            )
     out = options.out.expanduser()
     charts = write_charts(runs, out)
     marks = [mark for mark in tracking.MARKS if any(run.get(mark) for run in runs.values())]

@@ -45,7 +45,7 @@ def open_benchmark(name: str, root: str, split: str, occupancy_root: str | None 
     if occupancy_root and READERS[name].label_space.task != "occ":
         raise ConfigError("--occupancy_root is only for occupancy benchmarks. Leave it out.")
     labels = {"occupancy_root": occupancy_root} if occupancy_root else {}
-    return reader(resolve_root(root, READERS[name]), split, **labels)
+    return reader(resolve_root(root, READERS[name]), split, **labels).announced()
 
 
 def resolve_root(root: str | Path, reader: type[Reader]) -> Path:

@@ -9,32 +9,63 @@ from typing import ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from ringvox.datasets.plausibility import require_intensity, require_one_scan
+from ringvox.errors import DataError
 from ringvox.geometry import apply_pose
+from ringvox.io.binary import count_points, read_points, require_width
 from ringvox.sensors import Sensor
 from ringvox.structures import Scan
 
 Key = TypeVar("Key")
+
+_MOST_CLIPPED = 0.01  # of a scan's points; a stray value is no reason to stop a training
+_WITHOUT_INTENSITY = (
+    "Scans without it can be used as your own: -c seg/finetune, with "
+    "--data.conventions.intensity_field none."
+)
 
 
 class Drive(ABC, Generic[Key]):
     """The recordings under one root. A `Key` names one scan."""
 
     sensor: ClassVar[Sensor]
+    fields: ClassVar[tuple[str, ...]]  # a file's float32 columns; the fourth is the intensity
 
     @abstractmethod
     def scan_path(self, key: Key) -> Path: ...
 
     @abstractmethod
-    def count_points(self, key: Key) -> int:
-        """From the file's size. It raises if the file is missing or cut short."""
-
-    @abstractmethod
-    def scan(self, key: Key) -> Scan: ...
+    def rings(self, points: Tensor) -> Tensor:
+        """(N,) for a file's rows."""
 
     @abstractmethod
     def poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:
         """(N, 4, 4) from the LiDAR to a frame that these scans, of one recording, share."""
+
+    def count_points(self, key: Key) -> int:
+        """From the file's size. It raises if the file is missing or cut short."""
+        return count_points(self.scan_path(key), len(self.fields))
+
+    def xyz(self, key: Key) -> Tensor:
+        """(N, 3), for what needs no intensity and feeds no model."""
+        return torch.from_numpy(read_points(self.scan_path(key), len(self.fields))[:, :3].copy())
+
+    def scan(self, key: Key) -> Scan:
+        path, full = self.scan_path(key), self.sensor.max_intensity
+        rows = read_points(path, len(self.fields))
+        try:
+            remedy = "Save it in metres, around its sensor."
+            require_one_scan(path, rows[:, :3], remedy=remedy)
+            remedy = f"Rescale it to 0-{full:g}." if rows[:, 3].any() else _WITHOUT_INTENSITY
+            require_intensity(path, self.fields[3], rows[:, 3], full, _MOST_CLIPPED, remedy)
+        except DataError:
+            require_width(path, len(self.fields))  # which would be the true cause
+            raise
+        points = torch.from_numpy(rows)
+        reflectivity = (points[:, 3] / full).clamp_(0, 1)
+        return Scan.from_sensor(points[:, :3].contiguous(), reflectivity, self.rings(points))
 
     def relative_poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:
         """The same, into the first scan's frame."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from colorsys import hsv_to_rgb
 from dataclasses import replace
 
+from ringvox.datasets import READERS
 from ringvox.errors import ConfigError
 from ringvox.structures import NOISE, Grid, LabelSpace
 
@@ -29,7 +30,10 @@ def own_classes(names: Sequence[str], grid: Grid | None = None) -> LabelSpace:
 def label_space_of(
     classes: Sequence[str] | Mapping[str, Sequence[int]], ignored: Sequence[int]
 ) -> LabelSpace:
-    """Listed names have the ids 1, 2, ... in the files; a mapping gives each name its ids."""
+    """Listed names have the ids 1, 2, ... in the files; a mapping gives each name its ids.
+
+    A benchmark's classes keep their colours.
+    """
     label_space = own_classes(list(classes))
     ids = (
         [tuple(each) for each in classes.values()]
@@ -39,4 +43,7 @@ def label_space_of(
     claimed = [raw for each in ids for raw in each]
     if not all(ids) or len(set(claimed)) < len(claimed):
         raise ConfigError("Give each class one id or more, and each id to only one class.")
-    return replace(label_space, raw_ids=(tuple(raw for raw in ignored if raw not in claimed), *ids))
+    benchmarks = (reader.label_space for reader in READERS.values())
+    alike = next((each for each in benchmarks if each.predicts_like(label_space)), label_space)
+    raw_ids = tuple(raw for raw in ignored if raw not in claimed), *ids
+    return replace(label_space, colours=alike.colours, raw_ids=raw_ids)

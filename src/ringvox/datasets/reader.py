@@ -5,12 +5,12 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-import numpy as np
 import torch
 
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.documents import map_npy
 from ringvox.io.files import write_file, write_npy
 from ringvox.io.voxel_rows import read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
@@ -37,11 +37,12 @@ class Reader(ABC):
     """
 
     label_space: LabelSpace
-    sensor: ClassVar[Sensor]
+    sensor: Sensor
     densified = subset = False
     inputs: Inputs | None = None  # if options change them
     conventions = Conventions()
     has_leaderboard = False
+    notes: Sequence[str] = ()  # what the split leaves out of the root
 
     def __init__(
         self, split: str, frame_ids: list[str], expected_frames: int, folder: Path
@@ -84,7 +85,7 @@ class Reader(ABC):
     def read_prediction(self, folder: Path, frame_id: str) -> Labels:
         path = folder / self.prediction_path(frame_id)
         if self.label_space.grid is None:
-            return torch.from_numpy(np.load(path)).long()
+            return torch.tensor(map_npy(path, PREDICT_AGAIN)).long()
         prediction = read_occupancy(path, PREDICT_AGAIN, self.label_space)
         if (prediction.labels == NOISE).any():
             raise DataError(f"{path} predicts class 0, which is noise. Leave free voxels unlisted.")
@@ -106,6 +107,12 @@ class Reader(ABC):
     def provenance(self) -> Provenance:
         inputs = self.inputs or Inputs()
         return Provenance(sensor=self.sensor, inputs=inputs, conventions=self.conventions)
+
+    def announced(self) -> Self:
+        """Itself, once its notes are printed."""
+        for note in self.notes:
+            print(note)
+        return self
 
     def spread(self, count: int | None) -> Self:
         """The split, or if it is larger, `count` of its frames at even steps."""

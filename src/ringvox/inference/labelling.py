@@ -1,34 +1,44 @@
 """Writing a labelled copy of each scan, without ever touching an input."""
 
 import os
-from collections.abc import Iterator, Sequence
-from io import BytesIO
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from ringvox.errors import ConfigError
+import numpy as np
+
+from ringvox.errors import ConfigError, DataError
 from ringvox.inference.predictor import PointLabels, Predictor
-from ringvox.inference.sidecars import sidecars
-from ringvox.io.clouds import Cloud, find_clouds, read_clouds
+from ringvox.inference.sidecars import CLASSES, GRID, class_table, grid_text, own_grid_path
+from ringvox.io.clouds import Cloud, find_clouds, read_cloud
 from ringvox.io.clouds.cloud import Columns
+from ringvox.io.documents import map_npy
 from ringvox.io.files import write_file
 from ringvox.io.voxel_rows import write_occupancy
 from ringvox.sensors import Conventions
+from ringvox.structures import Grid
 
 
-def list_inputs(given: Sequence[Path], out: Path) -> dict[Path, Path]:
-    """Each file or bag, and the folder for its copy. A folder's contents keep their places."""
+def list_inputs(given: Sequence[Path], out: Path) -> tuple[dict[Path, Path], list[Path]]:
+    """Each file or bag, with the folder for its copy; and the files that are not scans.
+
+    A folder's contents keep their places.
+    """
     inputs: dict[Path, Path] = {}
+    left_out = []
     for path in given:
-        found = list(find_clouds(path, skipped=[out.resolve()])) or [path]  # which then fails
+        found, others = find_clouds(path, skipped=[out])
+        left_out += others
         inputs |= {
-            file: out if file == path else out / file.parent.relative_to(path) for file in found
+            file: out if file == path else out / file.parent.relative_to(path)
+            for file in found or [path]  # which then fails
         }
     if len({folder / file.name for file, folder in inputs.items()}) < len(inputs):
         # Only their own folders tell namesakes apart.
         parents = {file: Path(os.path.normpath(file.absolute())).parent for file in inputs}
         shared = os.path.commonpath(list(parents.values()))
         inputs = {file: out / parent.relative_to(shared) for file, parent in parents.items()}
-    return inputs
+    return inputs, left_out
 
 
 class Labeller:
@@ -43,49 +53,85 @@ class Labeller:
         self.predictor, self.conventions, self.overwrite = predictor, conventions, overwrite
         if out.exists() and not out.is_dir():
             raise ConfigError(f"{out} is a file. Give a folder as --out.")
-        self.protected = {_identity(path) for path in inputs if path.exists()}
-        self.sidecars = {out / name: text for name, text in sidecars(predictor.label_space).items()}
-        self.used_before = all(path.exists() for path in self.sidecars)
-        for path, text in self.sidecars.items():
-            # Earlier labels in the folder would be read by the new table, so not even on request.
-            if path.exists() and path.read_bytes() != text:
-                raise ConfigError(f"{path} is another model's, or was edited. Give another --out.")
+        self.protected = {_identity(path) for path in inputs if os.access(path, os.F_OK)}
+        self.out = out
+        self.grid: Grid | None = None  # that of grid.json, once it is known
+        self.table, self.table_written = class_table(predictor.label_space), False
+        self.used_before = (out / CLASSES).exists()
+        # Earlier labels in the folder would be read by the new table, so not even on request.
+        if self.used_before and (out / CLASSES).read_bytes() != self.table:
+            raise ConfigError(
+                f"{out / CLASSES} is another model's, or was edited. Give another --out."
+            )
 
-    def label(self, cloud: Cloud, folder: Path) -> Iterator[str]:
-        """Write the cloud's copy, and yield what was inferred."""
+    def label(self, cloud: Cloud, folder: Path) -> list[str]:
+        """Write the cloud's copy. Returns what was inferred."""
         target = folder / cloud.name
         if self.predictor.label_space.grid is not None:
             target = target.with_name(f"{target.name}.npy")
-        if target.exists() and _identity(target) in self.protected:
-            raise ConfigError(f"{target} is an input, or another's copy. Give another --out.")
-        if target.exists() and not self._is_a_copy(target):
-            raise ConfigError(f"{target} exists, and is not a labelled copy. Give another --out.")
-        if target.exists() and not self.overwrite:
-            raise ConfigError(f"{target} already exists. Give another --out, or --overwrite.")
-        result = self.predictor.predict_columns(
-            cloud.columns, self.conventions, cloud.source, cloud.intensity_bits
-        )
-        yield from result.notes
-        while self.sidecars:
-            path, text = next(iter(self.sidecars.items()))
-            write_file(path, text)
-            del self.sidecars[path]
+        self._require_free(target)
+        result = self.predictor.predict_cloud(cloud, self.conventions)
+        notes = result.notes
         if isinstance(result, PointLabels):
             added: Columns = {"label": result.labels, "confidence": result.confidence}
             while {name.lower() for name in cloud.columns} & added.keys():
                 added = {f"ringvox_{name}": column for name, column in added.items()}
             if "label" not in added:
-                yield f"the new fields are {' and '.join(added)}, since a plain name was taken"
-            cloud.write_with(content := BytesIO(), added)  # a writer may hide a full disk
-            write_file(target, content.getvalue())
+                notes.append(
+                    f"the new fields are {' and '.join(added)}, since a plain name was taken"
+                )
+            content = cloud.copy_with(added)
+            self._write_table()
+            write_file(target, content)
         else:
+            notes += self._write_grid(result.occupancy.grid, target)
+            self._write_table()
             write_occupancy(target, result.occupancy)
         self.protected.add(_identity(target))
+        return notes
 
-    def _is_a_copy(self, path: Path) -> bool:
-        if not self.used_before or path.suffix == ".npy":
-            return self.used_before
-        return any(name.endswith("confidence") for name in next(read_clouds(path)).columns)
+    def _write_table(self) -> None:
+        if not self.table_written:
+            write_file(self.out / CLASSES, self.table)
+            self.table_written = True
+
+    def _write_grid(self, grid: Grid, target: Path) -> list[str]:
+        """grid.json is the first scan's. Only one that its VIEWPOINT moves needs another."""
+        shared, own = self.out / GRID, own_grid_path(target)
+        if self.grid is None:
+            if shared.exists() and shared.read_bytes() != grid_text(grid):
+                raise ConfigError(
+                    f"{shared} places grids elsewhere than these. Give another --out."
+                )
+            write_file(shared, grid_text(grid))
+            self.grid = grid
+        if grid == self.grid:
+            own.unlink(missing_ok=True)
+            return []
+        write_file(own, grid_text(grid))
+        return [f"its grid is placed by the .{GRID} beside it, and not by the folder's"]
+
+    def _require_free(self, target: Path) -> None:
+        if not target.exists():
+            return
+        if _identity(target) in self.protected:
+            raise ConfigError(f"{target} is an input, or another's copy. Give another --out.")
+        if not self._is_our_copy(target):
+            raise ConfigError(
+                f"{target} exists, and is not a labelled copy as ringvox wrote it. "
+                "Move it, or give another --out."
+            )
+        if not self.overwrite:
+            raise ConfigError(f"{target} already exists. Give another --out, or --overwrite.")
+
+    def _is_our_copy(self, path: Path) -> bool:
+        """An edited copy holds the user's work."""
+        with suppress(DataError):
+            if path.suffix != ".npy":
+                return read_cloud(path).is_unedited_copy
+            rows = map_npy(path, "")
+            return self.used_before and rows.dtype == np.int16 and rows.shape[1:] == (4,)
+        return False
 
 
 def _identity(path: Path) -> tuple[int, int]:

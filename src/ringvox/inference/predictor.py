@@ -12,11 +12,11 @@ from torch import Tensor
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets import SemanticKittiReader
-from ringvox.datasets.own.conventions import adapt
+from ringvox.datasets.own.conventions import adapt, options_spelled
 from ringvox.errors import ConfigError, DataError
-from ringvox.io.binary import require_scan_size
-from ringvox.io.clouds.arrays import named_columns
-from ringvox.io.clouds.cloud import Columns, columns_of
+from ringvox.inference.placement import placed
+from ringvox.io.clouds import Cloud
+from ringvox.io.clouds.arrays import cloud_of
 from ringvox.models import Network
 from ringvox.sensors import Conventions
 from ringvox.structures import Batch, Frame, Occupancy, Sensor
@@ -33,20 +33,20 @@ class PointLabels:
 
 @dataclass(frozen=True)
 class VoxelLabels:
-    occupancy: Occupancy  # in the frame of the sensor that the model was trained on
+    occupancy: Occupancy  # its grid has the input's own axes, origin and units
     notes: list[str]
 
 
 class Predictor:
-    """`label_space.names` has the classes, and `label_space.grid` an occupancy model's grid."""
+    """`label_space.names` has the classes, and `label_space.grid` is set for occupancy."""
 
     def __init__(self, network: Network, spec: ModelSpec, device: str) -> None:
         self.network, self.spec, self.device = network.to(device).eval(), spec, device
         self.label_space, self.conventions = network.label_space, spec.conventions
 
-    def __call__(self, points: Array, **conventions: Any) -> Array:
+    def __call__(self, points: Array, **options: Any) -> Array:
         """The uint8 class of each of (N, 4) points, or for occupancy of each voxel (X, Y, Z)."""
-        result = self.predict(points, **conventions)
+        result = self.predict(points, **options)
         labels = (
             torch.from_numpy(result.labels)
             if isinstance(result, PointLabels)
@@ -54,34 +54,45 @@ class Predictor:
         )
         return labels.to(points.device) if isinstance(points, Tensor) else labels.numpy()
 
-    def predict(self, points: np.ndarray | Tensor, **conventions: Any) -> PointLabels | VoxelLabels:
+    def predict(
+        self, points: np.ndarray | Tensor, sweeps: int | None = None, **conventions: Any
+    ) -> PointLabels | VoxelLabels:
         """`points` are x, y, z and intensity, and perhaps the ring; or a structured array.
 
-        The options are those of `Conventions`.
+        With `sweeps=0`, a model that was trained on sweeps or images is given this scan alone.
+        The other options are those of `Conventions`.
         """
         array = points.detach().cpu().numpy() if isinstance(points, Tensor) else np.asarray(points)
         if not array.dtype.names and (array.ndim != 2 or array.shape[1] < 3):
             raise ConfigError(f"The points are {array.shape}. Give (N, 4): x, y, z and intensity.")
-        require_scan_size("The array", len(array))
-        columns = columns_of(array.reshape(-1)) if array.dtype.names else named_columns(array)
-        return self.predict_columns(columns, replace(self.conventions, **conventions), "The array")
+        stated = replace(self.conventions, **conventions)
+        with options_spelled("`{}`"):
+            self.require_inputs(sweeps)
+            return self.predict_cloud(cloud_of(array, "The array", "", stated.columns), stated)
+
+    def require_inputs(self, sweeps: int | None) -> None:
+        """Refuse to give the model less than it was trained on, unless `sweeps` asks for that."""
+        inputs = self.spec.inputs
+        if sweeps:
+            raise ConfigError(
+                f"Each scan is labelled alone, so --sweeps cannot be {sweeps}. Give 0."
+            )
+        if sweeps is None and inputs.exceed_one_scan:
+            raise ConfigError(
+                f"The model was trained on {inputs}, and loses much of its score on one bare "
+                "scan. To label scans alone all the same, give --sweeps 0."
+            )
 
     @torch.inference_mode()
-    def predict_columns(
-        self,
-        columns: Columns,
-        conventions: Conventions,
-        source: str,
-        intensity_bits: int | None = None,
-    ) -> PointLabels | VoxelLabels:
-        scan, notes = adapt(columns, conventions, self._sensor(conventions), source, intensity_bits)
+    def predict_cloud(self, cloud: Cloud, conventions: Conventions) -> PointLabels | VoxelLabels:
+        scan, notes, file_from_model = adapt(cloud, conventions, self._sensor(conventions))
         scan = scan.beyond(self.spec.inputs.min_distance)
-        batch = Batch.collate([Frame(source, scan)]).to(self.device)
+        batch = Batch.collate([Frame(cloud.source, scan)]).to(self.device)
         if self.label_space.task == "occ":
-            return VoxelLabels(self.network(batch)[0].to("cpu"), notes)
+            return VoxelLabels(placed(self.network(batch)[0].to("cpu"), file_from_model), notes)
         logits = self.network(batch)
         probability, best = logits.softmax(1).cpu().max(1)
-        count, rows = len(next(iter(columns.values()))), scan.source_index.numpy()
+        count, rows = len(cloud), scan.source_index.numpy()
         result = PointLabels(np.zeros(count, np.uint8), np.zeros(count, np.float32), notes)
         result.labels[rows], result.confidence[rows] = best.numpy() + 1, probability.numpy()
         return result

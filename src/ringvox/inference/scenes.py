@@ -11,12 +11,13 @@ from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
 from ringvox.datasets.predictions import predictions_in
 from ringvox.errors import DataError
 from ringvox.inference.sidecars import classes_beside
-from ringvox.io.clouds import SUFFIXES, read_clouds
+from ringvox.io.clouds import SUFFIXES, find_clouds, is_bag, read_cloud
 from ringvox.io.clouds.cloud import has_return
 from ringvox.io.voxel_rows import read_occupancy
 from ringvox.structures import LabelSpace
 from ringvox.viz.scene import Scene, bare_scene, labelled_scene
 
+_FAR = 100.0  # from the origin; beyond it things are drawn nearer, or float32 would show as steps
 _GRID_NAMES = tuple(f"{suffix}.npy" for suffix in SUFFIXES)  # as `label` names them
 
 
@@ -33,21 +34,24 @@ def frame_scene(reader: Reader, frame_id: str | None, predictions: Path | None =
 
 
 def file_scene(path: Path, truth_field: str | None) -> Scene:
+    """Of a folder, its first scan; of a bag, its first message."""
+    path = next(iter(find_clouds(path)[0]), path) if not is_bag(path) else path
     label_space = classes_beside(path) if path.name.endswith(_GRID_NAMES) else None
     if path.suffix == ".npy" and path.parent.name == "occupancy":
         label_space = label_space or OPENOCCUPANCY
     if label_space and label_space.grid:
         voxels = read_occupancy(path, "Give a grid that ringvox wrote.", label_space)
+        if max(map(abs, voxels.grid.origin)) > _FAR:
+            voxels = replace(voxels, grid=replace(voxels.grid, origin=(0.0, 0.0, 0.0)))
         return labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space)
-    cloud = next(read_clouds(path))
+    cloud = read_cloud(path)
     columns = {name.lower(): column for name, column in cloud.columns.items()}
     if missing := [name for name in [*"xyz", truth_field] if name and name.lower() not in columns]:
         raise DataError(f"{path} has no field {missing[0]}. It has: {', '.join(cloud.columns)}.")
     stored = np.stack([columns[axis] for axis in "xyz"], 1).astype(np.float64)
     returned = has_return(stored)
     middle = np.median(stored[returned], 0) if returned.any() else np.zeros(3)
-    # Far from the origin, float32 would show as steps.
-    xyz = torch.from_numpy(stored[returned] - middle * (np.abs(middle).max() > 100)).float()
+    xyz = torch.from_numpy(stored[returned] - middle * (np.abs(middle).max() > _FAR)).float()
     ours = [name for name in columns if name.replace("ringvox_", "") == "label"]
     label_space = classes_beside(path) if ours else None
     if label_space is None:

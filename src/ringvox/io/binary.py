@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from ringvox.errors import DataError
+from ringvox.io.widths import are_other_numbers, in_words, likely_width
 from ringvox.structures import MAX_POINTS, LabelSpace
 
 
@@ -23,22 +23,40 @@ def count_points(path: Path, columns: int) -> int:
     """How many float32 rows a scan file holds."""
     require_file(path, "Unpack the dataset's LiDAR download into the root.")
     size = path.stat().st_size
+    require_scan_size(path, size // (4 * columns))
     if size % (4 * columns):
+        require_width(path, columns)
         raise DataError(
             f"{path} is truncated: {size:,} bytes are not a whole number of "
             f"{4 * columns}-byte points. Unpack or download it again."
         )
-    require_scan_size(path, size // (4 * columns))
     return size // (4 * columns)
 
 
-def read_points(path: Path, columns: int) -> Tensor:
-    """(N, columns) float32."""
+def require_width(path: Path, columns: int) -> None:
+    """Raise if the file's values show that it has another layout."""
+    floats = np.fromfile(path, "<f4")
+    if are_other_numbers(floats):
+        raise DataError(f'{path} does not hold float32. Save it with astype("float32").')
+    width = likely_width(floats) or columns
+    if width != columns and len(floats) % width == 0:
+        raise DataError(
+            f"{path} has {in_words(width)} floats a point, and this layout has "
+            f"{in_words(columns)}. Save it with x, y, z, intensity{' and ring' * (columns == 5)}."
+        )
+
+
+def read_points(path: Path, columns: int) -> NDArray[np.float32]:
+    """(N, columns)."""
     count = count_points(path, columns)
     points = np.fromfile(path, "<f4").reshape(count, columns)
     if not np.isfinite(points).all():
-        raise DataError(f"{path} holds NaN or infinite values. Unpack or download it again.")
-    return torch.from_numpy(points)
+        require_width(path, columns)
+        raise DataError(
+            f"{path} holds NaN or infinite values, which a benchmark's scans do not. "
+            "Take those points out of it and of its labels."
+        )
+    return points
 
 
 def read_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: str) -> NDArray:
@@ -54,18 +72,29 @@ def require_file(path: Path, remedy: str) -> None:
 
 def require_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: str) -> None:
     require_file(path, remedy)
-    size, width = path.stat().st_size, np.dtype(dtype).itemsize
-    if size != points * width:
+    size, dtype = path.stat().st_size, np.dtype(dtype)
+    if size == points * dtype.itemsize:
+        return
+    if points and scan.suffix == ".bin":
+        require_width(scan, scan.stat().st_size // (4 * points))
+    if size in (points, 2 * points, 4 * points, 8 * points) and points:
         raise DataError(
-            f"{path} holds {size / width:,.10g} labels but {scan} has {points:,} points, "
-            f"so one of them is truncated or belongs to another frame. {remedy}"
+            f"{path} has {size // points} byte{'s' * (size > points)} a label, and this layout "
+            f"has {dtype.itemsize}. Save it as {dtype.name}."
         )
+    raise DataError(
+        f"{path} holds {size / dtype.itemsize:,.10g} labels but {scan} has {points:,} points, "
+        f"so one of them is truncated or belongs to another frame. {remedy}"
+    )
 
 
 def to_classes(raw: NDArray, label_space: LabelSpace, path: Path, remedy: str) -> Tensor:
     """Map the raw ids read from `path` to classes."""
-    classes = label_space.classes_of(raw)
+    classes, last = label_space.classes_of(raw), label_space.num_classes
     if (classes < 0).any():
+        if raw.max() <= last:
+            first = ", ".join(str(ids[0]) for ids in label_space.raw_ids)
+            remedy = f"These look like ids 0-{last}. Map them to the raw ids: {first}."
         raise DataError(
             f"{path} holds the id {raw[classes.numpy() < 0][0]}, which is not one of "
             f"{label_space.benchmark}'s raw class ids. {remedy}"

@@ -69,3 +69,8 @@ def remove_drafts(folder: Path) -> None:
     """Those that a killed process left. No other may be writing there."""
     for draft in folder.glob(".*.part"):
         draft.unlink()
+
+
+def readable(name: str) -> str:
+    """A file's name need not be UTF-8. Its other bytes become escapes, for text that must be."""
+    return os.fsencode(name).decode(errors="backslashreplace")

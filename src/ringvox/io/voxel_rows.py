@@ -7,6 +7,7 @@ import torch
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_file
+from ringvox.io.documents import map_npy
 from ringvox.io.files import write_npy
 from ringvox.structures import NOISE, LabelSpace, Occupancy
 
@@ -16,12 +17,7 @@ def read_occupancy(path: Path, remedy: str, label_space: LabelSpace) -> Occupanc
     grid = label_space.grid
     assert grid is not None
     require_file(path, remedy)
-    try:
-        rows = np.load(path)
-    except (ValueError, EOFError):
-        raise DataError(f"{path} is truncated or is not a numeric .npy file. {remedy}") from None
-    if not isinstance(rows, np.ndarray):
-        raise DataError(f"{path} is an .npz, as another benchmark's are, such as Occ3D's. {remedy}")
+    rows = map_npy(path, remedy)
     if not rows.size:
         rows = np.zeros((0, 4))
     if rows.ndim == 1 and rows.dtype.kind in "iuf":

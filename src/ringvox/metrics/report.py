@@ -1,6 +1,5 @@
 """Scores for people and for metrics.json."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ringvox.errors import DataError
+from ringvox.io.documents import read_json
 from ringvox.metrics.confusion import Scores
 
 _TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
@@ -83,12 +83,24 @@ class Report:
 def read_metrics(path: Path) -> dict[str, Any]:
     path = path / "metrics.json" if path.is_dir() else path
     try:
-        metrics = json.loads(path.read_bytes())
+        metrics = read_json(path)
     except (OSError, ValueError):
-        metrics = None
-    if not isinstance(metrics, dict) or not {"per_class", "benchmark", "frames"} <= metrics.keys():
+        metrics = {}
+    if not _are_metrics(metrics):
         raise DataError(
             f"{path} is missing or holds no scores. Give the directory of a run that has been "
             "validated, or the output of `ringvox score --json`."
         )
     return metrics
+
+
+def _are_metrics(metrics: Any) -> bool:
+    try:
+        bands = [
+            band[key] for band in metrics.get("by_range", {}).values() for key in ("iou", "miou")
+        ]
+        scores = [*metrics["per_class"].values(), *bands, metrics["frames"]]
+        named = isinstance(metrics["benchmark"], str) and bool(metrics["per_class"])
+    except (LookupError, TypeError, AttributeError):
+        return False
+    return named and all(isinstance(score, float | int | None) for score in scores)

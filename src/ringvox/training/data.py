@@ -1,7 +1,7 @@
 """The data modules, which both tasks share."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from lightning import LightningDataModule
@@ -17,16 +17,17 @@ from ringvox.datasets import (
     SemanticKittiReader,
     resolve_root,
 )
-from ringvox.datasets.label_spaces import label_space_of
-from ringvox.datasets.own.reader import FolderReader
+from ringvox.datasets.nuscenes import ALL
 from ringvox.errors import ConfigError
 from ringvox.options import Configurable, Free, plain
-from ringvox.sensors import Conventions, Inputs
+from ringvox.sensors import Inputs
 from ringvox.structures import TaskName
 from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, run_seed, split_batch
 from ringvox.transforms import Augmentation
 
 Root = Free[str | None]
+
+_FRAMES_TRIED = 3
 
 
 class LidarData(LightningDataModule, Configurable):
@@ -99,24 +100,27 @@ class LidarData(LightningDataModule, Configurable):
         validation frames of `fit`."""
         if command == "monitor":
             return self.reader("validate").spread(self.val_frames)
-        if not self.root:
-            raise ConfigError("No dataset was given. Name its folder with --data.root.")
         split = self.splits[command]
         if split not in self._opened:
-            root = resolve_root(self.root, self.readers[self.task])
+            root = resolve_root(self._require_root(), self.readers[self.task])
             open_reader: Callable[..., Reader] = self.readers[self.task]
             self._opened[split] = open_reader(root, split, **self.reader_options)
         return self._opened[split]
 
-    def check(self, command: str, ranks: int = 1) -> None:
-        """Look at the sizes of the files, and read a frame, so that a fault shows early."""
+    def check(self, command: str, ranks: int = 1, new_classes: bool = False) -> None:
+        """Look at the sizes of the files, and read a few frames, so that a fault shows early.
+
+        `new_classes` says that the network has not been trained on them yet.
+        """
         if command == "fit":
             split_batch(self.batch_size, ranks, self.device_batch_size)
+            self._require_held_out()
         for each in ("fit", "monitor") if command == "fit" else (command,):
-            reader, labelled = self.reader(each), each != "predict"
+            reader, labelled = self.reader(each).announced(), each != "predict"
             for frame_id in tqdm(reader.frame_ids, "Checking", leave=False, disable=None, delay=2):
                 reader.check_files(frame_id, labelled)
-            reader.frame(reader.frame_ids[0], labelled)
+            for frame_id in reader.spread(_FRAMES_TRIED).frame_ids:
+                reader.frame(frame_id, labelled)
 
     def setup(self, stage: str) -> None:
         self.resume_at = (0, 0)
@@ -158,6 +162,21 @@ class LidarData(LightningDataModule, Configurable):
         rank, ranks = self._rank_and_ranks()
         padded: Any = range(len(frames) + -len(frames) % ranks)
         return self._loader(frames, sampler=DistributedSampler(padded, ranks, rank, shuffle=False))
+
+    def _require_root(self) -> str:
+        if not self.root:
+            raise ConfigError("No dataset was given. Name its folder with --data.root.")
+        return self.root
+
+    def _require_held_out(self) -> None:
+        """`all` stands in for `val` on a root that has no official scenes."""
+        scored = self.reader("validate")
+        stands_in = scored.split == ALL and self.splits["validate"] != ALL
+        if stands_in and not set(scored.frame_ids).isdisjoint(self.reader("fit").frame_ids):
+            raise ConfigError(
+                f"{self.root} has no validation scenes. Give a text file of sample tokens as "
+                f"--data.val_split; or `{ALL}` there, to score the training frames too."
+            )
 
     def _set_for_occupancy(self, **options: Any) -> None:
         """Give the reader those that are set. Segmentation takes none, so it refuses them."""
@@ -238,42 +257,3 @@ class OpenOccupancyData(LidarData):
             image_size=tuple(image_size),
             blank_images=blank_images,
         )
-
-
-class FolderData(LidarData):
-    """Your own labelled scans, in the root's `train/` and `val/`.
-
-    Args:
-        classes: Names, for the ids 1, 2, ... in the files; or each name with a list of its ids.
-        ignored: The ids that are neither trained on nor scored, unless a class has them.
-        label_field: The field that holds the ids, if it is not `label` or `classification`.
-        conventions: The sensor's. They become the checkpoint's own.
-    """
-
-    readers: ClassVar = {"seg": FolderReader}
-
-    def __init__(
-        self,
-        root: Root = None,
-        *,
-        classes: list[str] | dict[str, list[int]],
-        ignored: tuple[int, ...] = (0,),
-        label_field: str | None = None,
-        conventions: Conventions = Conventions(),
-        **options: Any,
-    ) -> None:
-        super().__init__(root, **options)
-        self.label_space = label_space_of(classes, ignored)
-        self.reader_options = {
-            "label_space": self.label_space,
-            "conventions": conventions,
-            "label_field": label_field,
-        }
-
-    def check(self, command: str, ranks: int = 1) -> None:
-        """Such a folder is small and new, so all of it is read."""
-        super().check(command, ranks)
-        if command == "fit":
-            cast(FolderReader, self.reader("fit")).require_every_class()
-            for frame_id in self.reader("monitor").frame_ids:
-                self.reader("validate").frame(frame_id)

@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ringvox.io.files import readable
 from ringvox.structures import FREE, NOISE, Colour, Labels, LabelSpace, Occupancy
 
 _VERDICTS: list[tuple[str, Colour]] = [
@@ -49,7 +50,8 @@ def bare_scene(title: str, xyz: Tensor) -> Scene:
     legend = [
         (f"z from {z:.1f}", (r, g, b)) for z, (r, g, b, _) in zip(edges, shades, strict=False)
     ]
-    return Scene(title, [Panel("height", xyz.numpy(), np.digitize(heights, edges[1:-1]))], legend)
+    panel = Panel("height", xyz.numpy(), np.digitize(heights, edges[1:-1]))
+    return Scene(readable(title), [panel], legend)
 
 
 def labelled_scene(
@@ -70,7 +72,7 @@ def labelled_scene(
     panels = [Panel(name, a.cpu().numpy(), b.cpu().numpy()) for name, (a, b) in parts.items()]
     legend = zip(["unlabelled", *label_space.names[1:]], label_space.colours, strict=True)
     grid = label_space.grid
-    return Scene(title, panels, [*legend, *_VERDICTS], grid.voxel_size if grid else None)
+    return Scene(readable(title), panels, [*legend, *_VERDICTS], grid.voxel_size if grid else None)
 
 
 def _placed(xyz: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:

@@ -2,10 +2,16 @@
 
 from ringvox.datasets.dataset import Dataset
 from ringvox.datasets.nuscenes import check, densify, drive, sample
-from ringvox.datasets.nuscenes.lidarseg import SPLITS, NuScenesReader
+from ringvox.datasets.nuscenes.lidarseg import ALL, SPLITS, NuScenesReader
 from ringvox.datasets.nuscenes.openoccupancy import OpenOccupancyReader
 
 _READERS = NuScenesReader, OpenOccupancyReader
 DATASET = Dataset(
-    "nuscenes", _READERS, (*SPLITS,), drive.find_tables, check.check, densify.densify, sample.write
+    "nuscenes",
+    _READERS,
+    (*SPLITS, ALL),
+    drive.find_tables,
+    check.check,
+    densify.densify,
+    sample.write,
 )

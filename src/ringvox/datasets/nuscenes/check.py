@@ -11,7 +11,8 @@ from torch import Tensor
 from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_points
 from ringvox.datasets.nuscenes.classes import NUSCENES, OPENOCCUPANCY
 from ringvox.datasets.nuscenes.drive import NuScenesDrive, versions_in
-from ringvox.datasets.nuscenes.index import VERSIONS
+from ringvox.datasets.nuscenes.index import UNOFFICIAL, VERSIONS
+from ringvox.datasets.nuscenes.lidarseg import ALL
 from ringvox.datasets.nuscenes.openoccupancy import OpenOccupancyReader
 from ringvox.datasets.nuscenes.tables import read_table
 from ringvox.errors import DataError
@@ -24,9 +25,12 @@ def check(root: Path, occupancy_root: str | None) -> Findings:
         findings.each("tables", sorted((root / version).glob("[!.]*.json")), _check_table)
         with findings.noting_faults():
             drive = NuScenesDrive(root, version)
+            if drive.on_disk([UNOFFICIAL]):
+                _Split(OpenOccupancyReader(root, ALL, occupancy_root), findings).check()
+                findings.notes.append(f"some scenes are in no official split; `{ALL}` has them.")
+                continue
             for split, official in VERSIONS[version].items():
-                rows = (f.row for f in drive.index.key_frames.values() if f.split == split)
-                if any(drive.scan_path(row).is_file() for row in rows):
+                if drive.on_disk([split]):
                     _Split(OpenOccupancyReader(root, split, occupancy_root), findings).check()
                 else:
                     findings.splits.append((split, 0, official))

@@ -42,7 +42,7 @@ class Piece:
 
 
 def densify(root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
-    reader = NuScenesReader(root, split)
+    reader = NuScenesReader(root, split).announced()
     return len(reader.frame_ids), _written(reader, out)
 
 
@@ -82,7 +82,10 @@ def read_boxes(folder: Path) -> dict[str, dict[str, Box]]:
 def _cut(reader: NuScenesReader, token: str, boxes: dict[str, Box]) -> Iterator[Piece]:
     if reader.drive.index.version == "v1.0-test":
         raise DataError("The test split has no labels to densify. Choose another --split.")
-    xyz, raw = reader.scan(token).xyz, torch.from_numpy(reader.raw_labels(token))
+    xyz, raw = (
+        reader.drive.xyz(reader.key_frame(token).row),
+        torch.from_numpy(reader.raw_labels(token)),
+    )
     labels = reader.point_labels(token)
     labels = labels.masked_fill(labels == 0, NOISE)
     world_from_lidar = reader.drive.index.world_from_lidar[reader.key_frame(token).row]

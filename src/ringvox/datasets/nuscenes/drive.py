@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ringvox.datasets.drive import Drive
 from ringvox.datasets.nuscenes.index import CAMERAS, VERSIONS, KeyFrame, load_index
+from ringvox.datasets.plausibility import FEW
 from ringvox.datasets.reader import find_level
+from ringvox.datasets.rings import recover_rings
 from ringvox.errors import DataError
-from ringvox.io.binary import count_points, read_points
 from ringvox.io.images import read_image
 from ringvox.sensors import Inputs, Sensor
 from ringvox.structures import Cameras, Scan
@@ -34,6 +36,7 @@ def versions_in(root: Path) -> list[str]:
 
 class NuScenesDrive(Drive[int]):
     sensor = Sensor(32, height=1.84, forward="y", max_intensity=255.0, elevation=(-30.0, 10.0))
+    fields = "x", "y", "z", "intensity", "ring"
 
     def __init__(self, root: Path, version: str) -> None:
         self.root, self.index = root, load_index(root, version)
@@ -41,13 +44,17 @@ class NuScenesDrive(Drive[int]):
     def scan_path(self, key: int) -> Path:
         return self.root / self.index.filenames[key].decode()
 
-    def count_points(self, key: int) -> int:
-        return count_points(self.scan_path(key), columns=5)
+    def on_disk(self, splits: Container[str]) -> list[str]:
+        """Sample tokens. The tables list every scene, even if few of the archives are unpacked."""
+        frames = self.index.key_frames.items()
+        return [t for t, f in frames if f.split in splits and self.scan_path(f.row).is_file()]
 
-    def scan(self, key: int) -> Scan:
-        points = read_points(self.scan_path(key), columns=5)
-        reflectivity = points[:, 3] / self.sensor.max_intensity
-        return Scan.from_sensor(points[:, :3].contiguous(), reflectivity, points[:, 4].long())
+    def rings(self, points: Tensor) -> Tensor:
+        """Some converters put zeros or times in that column."""
+        rings = points[:, 4].byte()
+        if len(rings) < FEW or ((rings == points[:, 4]).all() and (rings != rings[0]).any()):
+            return rings.long()
+        return recover_rings(points[:, :3], self.sensor.beams)[0]
 
     def poses(self, keys: Sequence[int]) -> NDArray[np.float64]:
         return self.index.world_from_lidar[list(keys)]

@@ -30,6 +30,7 @@ VERSIONS = {
     "v1.0-mini": {"mini_train": 323, "mini_val": 81},
     "v1.0-test": {"test": 6_008},
 }
+UNOFFICIAL = "unofficial"  # the split of a scene that is in none of those
 CAMERAS = (
     "CAM_FRONT",
     "CAM_FRONT_RIGHT",
@@ -123,7 +124,7 @@ def _read_cache(path: Path, version: str, stamp: str) -> NuScenesIndex | None:
 
 def _arrays(folder: Path) -> dict[str, Any]:
     split_of = {s: split for split, names in official_scenes(folder.name).items() for s in names}
-    other = "test" if folder.name == "v1.0-test" else "unofficial"
+    other = "test" if folder.name == "v1.0-test" else UNOFFICIAL
     tables = {name: {r["token"]: r for r in read_table(folder, name)} for name in SENSOR_TABLES}
 
     def linked(records: Iterable[Any], table: str, field: str) -> list[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ringvox.datasets.nuscenes.classes import NUSCENES
 from ringvox.datasets.nuscenes.drive import NuScenesDrive, find_tables, versions_in
-from ringvox.datasets.nuscenes.index import VERSIONS, KeyFrame
+from ringvox.datasets.nuscenes.index import UNOFFICIAL, VERSIONS, KeyFrame
 from ringvox.datasets.reader import (
     PREDICT_AGAIN,
     Reader,
@@ -20,6 +20,7 @@ from ringvox.datasets.reader import (
 )
 from ringvox.errors import DataError
 from ringvox.io.binary import read_ids, require_ids, to_classes
+from ringvox.io.documents import read_json
 from ringvox.io.files import write_file
 from ringvox.structures import Labels, Scan
 
@@ -29,6 +30,9 @@ SPLITS = {
     "trainval": ("v1.0-trainval", ["train", "val"]),
     "mini_trainval": ("v1.0-mini", ["mini_train", "mini_val"]),
 }
+ALL = "all"
+"""The split of every key frame on disk, whatever its scene is called."""
+
 _UNPACK = "Unpack the nuScenes-lidarseg download into the root (the test split has none)."
 SUBMISSION_META = {
     "use_camera": False,
@@ -57,15 +61,30 @@ class NuScenesReader(Reader):
         versions = versions_in(found)
         if "v1.0-trainval" not in versions and "v1.0-mini" in versions:
             split = f"mini_{split}" if f"mini_{split}" in SPLITS else split
-        if split in SPLITS:
-            self.drive, frame_ids = self._official(split, versions)
-            expected = sum(VERSIONS[self.drive.index.version][part] for part in SPLITS[split][1])
+        if split == ALL:
+            self.drive, frame_ids = self._whole(versions)
+            expected = len(frame_ids)
+        elif split in SPLITS:
+            self.drive, frame_ids, split = self._official(split, versions)
+            official = VERSIONS[self.drive.index.version]
+            expected = (
+                len(frame_ids) if split == ALL else sum(official[n] for n in SPLITS[split][1])
+            )
         else:
             self.drive, frame_ids = self._listed(split, versions)
             expected = len(frame_ids)
         super().__init__(split, frame_ids, expected, found)
 
-    def _official(self, split: str, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
+    def _whole(self, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
+        """Of the first version that has scenes of its own, or else any scans."""
+        drives = [NuScenesDrive(self.root, version) for version in versions]
+        for drive in sorted(drives, key=lambda drive: not drive.on_disk([UNOFFICIAL])):
+            if frame_ids := drive.on_disk({*VERSIONS[drive.index.version], UNOFFICIAL}):
+                return drive, frame_ids
+        raise DataError(f"{self.root} has no scans. Unpack the sensor data download there.")
+
+    def _official(self, split: str, versions: list[str]) -> tuple[NuScenesDrive, list[str], str]:
+        """With its name. If no scene is an official one, validation takes them all."""
         version, parts = SPLITS[split]
         if version not in versions:
             raise DataError(
@@ -73,21 +92,28 @@ class NuScenesReader(Reader):
                 "Unpack its metadata there, or choose another split."
             )
         drive = NuScenesDrive(self.root, version)
-        # The tables list every scene, even if only some of the ten archives are unpacked.
-        frame_ids = [
-            token
-            for token, frame in drive.index.key_frames.items()
-            if frame.split in parts and drive.scan_path(frame.row).is_file()
-        ]
+        frame_ids, own = drive.on_disk(parts), drive.on_disk([UNOFFICIAL])
+        if own and not frame_ids and not drive.on_disk(VERSIONS[version]):
+            if split.endswith("val"):
+                return drive, own, ALL
+            raise DataError(
+                f"The scenes in {self.root} have names of their own, so none is in the split "
+                f"'{split}'. Give `{ALL}` as the split, or a text file of sample tokens."
+            )
+        if own:
+            self.notes = [
+                f"Left out, as their scenes are in no official split: {len(own):,} key frames. "
+                f"The split `{ALL}` has them."
+            ]
         if not frame_ids:
             raise DataError(
                 f"The split '{split}' is empty: {self.root} has no scans of its scenes. Unpack "
                 "them there, or give a text file of sample tokens as the split."
             )
-        return drive, frame_ids
+        return drive, frame_ids, split
 
     def _listed(self, split: str, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
-        tokens = read_frame_list(split, SPLITS)
+        tokens = read_frame_list(split, [*SPLITS, ALL])
         unknown = []
         for version in versions:
             drive = NuScenesDrive(self.root, version)
@@ -161,7 +187,7 @@ class NuScenesReader(Reader):
 
 def _read_meta(path: Path) -> dict[str, bool]:
     with suppress(ValueError, KeyError, TypeError, AttributeError):
-        meta = json.loads(path.read_bytes())["meta"] if path.exists() else SUBMISSION_META
+        meta = read_json(path)["meta"] if path.exists() else SUBMISSION_META
         if meta.keys() == SUBMISSION_META.keys() and {*map(type, meta.values())} == {bool}:
             return meta
     raise DataError(f"{path} is not valid. Write it like {json.dumps({'meta': SUBMISSION_META})}.")

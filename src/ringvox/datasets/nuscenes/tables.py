@@ -1,12 +1,12 @@
 """The nuScenes tables, with an error that names the damaged one."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ringvox.errors import DataError
+from ringvox.io.documents import read_json
 
 SENSOR_TABLES = ["sensor", "calibrated_sensor", "ego_pose", "scene", "sample", "sample_data"]
 MINI_SCENES = {
@@ -19,7 +19,7 @@ _REMEDY = "Unpack the metadata download again."
 def read_table(folder: Path, name: str) -> list[dict[str, Any]]:
     path = folder / f"{name}.json"
     try:
-        return json.loads(path.read_bytes())
+        return read_json(path)
     except (FileNotFoundError, ValueError):
         raise DataError(f"{path} is missing or damaged. {_REMEDY}") from None
 

@@ -1,28 +1,34 @@
 """A folder of the user's own labelled scans. A frame id is a file's path under the root."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ringvox.datasets.own.conventions import adapt, find_column
+from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled
+from ringvox.datasets.own.fields import varies
+from ringvox.datasets.own.truth import Truth, label_file, read_truth
 from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
 from ringvox.datasets.semantickitti import SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
-from ringvox.io.binary import read_ids, require_file
-from ringvox.io.clouds import Cloud, find_clouds, is_bag, read_clouds
-from ringvox.sensors import Conventions
+from ringvox.io.binary import require_file
+from ringvox.io.clouds import Cloud, find_clouds, is_bag, left_out_notes, read_cloud
+from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Frame, Labels, LabelSpace, Scan
+
+_OPTION = "--data.conventions.{}"
+_SCANS_FOR_IDS = 16
 
 
 class FolderReader(Reader):
-    """A split is a subfolder of the root, or a text file of paths under it."""
+    """A split is a subfolder of the root, or a text file of paths under it. Scans are brought
+    into the frame of `sensor`."""
 
-    label_space = SemanticKittiReader.label_space  # until the user's classes replace it
-    sensor = SemanticKittiReader.sensor  # scans are brought into its frame
+    # Until the user's replace them.
+    label_space, sensor = SemanticKittiReader.label_space, SemanticKittiReader.sensor
 
     def __init__(
         self,
@@ -31,16 +37,16 @@ class FolderReader(Reader):
         label_space: LabelSpace,
         conventions: Conventions,
         label_field: str | None,
+        sensor: Sensor = SemanticKittiReader.sensor,
     ) -> None:
-        self.root, self.label_space = existing_folder(root), label_space
+        self.root, self.label_space, self.sensor = existing_folder(root), label_space, sensor
         self.conventions, self.label_field = conventions, label_field
-        if (self.root / split).is_dir():
-            frame_ids = [
-                (split / path.relative_to(self.root / split)).as_posix()
-                for path in find_clouds(self.root / split)
-            ]
+        if (folder := self.root / split).is_dir():
+            scans, others = find_clouds(folder)
+            frame_ids = [(split / path.relative_to(folder)).as_posix() for path in scans]
+            self.notes = left_out_notes(path for path in others if path.suffix != ".label")
         else:
-            listing = self.root / split if (self.root / split).is_file() else Path(split)
+            listing = folder if folder.is_file() else Path(split)
             if not listing.expanduser().is_file():
                 raise DataError(
                     f"{self.root} has no folder {split}. Put scans in its train/ and val/, or "
@@ -48,39 +54,50 @@ class FolderReader(Reader):
                 )
             frame_ids = read_frame_list(str(listing), ())
         if not frame_ids:
-            raise DataError(f"{self.root / split} holds no scan files. Put the scans there.")
+            raise DataError(" ".join([f"{folder} holds no scans. Put them there.", *self.notes]))
         super().__init__(split, frame_ids, len(frame_ids), self.root)
 
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
         if is_bag(path := self.root / frame_id):
             raise DataError(f"{path} is a bag. `ringvox label` makes a file of each of its scans.")
         require_file(path, "Take it off the list.")
-        return [path, *filter(Path.exists, [path.with_suffix(".label")])]
+        return [path, *filter(None, [label_file(path, self.root)])]
 
-    def require_every_class(self) -> None:
-        """Read the whole split. A class without a point means that the ids are not as listed."""
-        frames = tqdm(self.frame_ids, "Reading", leave=False, disable=None, delay=2)
-        seen = {int(label) for frame_id in frames for label in self.truth(frame_id).unique()}
-        for label, name in enumerate(self.label_space.names):
-            if label and label not in seen:
-                raise DataError(
-                    f"No point of the split {self.split} has the class {name}, whose ids are "
-                    f"{list(self.label_space.raw_ids[label])}. Give each class its own, like "
-                    '--data.classes "{ground: [0], car: [1]}", and check --data.label_field.'
-                )
+    def survey(self) -> tuple[dict[str, Path], list[str]]:
+        """Read the whole split. Returns each thing that was inferred, with the first scan that
+        it holds for; and the classes that no point has."""
+        inferred: dict[str, Path] = {}
+        seen = torch.zeros(len(self.label_space.names), dtype=torch.bool)
+        for frame_id in tqdm(self.frame_ids, "Reading", leave=False, disable=None, delay=2):
+            scan, notes, _ = self._read(frame_id, labelled=True)
+            inferred.setdefault("; ".join(notes), self.root / frame_id)
+            seen[scan.labels] = True
+        names = self.label_space.names
+        return inferred, [name for name, had in zip(names[1:], seen[1:], strict=True) if not had]
+
+    def likely_ids(self) -> tuple[tuple[int, ...], ...]:
+        """For each of `label_space`'s classes: its raw ids, or the id that `ringvox label` writes.
+
+        The kind that fits the files. If both do, predictions have the second, and .label files and
+        a user's own classes the first.
+        """
+        raw = self.label_space.raw_ids
+        written = tuple((label,) for label in range(len(raw)))
+        found: set[float] = set()
+        for frame_id in self.spread(_SCANS_FOR_IDS).frame_ids:
+            ids, field = self._truth(cloud := self._cloud(frame_id))
+            if field in cloud.predicted:
+                return written
+            found.update(np.unique(ids[ids > 0]).tolist())
+        kinds = (
+            [raw, written]
+            if field is None or self.label_space.benchmark == "folder"
+            else [written, raw]
+        )
+        return min(kinds, key=lambda kind: len(found.difference(*kind)))
 
     def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
-        cloud = self._cloud(frame_id)
-        try:
-            scan, _ = adapt(
-                cloud.columns, self.conventions, self.sensor, cloud.source, cloud.intensity_bits
-            )
-        except DataError as error:  # which names the options as `ringvox label` has them
-            raise DataError(
-                re.sub(" --(?=origin|units|intensity_)", " --data.conventions.", str(error))
-            ) from None
-        labels = self._classes(cloud)[scan.source_index] if labelled else None
-        return Frame(frame_id, replace(scan, labels=labels), provenance=self.provenance)
+        return Frame(frame_id, self._read(frame_id, labelled).scan, provenance=self.provenance)
 
     def scan(self, frame_id: str) -> Scan:
         return self.frame(frame_id, labelled=False).scan
@@ -94,24 +111,54 @@ class FolderReader(Reader):
         raise ConfigError("A folder of scans has no benchmark's format. Use `ringvox label`.")
 
     def _cloud(self, frame_id: str) -> Cloud:
-        return next(read_clouds(self.root / frame_id))
+        with options_spelled(_OPTION):
+            return read_cloud(self.root / frame_id, self.conventions.columns)
 
-    def _classes(self, cloud: Cloud) -> Tensor:
-        """From the named field, or a SemanticKITTI-style file beside it, or a usual field."""
-        path, count = Path(cloud.source), len(next(iter(cloud.columns.values())))
-        beside = path.with_suffix(".label").exists()
-        usual = () if beside else ("label", "labels", "class", "classification")
-        if field := find_column(cloud.columns, self.label_field, usual, cloud.source):
-            ids = cloud.columns[field]
-        else:
-            remedy = (
-                f"Put uint32 ids there, or name a field of {path.name} with --data.label_field."
-            )
-            ids = read_ids(path.with_suffix(".label"), "<u4", path, count, remedy).astype(np.uint16)
-        classes = self.label_space.classes_of(ids)
-        if (classes < 0).any():
+    def _truth(self, cloud: Cloud) -> Truth:
+        return read_truth(cloud, self.label_field, label_file(Path(cloud.source), self.root))
+
+    def _read(self, frame_id: str, labelled: bool) -> Adapted:
+        cloud = self._cloud(frame_id)
+        truth = self._truth(cloud) if labelled or self.label_field in cloud.columns else None
+        with options_spelled(_OPTION):
+            inputs = cloud if truth is None else self._without_labels(cloud, truth)
+            scan, notes, pose = adapt(inputs, self.conventions, self.sensor)
+        if truth is not None and labelled:
+            scan = replace(scan, labels=self._classes(cloud, truth)[scan.source_index])
+            unedited = truth.field in cloud.predicted and cloud.is_unedited_copy
+            origin = f"labels are read from {truth.field or 'a .label file'}"
+            notes.insert(0, origin + ", which is ringvox's own prediction, UNCORRECTED" * unedited)
+        return Adapted(scan, notes, pose)
+
+    def _without_labels(self, cloud: Cloud, truth: Truth) -> Cloud:
+        """Without any field that holds them, under whichever name."""
+        telling = [truth.field] + [
+            name
+            for name, column in cloud.columns.items()
+            if np.array_equal(column, truth.ids) and varies(column) and len(np.unique(column)) > 1
+        ]
+        for option in ("intensity_field", "ring_field"):
+            if (name := getattr(self.conventions, option)) and name in telling:
+                raise DataError(
+                    f"{cloud.source} has its labels in {name}, so that cannot be an input too. "
+                    f"Give another --{option}, or `none` there."
+                )
+        kept = {name: column for name, column in cloud.columns.items() if name not in telling}
+        aside = ", apart from the labels in its column `intensity`," * ("intensity" in telling)
+        return replace(cloud, source=cloud.source + aside, columns=kept)
+
+    def _classes(self, cloud: Cloud, truth: Truth) -> Tensor:
+        if truth.ids.ndim > 1:
+            raise DataError(f"{cloud.source} has several values in {truth.field}. Name another.")
+        classes = self.label_space.classes_of(truth.ids)
+        classes[torch.from_numpy(np.isnan(truth.ids))] = 0
+        if len(unknown := np.unique(truth.ids[classes.numpy() < 0])):
+            ignored = [*self.label_space.raw_ids[0], *map(int, unknown[np.isfinite(unknown)][:20])]
+            remedy = f'Give it a class in --data.classes, or ignore it: --data.ignored "{ignored}"'
+            if (unknown != unknown.round()).any() or np.isinf(unknown).any():
+                remedy = "Ids are whole numbers; name their field with --data.label_field."
             raise DataError(
-                f"{path} has the label {ids[classes.numpy() < 0][0]:g}, which no class has. "
-                "Add it to --data.classes or --data.ignored."
+                f"{cloud.source} has the label {unknown[0]:.10g} in {truth.field or 'its .label'}, "
+                f"which no class has. {remedy}"
             )
         return classes

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_points
 from ringvox.datasets.semantickitti.completion import SemanticKittiCompletionReader
-from ringvox.datasets.semantickitti.points import SPLITS, SemanticKittiReader
+from ringvox.datasets.semantickitti.drive import scans_in
+from ringvox.datasets.semantickitti.points import MISNAMED, SPLITS, SemanticKittiReader
 from ringvox.errors import DataError
+from ringvox.io.clouds import SUFFIXES
 
 
 def check(sequences: Path, occupancy_root: str | None) -> Findings:
@@ -23,11 +25,27 @@ def check(sequences: Path, occupancy_root: str | None) -> Findings:
         _check_points(reader, findings)
         with suppress(DataError):  # the voxels are a download of their own
             _check_voxels(SemanticKittiCompletionReader(sequences, split, occupancy_root), findings)
-    if not any(found for _, found, _ in findings.splits):
+    _check_names(sequences, findings)
+    if not findings.faults and not any(found for _, found, _ in findings.splits):
         findings.faults.add(f"{sequences} has no scans. Unpack KITTI's odometry scans there.")
     if not any("voxels" in name for name, _, _ in findings.splits):
         findings.notes.append("there are no scene-completion voxels, which only occupancy needs.")
     return findings
+
+
+def _check_names(sequences: Path, findings: Findings) -> None:
+    official = {f"{number:02d}" for numbers, _ in SPLITS.values() for number in numbers}
+    for sequence in sorted(folder.parent for folder in sequences.glob("[!.]*/velodyne")):
+        if sequence.name not in official:
+            findings.notes.append(
+                f"{sequence} is left out, as the splits have the sequences 00 to 21. Give it one "
+                "of those names, or with any two digits, list its frames in a split file."
+            )
+        for path in scans_in(sequence)[1]:
+            if path.suffix.lower() in SUFFIXES:
+                findings.faults.add(f"{path} is left out, as {MISNAMED}. Rename it and its labels.")
+            else:
+                findings.notes.append(f"{path} is left out, as it is not a scan.")
 
 
 def _check_points(reader: SemanticKittiReader, findings: Findings) -> None:
@@ -50,6 +68,7 @@ def _check_voxels(reader: SemanticKittiCompletionReader, findings: Findings) -> 
     def inspect(frame_id: str) -> Tensor | None:
         scan = reader.scan(frame_id)
         if reader.split == "test":
+            reader.require_unshifted(frame_id)
             return None
         truth = reader.truth(frame_id)
         real = truth.map(lambda column: column[truth.labels < len(reader.label_space.names)])

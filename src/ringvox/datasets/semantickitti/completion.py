@@ -20,6 +20,7 @@ from ringvox.io.files import write_file
 from ringvox.structures import FREE, NOISE, Occupancy
 
 _FRAMES = {"train": 3_834, "val": 815, "trainval": 4_649, "test": 3_901}
+_EVERY_POINT, _FEWEST_POINTS = 7, 100  # to tell a shift by
 _REMEDY = (
     "Unpack SemanticKITTI's voxel download over the scans (the test split has no labels), "
     "or make labels with `ringvox densify` and name their occupancy_root."
@@ -63,10 +64,34 @@ class SemanticKittiCompletionReader(SemanticKittiReader):
 
     def truth(self, frame_id: str) -> Occupancy:
         path = self.truth_path(frame_id)
+        self.require_unshifted(frame_id)
         classes = _read_classes(path, _REMEDY)
         packed = np.fromfile(_require_grid(path.with_suffix(".invalid"), 1, _REMEDY), np.uint8)
         classes[torch.from_numpy(np.unpackbits(packed)).bool()] = NOISE
         return Occupancy.from_dense(COMPLETION_GRID, classes)
+
+    def require_unshifted(self, frame_id: str) -> None:
+        """The scan's points lie in the voxels of its .bin, or without one, of its labels."""
+        labels, scan = self.truth_path(frame_id), self.drive.scan_path(frame_id)
+        path = labels.with_suffix(".bin") if labels.with_suffix(".bin").is_file() else labels
+        if not (path.is_file() and scan.is_file()):
+            return
+        voxels = COMPLETION_GRID.locate(self.drive.xyz(frame_id)[::_EVERY_POINT])
+        inside = COMPLETION_GRID.contains(voxels) & (voxels[:, 2] < COMPLETION_GRID.shape[2] - 1)
+        offsets = COMPLETION_GRID.flatten(voxels[inside]).numpy()
+        if len(offsets) < _FEWEST_POINTS:
+            return
+        if path == labels:
+            occupied = np.fromfile(_require_grid(path, 16, _REMEDY), "<u2")
+        else:
+            occupied = np.unpackbits(np.fromfile(_require_grid(path, 1, _REMEDY), np.uint8))
+        level, raised = ((occupied[offsets + up] != 0).mean() for up in (0, 1))
+        if raised > max(0.9, level + 0.1):
+            raise DataError(
+                f"{path} is shifted up by one voxel, as in downloads from before August 2020: "
+                f"{level:.0%} of the scan lies in it, and {raised:.0%} once it is lowered. "
+                "Download the voxels again."
+            )
 
     def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
         path = folder / self.prediction_path(frame_id)

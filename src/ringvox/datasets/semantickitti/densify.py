@@ -34,7 +34,7 @@ class Source:
 
 
 def densify(root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
-    reader = SemanticKittiReader(root, split)
+    reader = SemanticKittiReader(root, split).announced()
     if split in SPLITS:
         reader.frame_ids = [name for name in reader.frame_ids if int(name[3:]) % EVERY == 0]
     if not reader.frame_ids:
@@ -74,7 +74,7 @@ def _completed(reader: SemanticKittiReader, frame_ids: Iterable[str]) -> Iterato
 
     @lru_cache(maxsize=_WINDOW + EVERY)
     def source(frame_id: str) -> Source:
-        xyz, labels = reader.scan(frame_id).xyz, reader.point_labels(frame_id).byte()
+        xyz, labels = reader.drive.xyz(frame_id), reader.point_labels(frame_id).byte()
         moving = torch.from_numpy(reader.raw_labels(frame_id) >= _FIRST_MOVING_ID)
         kept = (xyz[:, :2].abs() > xyz.new_tensor(_EGO_HALF_SIZE)).any(1)
         return Source(xyz[kept], labels.masked_fill(labels == 0, NOISE)[kept], moving[kept])

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ringvox.datasets.drive import Drive
 from ringvox.datasets.reader import find_level
+from ringvox.datasets.rings import recover_rings
 from ringvox.errors import DataError
-from ringvox.geometry import rings_from_order
-from ringvox.io.binary import count_points, read_points
 from ringvox.sensors import Sensor
-from ringvox.structures import Scan
 
+_SCAN_NAME = re.compile(r"[0-9]{6}\.bin")
 _REMEDY = (
     "Unpack SemanticKITTI's labels, and then data_odometry_calib.zip, over the scans; "
     "the calib.txt that comes with KITTI's images has no `Tr:`."
@@ -33,8 +33,17 @@ def find_sequences(root: Path, holding: str = "velodyne") -> Path | None:
     return found and sequences_in(found)
 
 
+def scans_in(sequence: Path) -> tuple[list[str], list[Path]]:
+    """The numbers of its scans, and the files among them that are named otherwise."""
+    folder = sequence / "velodyne"
+    names = sorted(path.name for path in folder.glob("[!.]*"))
+    numbers = [name[:6] for name in names if _SCAN_NAME.fullmatch(name)]
+    return numbers, [folder / n for n in names if not _SCAN_NAME.fullmatch(n)]
+
+
 class KittiDrive(Drive[str]):
     sensor = Sensor(beams=64, height=1.73, forward="x", max_intensity=1.0, elevation=(-25.0, 3.0))
+    fields = "x", "y", "z", "remission"
 
     def __init__(self, sequences: Path) -> None:
         self.sequences = sequences
@@ -43,13 +52,8 @@ class KittiDrive(Drive[str]):
     def scan_path(self, key: str) -> Path:
         return frame_path(self.sequences, key, "velodyne", ".bin")
 
-    def count_points(self, key: str) -> int:
-        return count_points(self.scan_path(key), columns=4)
-
-    def scan(self, key: str) -> Scan:
-        points = read_points(self.scan_path(key), columns=4)
-        xyz = points[:, :3].contiguous()
-        return Scan.from_sensor(xyz, points[:, 3].contiguous(), rings_from_order(xyz))
+    def rings(self, points: Tensor) -> Tensor:
+        return recover_rings(points[:, :3], self.sensor.beams)[0]
 
     def poses(self, keys: Sequence[str]) -> NDArray[np.float64]:
         path, numbers = self.sequences / keys[0][:2] / "poses.txt", [int(key[3:]) for key in keys]

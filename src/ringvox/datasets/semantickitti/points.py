@@ -14,9 +14,10 @@ from ringvox.datasets.reader import (
     read_frame_list,
 )
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
-from ringvox.datasets.semantickitti.drive import KittiDrive, find_sequences, frame_path
+from ringvox.datasets.semantickitti.drive import KittiDrive, find_sequences, frame_path, scans_in
 from ringvox.errors import DataError
 from ringvox.io.binary import read_ids, require_ids, to_classes
+from ringvox.io.clouds import left_out_notes
 from ringvox.io.files import write_file
 from ringvox.structures import NOISE, Labels, Scan
 
@@ -27,6 +28,7 @@ SPLITS = {
     "trainval": (list(range(11)), 23_201),
     "test": (list(range(11, 22)), 20_351),
 }
+MISNAMED = "a scan's name is six digits and .bin"
 _UNPACK = "Unpack the SemanticKITTI labels over the scans (the test split has none)."
 
 
@@ -49,11 +51,12 @@ class SemanticKittiReader(Reader):
     def _official(self, split: str) -> tuple[list[str], int]:
         """The frames on disk, and how many there should be."""
         names = [f"{number:02d}" for number in SPLITS[split][0]]
-        frame_ids = [
-            f"{name}/{path.stem}"
-            for name in names
-            for path in sorted((self.sequences / name / "velodyne").glob("[0-9]" * 6 + ".bin"))
-        ]
+        found = {name: scans_in(self.sequences / name) for name in names}
+        frame_ids = [f"{name}/{number}" for name in names for number in found[name][0]]
+        misnamed = (path for _, others in found.values() for path in others)
+        self.notes = left_out_notes(misnamed, MISNAMED)
+        if not frame_ids and self.notes:
+            raise DataError(f"The split '{split}' is empty. {self.notes[0]}. Rename them.")
         if not frame_ids:
             raise DataError(
                 f"The split '{split}' is empty: {self.sequences} has no scans of sequence "

@@ -1,13 +1,16 @@
 """Point clouds as people save them. Each format is read by its own established library."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from ringvox.errors import DataError, RingvoxError
-from ringvox.io.clouds.cloud import Cloud
+from ringvox.errors import DataError
+from ringvox.io.clouds.cloud import Cloud, explaining
 
-__all__ = ["SUFFIXES", "Cloud", "find_clouds", "is_bag", "read_clouds"]
+__all__ = ["SUFFIXES", "Cloud", "find_clouds", "is_bag", "open_clouds", "read_cloud"]
 
 # Each suffix's module.
 SUFFIXES = {
@@ -17,44 +20,84 @@ SUFFIXES = {
     ".pcd": "pcd",
     ".ply": "ply",
 }
+_EXPORT_AGAIN = "Export it again from the program that made it."
+_NAMES_SHOWN = 3
 
 
 def is_bag(path: Path) -> bool:
-    """A ROS 2 bag may be a folder."""
+    """A ROS 2 bag may be a folder, and its files may be compressed."""
     if path.is_dir():
-        return (path / "metadata.yaml").is_file() and any(map(is_bag, path.glob("[!.]*.*")))
-    return SUFFIXES.get(path.suffix.lower()) == "bags"
+        files = (file for file in path.glob("[!.]*") if file.is_file())
+        return os.access(path / "metadata.yaml", os.F_OK) and any(map(is_bag, files))
+    return SUFFIXES.get(Path(path.name.lower().removesuffix(".zstd")).suffix) == "bags"
 
 
-def find_clouds(path: Path, skipped: Iterable[Path] = ()) -> Iterator[Path]:
-    """`path` itself, or the files and bags anywhere under it, other than hidden ones."""
-    if not path.is_dir() or is_bag(path):
-        yield path
-        return
-    skipped = {path.resolve(), *skipped}  # a link may lead back up
+def find_clouds(path: Path, skipped: Iterable[Path] = ()) -> tuple[list[Path], list[Path]]:
+    """`path` itself, or the scan files and bags anywhere under it; and the other files there.
+
+    Hidden ones are in neither list.
+    """
+    if not os.access(path, os.R_OK | os.X_OK) or not path.is_dir():
+        return [path], []
+    bag, passed = is_bag(path), {os.path.realpath(each) for each in (path, *skipped)}
+    clouds, others = [path] * bag, list[Path]()
     for entry in sorted(path.glob("[!.]*")):
-        if entry.resolve() not in skipped and (entry.is_dir() or entry.suffix.lower() in SUFFIXES):
-            yield from find_clouds(entry, skipped)
+        if bag and entry.is_file() and (is_bag(entry) or entry.name == "metadata.yaml"):
+            continue
+        if not entry.is_dir():
+            is_scan = entry.suffix.lower() in SUFFIXES or is_bag(entry)
+            (clouds if is_scan else others).append(entry)
+        elif os.path.realpath(entry) not in passed:  # a link may lead back up
+            inner = find_clouds(entry, map(Path, passed))
+            clouds, others = clouds + inner[0], others + inner[1]
+    return clouds, others
 
 
-def read_clouds(path: Path, topic: str | None = None) -> Iterator[Cloud]:
-    """A file's one cloud, or a bag's, a message at a time."""
+def left_out_notes(paths: Iterable[Path], reason: str = "not a scan format") -> list[str]:
+    """A line for each suffix."""
+    by_suffix = defaultdict(list)
+    for path in paths:
+        by_suffix[path.suffix.lower()].append(str(path))
+    return [
+        f"Left out ({reason}): {', '.join(names[:_NAMES_SHOWN])}"
+        + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        for names in by_suffix.values()
+    ]
+
+
+def open_clouds(
+    path: Path, topic: str | None = None, columns: str | None = None
+) -> Iterator[Callable[[], Cloud]]:
+    """A call that reads a file's one cloud, or one for each of a bag's, so each fails alone.
+
+    `columns` names those of a bare array.
+    """
+    with explaining(path, "cannot be read", _EXPORT_AGAIN):
+        module = import_module(f"{__name__}.{_kind(path)}")
+        if is_bag(path):
+            yield from module.messages(path, topic)
+        else:
+            yield partial(_read, module.read, path, columns)
+
+
+def read_cloud(path: Path, columns: str | None = None) -> Cloud:
+    """A file's, or a bag's first."""
+    return next(open_clouds(path, columns=columns))()
+
+
+def _read(read: Callable[..., Cloud], path: Path, columns: str | None) -> Cloud:
+    with explaining(path, f"cannot be read as {path.suffix[1:].upper()}", _EXPORT_AGAIN):
+        return read(path, columns) if _kind(path) == "arrays" else read(path)
+
+
+def _kind(path: Path) -> str:
     if not path.exists():
         raise DataError(f"{path} does not exist. Check the path.")
-    kind = "bags" if is_bag(path) else SUFFIXES.get(path.suffix.lower())
-    if kind is None and path.is_dir():
-        raise DataError(f"{path} holds no scan files. Give a folder of them, or the files.")
-    if kind is None:
+    if is_bag(path):
+        return "bags"
+    if path.is_dir():
+        os.scandir(path).close()  # which raises if that is why none were found
+        raise DataError(f"{path} holds no scan files. Give one of: {', '.join(SUFFIXES)}.")
+    if path.suffix.lower() not in SUFFIXES:
         raise DataError(f"{path} is not a scan file. Give one of: {', '.join(SUFFIXES)}.")
-    try:
-        module = import_module(f"{__name__}.{kind}")
-        yield from module.read(path, topic) if kind == "bags" else [module.read(path)]
-    except ModuleNotFoundError as error:
-        raise DataError(
-            f"Reading {path} needs {error.name}. Install the extra: pip install 'ringvox[scans]'"
-        ) from None
-    except RingvoxError:
-        raise
-    except Exception as error:  # each library has its own
-        cause = str(error).partition("\n")[0][:120] or type(error).__name__
-        raise DataError(f"{path} cannot be read ({cause}). Save or copy it again.") from None
+    return SUFFIXES[path.suffix.lower()]

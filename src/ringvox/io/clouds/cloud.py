@@ -1,13 +1,24 @@
 """What every format's reader gives."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from io import BytesIO
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ringvox.errors import DataError, RingvoxError
+
 Columns = Mapping[str, NDArray]
+
+MARK = "ringvox added"
+"""How a copy's header names each of our fields. The checksum of all its values follows."""
+
+_MOST_VALUES = 4096  # a point; PCL's longest descriptor has 1,960
 
 
 @dataclass(frozen=True)
@@ -15,8 +26,65 @@ class Cloud:
     source: str  # for messages
     name: str  # of its labelled copy; a bag's has folders in it
     columns: Columns  # (N,) each, by the file's own names
-    write_with: Callable[[BinaryIO, Columns], None]  # writes the copy, with more columns
+    write_with: Callable[[BinaryIO, Columns, str], None]  # the copy: more columns, and a checksum
     intensity_bits: int | None = None  # if the format says how wide intensity is
+    viewpoint: tuple[float, ...] | None = None  # the sensor's position and quaternion, w first
+    bare: bool = False  # the columns' names are only the usual ones for an array
+    marks: Mapping[str, str] = field(default_factory=dict)  # by our fields, the checksum
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    @property
+    def predicted(self) -> list[str]:
+        """The fields that ringvox added. Other programs may drop the marks, but keep the fields."""
+        last = [(name, column.dtype.str[1:]) for name, column in self.columns.items()][-2:]
+        unmarked = ["label", "confidence"] * (last == [("label", "u1"), ("confidence", "f4")])
+        return [n for n in self.columns if n in (*self.marks, *unmarked) or "ringvox_" in n]
+
+    @property
+    def is_unedited_copy(self) -> bool:
+        return bool(self.marks) and _checksum(self.columns) in self.marks.values()
+
+    def copy_with(self, added: Columns) -> bytes:
+        content = BytesIO()  # straight to a file, a writer may hide a full disk
+        with explaining(self.source, "cannot be copied", "Convert it to another format."):
+            self.write_with(content, added, _checksum({**self.columns, **added}))
+        return content.getvalue()
+
+
+@contextmanager
+def explaining(source: object, failure: str, remedy: str) -> Iterator[None]:
+    """Inside it, whatever a format's library raises becomes a short error."""
+    try:
+        yield
+    except RingvoxError:
+        raise
+    except ModuleNotFoundError as error:
+        raise DataError(
+            f"{source} needs {error.name}. Install the extra: pip install 'ringvox[scans]'"
+        ) from None
+    except PermissionError:
+        raise DataError(f"{source} may not be read by this user. Change its mode.") from None
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:120].rstrip(".") or type(error).__name__
+        raise DataError(f"{source} {failure} ({cause}). {remedy}") from None
+
+
+def mark_lines(comment: str, added: Columns, checksum: str) -> list[bytes]:
+    return [f"{comment} {MARK} {name} {checksum}".encode() for name in added]
+
+
+def marks_in(header: bytes) -> dict[str, str]:
+    return dict(re.findall(rf"{MARK} (\w+) (\w+)", header.decode("latin-1")))
+
+
+def require_few_values(source: object, values: int) -> None:
+    if values > _MOST_VALUES:
+        raise DataError(
+            f"{source} declares {values:,} values for each point, which no scan has. Export it "
+            "again, with only the fields that you need."
+        )
 
 
 def columns_of(records: NDArray) -> Columns:
@@ -26,6 +94,16 @@ def columns_of(records: NDArray) -> Columns:
         for name in records.dtype.names or ()
         for part in np.ndindex(records.dtype[name].shape)
     }
+
+
+def distinctly_named(columns: Iterable[tuple[str, NDArray]]) -> Columns:
+    """A name that is taken gets its place after it. Padding is all called `_`."""
+    named: dict[str, NDArray] = {}
+    for name, column in columns:
+        while name in named or not name:
+            name = f"{name}_{len(named)}"
+        named[name] = column
+    return named
 
 
 def write_lines_with(file: BinaryIO, lines: Iterable[bytes], added: Columns, end: bytes) -> None:
@@ -44,3 +122,10 @@ def records_of(columns: Columns) -> NDArray:
 def has_return(xyz: NDArray) -> NDArray[np.bool_]:
     """(N,) for (N, 3) rows. Drivers mark a beam that met nothing with NaN or with zeros."""
     return np.isfinite(xyz).all(1) & xyz.any(1)
+
+
+def _checksum(columns: Columns) -> str:
+    total = 0
+    for column in columns.values():
+        total = zlib.crc32(column.astype(column.dtype.newbyteorder("<")).tobytes(), total)
+    return f"{total:08x}"

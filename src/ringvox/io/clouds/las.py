@@ -2,34 +2,74 @@
 
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import laspy
 import numpy as np
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
-from ringvox.io.clouds.cloud import Cloud, Columns
+from ringvox.io.clouds.cloud import MARK, Cloud, Columns
+
+_BEST_COMPRESSION = 1000  # real scans shrink about tenfold
 
 
 def read(path: Path) -> Cloud:
     with laspy.open(path) as file:
-        count, compressed = file.header.point_count, file.header.are_points_compressed
+        header = file.header
+        count, compressed = header.point_count, header.are_points_compressed
         require_scan_size(path, count)
         if compressed and not laspy.LazBackend.detect_available():
             raise ModuleNotFoundError(name="lazrs")
+        room = path.stat().st_size - header.offset_to_point_data
+        if count * header.point_format.size > room * (_BEST_COMPRESSION if compressed else 1):
+            raise DataError(
+                f"{path} is cut short: it lacks some of its {count:,} points. Copy it again."
+            )
         las = file.read()
-    if len(las.points) != count:
-        raise DataError(f"{path} lacks some of its {count:,} points. Save or copy it again.")
+    las, described = _with_all_extra_bytes(las)
     # X, Y and Z are the stored integers, and x, y and z their values.
-    names = [name.lower() if name in "XYZ" else name for name in las.point_format.dimension_names]
+    names = [n.lower() if n in ("X", "Y", "Z") else n for n in las.point_format.dimension_names]
     columns = {name: np.array(las[name]) for name in names}
-    return Cloud(str(path), path.name, columns, partial(_write, las, compressed), intensity_bits=16)
+    notes = ((each.name, each.description) for each in las.point_format.extra_dimensions)
+    marks = {name: note.split()[-1] for name, note in notes if note.startswith(MARK)}
+    # Other programs would take a copy with COPC's ending for one, and fail.
+    name = path.name + ".laz" * path.name.lower().endswith(".copc.laz")
+    write = partial(_write, las, described, compressed)
+    return Cloud(str(path), name, columns, write, intensity_bits=16, marks=marks)
 
 
-def _write(las: laspy.LasData, compressed: bool, file: BinaryIO, added: Columns) -> None:
-    described = [each for vlr in las.vlrs.get("ExtraBytesVlr") for each in vlr.extra_bytes_structs]
-    las.add_extra_dims([laspy.ExtraBytesParams(name, c.dtype) for name, c in added.items()])
+def _with_all_extra_bytes(las: laspy.LasData) -> tuple[laspy.LasData, list[Any]]:
+    """And each one's description. laspy reads only the first record of those."""
+    tables, size = las.vlrs.get("ExtraBytesVlr"), las.point_format.size
+    layout, described = laspy.PointFormat(las.point_format.id), []
+    for table in tables:
+        for struct, field in zip(
+            table.extra_bytes_structs, table.type_of_extra_dims(), strict=True
+        ):
+            if layout.size < size and field.name not in layout.dimension_names:
+                layout.add_extra_dimension(field)
+                described.append(struct)
+    if rest := size - layout.size:
+        layout.add_extra_dimension(laspy.ExtraBytesParams("ExtraBytes", f"{rest}u1"))
+    header = las.header
+    header.point_format = layout
+    points = laspy.PackedPointRecord(las.points.array.view(layout.dtype()), layout)
+    return laspy.LasData(header, points), described
+
+
+def _write(
+    las: laspy.LasData,
+    described: list[Any],
+    compressed: bool,
+    file: BinaryIO,
+    added: Columns,
+    checksum: str,
+) -> None:
+    for records in (las.vlrs, las.evlrs or []):  # COPC's index is of the original's bytes
+        records[:] = [record for record in records if record.user_id != "copc"]
+    note = f"{MARK} {checksum}"
+    las.add_extra_dims([laspy.ExtraBytesParams(name, c.dtype, note) for name, c in added.items()])
     # laspy describes the earlier ones anew, without their no-data values.
     las.vlrs.get("ExtraBytesVlr")[0].extra_bytes_structs[: len(described)] = described
     for name, column in added.items():

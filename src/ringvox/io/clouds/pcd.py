@@ -5,9 +5,10 @@ pypcd4 is given numbers for the fields' names, since it cuts a name at a bracket
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
-from itertools import islice
+from math import isfinite
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,87 +17,142 @@ from pypcd4 import Encoding, MetaData, PointCloud
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
-from ringvox.io.clouds.cloud import Cloud, Columns, columns_of, records_of, write_lines_with
+from ringvox.io.clouds.cloud import (
+    Cloud,
+    Columns,
+    columns_of,
+    distinctly_named,
+    mark_lines,
+    marks_in,
+    records_of,
+    require_few_values,
+    write_lines_with,
+)
+
+_LAST_LINE = re.compile(rb"^[ \t]*DATA[ \t]+\w+.*\n?", re.MULTILINE)
+_LONGEST_HEADER = 1 << 16
+_BEST_COMPRESSION = 100  # LZF's is 88
+_AT_ORIGIN = (0, 0, 0, 1, 0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Header:
+    layout: MetaData
+    names: list[str]
+    comments: list[bytes]
 
 
 def read(path: Path) -> Cloud:
     with path.open("rb") as file:
-        entries: dict[str, list[str]] = {}
-        for line in islice(file, 100):
-            key, *values = line.decode("utf-8-sig", "surrogateescape").split() or ["#"]
-            entries[key] = values
-            if key == "DATA":
-                break
-        names = entries["FIELDS"]
-        entries = {"COUNT": ["1"] * len(names)} | entries | {"FIELDS": _numbers(names)}
-        if {len(entries[key]) for key in ("SIZE", "TYPE", "COUNT")} != {len(names)}:
-            raise DataError(f"{path} has not one SIZE and TYPE for each of its FIELDS. Mend them.")
-        header = MetaData.parse_header([" ".join([key, *each]) for key, each in entries.items()])
-        require_scan_size(path, header.points)
-        body = file.read()
-    records = _records(header, body)
-    if len(records) != header.points:
-        raise DataError(
-            f"{path} has {len(records):,} points, but its header says {header.points:,}. "
-            "Save or copy it again."
-        )
-    columns = {}
-    for key, column in columns_of(records).items():
+        start = file.read(_LONGEST_HEADER)
+        if (last := _LAST_LINE.search(start)) is None:
+            raise DataError(f"{path} has no PCD header that ends in DATA. Export it again as PCD.")
+        header = _header(path, start[: last.end()].removeprefix(b"\xef\xbb\xbf"))
+        body = start[last.end() :] + file.read()
+    named = []
+    for key, column in columns_of(_records(path, header.layout, body)).items():
         number, _, part = key.partition("__")
-        name = names[int(number)] + f"_{part}" * bool(part)
-        columns[f"{name}_{number}" if name in columns else name] = column  # padding is all `_`
-    return Cloud(str(path), path.name, columns, partial(_write, header, names, columns, body))
+        named.append((header.names[int(number)] + f"_{part}" * bool(part), column))
+    columns, pose = distinctly_named(named), header.layout.viewpoint
+    placed = pose != _AT_ORIGIN and all(map(isfinite, pose)) and any(pose[3:])
+    return Cloud(
+        str(path),
+        path.name,
+        columns,
+        partial(_write, header, columns, body),
+        viewpoint=pose if placed else None,
+        marks=marks_in(b"\n".join(header.comments)),
+    )
 
 
-def write_new(file: BinaryIO, columns: Columns) -> None:
+def write_new(columns: Columns, file: BinaryIO, added: Columns, checksum: str) -> None:
     count = len(next(iter(columns.values())))
     bare = MetaData(
         fields=(), size=(), type=(), count=(), points=count, width=count, data=Encoding.BINARY
     )
-    storable = {"_".join(name.split()): c.astype(_storable(c.dtype)) for name, c in columns.items()}
-    _write(bare, [], {}, b"", file, storable)
+    _write(_extended(Header(bare, [], []), columns), columns, b"", file, added, checksum)
 
 
-def _numbers(names: Sequence[str]) -> list[str]:
-    return [str(number) for number in range(len(names))]
+def _header(path: Path, text: bytes) -> Header:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    words = (line.decode(errors="surrogateescape").split() for line in lines)
+    entries = {key: values for key, *values in words if not key.startswith("#")}
+    names = entries.get("FIELDS", entries.get("COLUMNS", []))
+    entries.setdefault("COUNT", ["1"] * len(names))
+    for key in ("SIZE", "TYPE", "COUNT"):
+        if not names or len(entries.get(key, ())) != len(names):
+            raise DataError(
+                f"{path} has {len(names)} FIELDS, but {len(entries.get(key, ()))} values on its "
+                f"{key} line. Give each field one there."
+            )
+    require_few_values(path, sum(abs(int(count)) for count in entries["COUNT"]))
+    stored = [place for place, count in enumerate(entries["COUNT"]) if int(count)]
+    entries |= {key: [entries[key][n] for n in stored] for key in ("SIZE", "TYPE", "COUNT")}
+    entries |= {"FIELDS": _numbers(stored), "VERSION": ["0.7"]}  # older ones only lack lines
+    entries.setdefault("WIDTH", entries.get("POINTS", []))
+    layout = MetaData.parse_header([" ".join([key, *each]) for key, each in entries.items()])
+    require_scan_size(path, layout.points)
+    comments = [line for line in lines if line.startswith(b"#")]
+    return Header(layout, [names[place] for place in stored], comments)
 
 
-def _records(header: MetaData, body: bytes) -> np.ndarray:
-    if not header.points:
-        return np.zeros(0, header.build_dtype())
-    if header.data == Encoding.ASCII:  # pypcd4 takes only single spaces
-        return np.loadtxt(BytesIO(body), header.build_dtype(), ndmin=1)
-    return PointCloud.from_fileobj(BytesIO(header.compose_header().encode() + body)).pc_data
+def _numbers(fields: Sequence[object]) -> list[str]:
+    return [str(number) for number in range(len(fields))]
 
 
-def _storable(dtype: np.dtype) -> str:
-    """PCD is little-endian, and has neither booleans nor half floats."""
-    return {"b1": "u1", "f2": "<f4"}.get(dtype.str[1:], f"<{dtype.str[1:]}")
+def _records(path: Path, layout: MetaData, body: bytes) -> np.ndarray:
+    dtype, points = layout.build_dtype(), layout.points
+    if not points:
+        return np.zeros(0, dtype)
+    if layout.data == Encoding.ASCII:  # pypcd4 takes only single spaces
+        if len(rows := _rows(body)) != points:
+            raise DataError(
+                f"{path} has {len(rows):,} points, but its header says {points:,}. "
+                "Copy it again if it is cut short, or else correct POINTS."
+            )
+        return np.loadtxt(rows, dtype, ndmin=1)
+    size, whole = points * dtype.itemsize, False
+    if layout.data == Encoding.BINARY:
+        whole = size <= len(body)
+    elif len(body) >= 8:
+        packed, unpacked = np.frombuffer(body, "<u4", 2).tolist()
+        whole = packed <= len(body) - 8 and unpacked == size <= packed * _BEST_COMPRESSION
+    if not whole:
+        raise DataError(
+            f"{path} does not hold the {points:,} points that its header declares. "
+            "Copy it again if it is cut short, or else export it again."
+        )
+    return PointCloud.from_fileobj(BytesIO(layout.compose_header().encode() + body)).pc_data
+
+
+def _rows(body: bytes) -> list[bytes]:
+    """Without comments and blank lines."""
+    return [row for line in body.splitlines() if (row := line.partition(b"#")[0]).strip()]
+
+
+def _extended(header: Header, added: Columns) -> Header:
+    layout, names = header.layout, [*header.names, *added]
+    layout = layout.derive(
+        fields=tuple(_numbers(names)),
+        size=(*layout.size, *(column.itemsize for column in added.values())),
+        type=(*layout.type, *(column.dtype.kind.upper() for column in added.values())),
+        count=(*layout.count, *(1 for _ in added)),
+    )
+    return Header(layout, names, header.comments)
 
 
 def _write(
-    header: MetaData,
-    names: list[str],
-    columns: Columns,
-    body: bytes,
-    file: BinaryIO,
-    added: Columns,
+    header: Header, columns: Columns, body: bytes, file: BinaryIO, added: Columns, checksum: str
 ) -> None:
-    names = [*names, *added]
-    header = header.derive(
-        fields=tuple(_numbers(names)),
-        size=(*header.size, *(column.itemsize for column in added.values())),
-        type=(*header.type, *(column.dtype.kind.upper() for column in added.values())),
-        count=(*header.count, *(1 for _ in added)),
-    )
-    content = BytesIO()
-    if header.data == Encoding.ASCII:
-        content.write(header.compose_header().encode())
-        write_lines_with(
-            content, [line for line in body.splitlines() if line.strip()], added, b"\n"
-        )
+    header, content = _extended(header, added), BytesIO()
+    layout, comments = header.layout, header.comments
+    if layout.data == Encoding.ASCII:
+        content.write(layout.compose_header().encode())
+        write_lines_with(content, _rows(body), added, b"\n")
+        comments = [*comments, *re.findall(rb"#[^\r\n]*", body)]
     else:
-        records = records_of({**columns, **added}).view(header.build_dtype())
-        PointCloud(header, records).save(content, header.data)
-    fields = " ".join(["FIELDS", *names]).encode(errors="surrogateescape")
+        records = records_of({**columns, **added}).view(layout.build_dtype())
+        PointCloud(layout, records).save(content, layout.data)
+    file.writelines(line + b"\n" for line in [*comments, *mark_lines("#", added, checksum)])
+    fields = " ".join(["FIELDS", *header.names]).encode(errors="surrogateescape")
     file.write(re.sub(rb"FIELDS.*", lambda _: fields, content.getvalue(), count=1))

@@ -12,7 +12,15 @@ from trimesh.exchange.ply import load_ply
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
-from ringvox.io.clouds.cloud import Cloud, Columns, columns_of, records_of, write_lines_with
+from ringvox.io.clouds.cloud import (
+    Cloud,
+    Columns,
+    columns_of,
+    mark_lines,
+    marks_in,
+    records_of,
+    write_lines_with,
+)
 
 # The header up to the last property of the vertices, which must come first; then the rest of it.
 _HEADER = re.compile(
@@ -41,8 +49,11 @@ def read(path: Path) -> Cloud:
     if columns.keys() != vertices["properties"].keys() or {len(c) for c in columns.values()} != {
         count
     }:
-        raise DataError(f"{path} lacks some of its {count:,} vertices. Save or copy it again.")
-    return Cloud(str(path), path.name, columns, partial(_write, header, content, columns))
+        raise DataError(
+            f"{path} is cut short: it lacks some of its {count:,} vertices. Copy it again."
+        )
+    write = partial(_write, header, content, columns)
+    return Cloud(str(path), path.name, columns, write, marks=marks_in(header[0]))
 
 
 def _vertices_alone(header: re.Match, body: bytes) -> bytes:
@@ -58,11 +69,18 @@ def _vertices_alone(header: re.Match, body: bytes) -> bytes:
 
 
 def _write(
-    header: re.Match, content: bytes, columns: Columns, file: BinaryIO, added: Columns
+    header: re.Match,
+    content: bytes,
+    columns: Columns,
+    file: BinaryIO,
+    added: Columns,
+    checksum: str,
 ) -> None:
     start, count, newline, body = header[1], int(header[2]), header[4], content[header.end() :]
     properties = (f"property {_TYPES[c.dtype.name]} {name}".encode() for name, c in added.items())
-    file.write(start + b"".join(line + newline for line in properties) + header[3])
+    marks = b"".join(line + newline for line in mark_lines("comment", added, checksum))
+    file.write(re.sub(rb"(?m)^(?=element)", marks, start, count=1))
+    file.write(b"".join(line + newline for line in properties) + header[3])
     if re.search(rb"format +ascii", start):
         lines = body.splitlines(keepends=True)
         write_lines_with(file, lines[:count], added, newline)

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from ringvox.checkpoint.upgrade import FORMAT, upgrade_predictions
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.documents import read_json, read_yaml
 from ringvox.io.files import remove_drafts, write_file, writing_to
 from ringvox.metrics.report import read_metrics
 from ringvox.options import Config, differences
@@ -81,8 +82,8 @@ class RunDirectory:
 
     def saved_config(self) -> Config | None:
         """config.yaml, if a training wrote it."""
-        with suppress(OSError, yaml.YAMLError, AttributeError):
-            config = yaml.safe_load((self.path / "config.yaml").read_bytes())
+        with suppress(ConfigError, AttributeError):
+            config = read_yaml(self.path / "config.yaml")
             if config.keys() & {"format", "weights_only"} and "ckpt_path" not in config:
                 return config
         return None
@@ -120,7 +121,7 @@ class RunDirectory:
         path, source = self.path / "predictions.json", {"format": FORMAT} | source
         recorded = None
         with suppress(OSError, ValueError, LookupError, AttributeError):
-            recorded = upgrade_predictions(json.loads(path.read_bytes()), path)
+            recorded = upgrade_predictions(read_json(path), path)
         if path.exists() and recorded is None:
             raise ConfigError(f"{path} is not ringvox's. Move it, or choose another --run_dir.")
         if any(self.predictions.glob("[!.]*")) and differences(recorded or {}, source):

@@ -31,7 +31,7 @@ class StagePlan(Callback):
         trainer.print(f"Stages: {', '.join(plan)}", flush=True)
 
 
-def after_fit(run: RunDirectory, network: Network, subset: bool, trust: bool) -> list[str]:
+def after_fit(run: RunDirectory, network: Network, reader: Reader, trust: bool) -> list[str]:
     lines = []
     if left := list(network.stages)[network.stage_index + 1 :]:
         lines.append(f"The run stopped in the stage `{network.stage}`, before `{left[0]}`.")
@@ -39,10 +39,12 @@ def after_fit(run: RunDirectory, network: Network, subset: bool, trust: bool) ->
         return lines
     lines.append(f"Checkpoint: {run.last}" + f" (the best: {run.best})" * run.best.exists())
     trusting = ["--trust_checkpoint"] * trust
-    if subset:
+    if reader.subset:
         whole = _command("validate", "--ckpt_path", run.last, *trusting, *["true"] * trust)
         lines.append(f"Next, to score the whole split: {whole}")
     own = _command("label", run.last, "SCANS", "--out", "labelled", *trusting)
+    if reader.provenance.inputs.exceed_one_scan:
+        return [*lines, f"Next, to label your scans, which lack its other inputs: {own} --sweeps 0"]
     return [*lines, f"Next, to label your scans: {own}"]
 
 

@@ -1,6 +1,7 @@
 """What a checkpoint records of its run, and whether another run may go on from it."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import fields
@@ -29,7 +30,7 @@ _SAMPLED_BYTES, _SAMPLED_FRAMES = 2**28, 64
 
 def run_record(config: Config, data: LidarData) -> Config:
     readers = {"fit": data.reader("fit"), "validate": data.reader("monitor")}
-    names = {key: " ".join(reader.frame_ids).encode() for key, reader in readers.items()}
+    names = {key: os.fsencode(" ".join(reader.frame_ids)) for key, reader in readers.items()}
     source = Path(config["init_from"] or "")
     return {
         "options": _run_options(config),

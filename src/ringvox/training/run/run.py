@@ -42,7 +42,8 @@ class RunOptions:
             them.
         sparse_backend: The kernels for sparse convolution. A checkpoint works with any of them.
         save_minutes: Also write last.ckpt this often within an epoch.
-        init_from: Start training from this checkpoint's network, with a new head.
+        init_from: Start training from this checkpoint's network; with a new head if the classes
+            are other ones.
     """
 
     ckpt_path: str | None = None
@@ -105,6 +106,7 @@ class Run:
             self.checkpoint = None
         elif self.fitting and not self.checkpoint and last.exists():
             self.checkpoint = str(last)
+        self.new_classes = not self.checkpoint
         if self.checkpoint:
             saved = read_checkpoint(self.checkpoint, options.trust_checkpoint)
             if not self.fitting:
@@ -121,7 +123,11 @@ class Run:
         elif options.init_from:
             saved = read_checkpoint(options.init_from, options.trust_checkpoint)
             saved.require_tasks(task.network.label_spaces)
-            layers = task.network.class_layers()
+            spaces = task.network.label_spaces.items()
+            self.new_classes = not all(
+                s.predicts_like(saved.spec.label_spaces[t]) for t, s in spaces
+            )
+            layers = task.network.class_layers() if self.new_classes else []
             heads = [f"{name}." for name, each in task.network.named_modules() if each in layers]
             saved.load_into(task.network, "network.", fresh=(*heads, "stage_index"))
 
@@ -157,7 +163,7 @@ class Run:
     @contextmanager
     def _recorded(self) -> Iterator[None]:
         """What the first rank alone does: check the data, keep the files, and speak."""
-        self.data.check(self.command, self.trainer.world_size)
+        self.data.check(self.command, self.trainer.world_size, self.new_classes)
         print(messages.describe_model(self.task.network))
         with nullcontext() if self.trial else self._kept():
             yield
@@ -217,7 +223,7 @@ class Run:
             return [f"The scores are in {run.path / 'metrics.json'}"]
         parts = self.task, self.task.network, data
         foreign = not all(type(part).__module__.startswith("ringvox.") for part in parts)
-        return messages.after_fit(run, self.task.network, self.reader.subset, foreign)
+        return messages.after_fit(run, self.task.network, self.reader, foreign)
 
 
 def _any(callbacks: list[Callback], kind: type) -> bool:

@@ -3,6 +3,7 @@
 from ringvox import training
 from ringvox.checkpoint.file import NETWORKS, Checkpoint
 from ringvox.checkpoint.trust import require_known
+from ringvox.datasets.own.reader import FolderReader
 from ringvox.options import Config, flatten, free_options, option_types, plain, with_args
 from ringvox.sensors import Conventions, Inputs
 from ringvox.training.optimiser import TORCH_CLASSES
@@ -46,6 +47,25 @@ def inherited(saved: Checkpoint, trusted: bool) -> Config:
     if (conventions := saved.spec.conventions) != Conventions():
         config["data"] = with_args(plain(training.FolderData), conventions=plain(conventions))
     return _vetted(saved, config, trusted)
+
+
+def for_other_scans(stored: Config) -> Config:
+    """Other scans may have ringvox's predictions under the name that the training labels had."""
+    field = stored.get("data", {}).get("init_args", {}).get("label_field") or ""
+    ours = field.replace("ringvox_", "") == "label"
+    return stored | {"data": with_args(stored["data"], label_field=None)} if ours else stored
+
+
+def kept_for_own_scans(saved: Checkpoint, data: Config, split: str) -> Config:
+    """The checkpoint's sensor and classes, for those of FolderData's options that are not set."""
+    kept = {"sensor": plain(saved.spec.sensor or FolderReader.sensor)} if not data["sensor"] else {}
+    if data["classes"] is None and "seg" in saved.spec.label_spaces and data["root"]:
+        space, conventions = saved.spec.label_spaces["seg"], Conventions(**data["conventions"])
+        reader = FolderReader(data["root"], split, space, conventions, data["label_field"])
+        ignored, *ids = reader.likely_ids()
+        kept["classes"] = dict(zip(space.names[1:], plain(ids), strict=True))
+        kept["ignored"] = tuple(dict.fromkeys([*data["ignored"], *ignored]))
+    return kept
 
 
 def _data_by_benchmark(saved: Checkpoint) -> Config:

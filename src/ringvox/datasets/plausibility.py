@@ -1,0 +1,86 @@
+"""What a vehicle's scan can be. Every scan that a model is given has passed these rules.
+
+A remedy names the option of `ringvox label` that mends the fault. A benchmark's layout has no
+options, so its reader gives a `remedy` of its own.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ringvox.errors import DataError
+from ringvox.sensors import UNITS
+
+FEW = 100  # points; too few to judge a scan by
+_SAMPLED = 2000  # points
+_LONGEST_RANGE = 300.0  # metres
+_USUAL_SPREAD, _WIDEST = 10.0, 150.0  # metres from a scan's middle, for half of its points
+_NARROWEST = 1.0  # metres from the sensor, for nearly all
+_DIMMEST = 0.02  # of full reflectivity, for the brightest point
+
+
+def middle_and_spread(xyz: NDArray) -> tuple[NDArray, float]:
+    """Of (N, 3) points, by medians, so that a stray point does not count."""
+    sample = _sample(xyz)
+    middle = np.median(sample, 0)
+    return middle, float(np.median(np.linalg.norm(sample - middle, axis=1)))
+
+
+def require_one_scan(
+    source: object, offsets: NDArray, units: str = "m", origin: ArrayLike = 0, remedy: str = ""
+) -> None:
+    """`offsets` are (N, 3) points less the sensor's `origin`, both as the file has them."""
+    if not len(offsets):
+        return
+    middle, stored_spread = middle_and_spread(offsets)
+    away, spread = np.linalg.norm(middle) * UNITS[units], stored_spread * UNITS[units]
+    reach = np.quantile(np.linalg.norm(_sample(offsets), axis=1), 0.95) * UNITS[units]
+    fragment = len(offsets) < FEW or spread < 2  # which may lie anywhere in range
+    far = away > max(_LONGEST_RANGE if fragment else 40, 3 * spread)
+    if far and spread > _WIDEST:
+        cause = f"spreads over {2 * spread:,.0f} m, {away:,.0f} m from the origin: it is a map or "
+        cause += "an aerial survey, and not one vehicle's scan"
+        option = "If it is one, give its --units and --origin."
+    elif far:
+        guess = " ".join(f"{value:.1f}" for value in middle + np.asarray(origin))
+        cause = f"lies {away:,.0f} m from the origin, so it is in a map's frame"
+        if np.any(origin):
+            cause = f"lies {away:,.0f} m from where its sensor is taken to be"
+        option = "Give the sensor's position with --origin X Y Z; the middle of the points is "
+        option += f"at {guess}."
+    elif spread > _WIDEST or not (len(offsets) < FEW or _NARROWEST < reach < _LONGEST_RANGE + away):
+        width = f"{2 * spread:,.0f}" if spread > 1 else f"only {2 * spread:.2g}"
+        cause = f"spreads over {width} m when read in {units}, which no vehicle's scan does"
+        misfit = {u: abs(np.log(stored_spread * UNITS[u] / _USUAL_SPREAD + 1e-30)) for u in UNITS}
+        likely = min(("m", "cm", "mm"), key=misfit.__getitem__)
+        option = "Save it in metres."
+        if likely != units:
+            option = f"Give its units, such as --units {likely}."
+    else:
+        return
+    raise DataError(f"{source} {cause}. {remedy or option}")
+
+
+def require_intensity(
+    source: object, field: str, values: NDArray, full: float, clipped: float, remedy: str = ""
+) -> None:
+    """`full` is full reflectivity, which the share `clipped` of the (N,) `values` may pass."""
+    if not len(values):
+        return
+    least, greatest = values.min(), values.max()
+    option = "Give the value that is full reflectivity with --intensity_max."
+    if greatest > full and (values > full).mean() > clipped:
+        cause = f"above {full:g}, which is taken as full reflectivity"
+    elif least < 0 and (values < 0).mean() > clipped:
+        cause, option = "below 0", "Choose another with --intensity_field, or `none`."
+    elif greatest < _DIMMEST * full and len(values) >= FEW:
+        cause = f"too dim to be on 0-{full:g}"
+        option = option if greatest > 0 else "Give --intensity_field none, and expect worse labels."
+    else:
+        return
+    raise DataError(
+        f"{source} has {field} from {least:g} to {greatest:g}, {cause}. {remedy or option}"
+    )
+
+
+def _sample(xyz: NDArray) -> NDArray[np.float64]:
+    return xyz[:: len(xyz) // _SAMPLED | 1].astype(np.float64)  # an odd step meets every beam

@@ -1,0 +1,113 @@
+"""A bare array's width and columns are known, or it is refused."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("pypcd4")
+from scan_files import parse_pcd
+
+from ringvox.errors import DataError
+from ringvox.io.widths import likely_width
+
+LAYOUTS = [
+    "x,y,z,intensity,ring,time",
+    "x,y,z,one,intensity,zero,zero,zero",  # PCL's PointXYZI in memory
+    "x,y,z,intensity,zero,zero,zero,zero",
+    "x,y,z,noise,noise,noise,intensity",
+    "x,y,z,intensity,noise,noise,noise,time",
+    "x,y,z,intensity,ring,noise,noise,noise,noise,time",
+    "x,y,z,intensity,ring,noise,noise,noise,noise,noise,noise,time",
+]
+
+
+def rows_of(xyz, intensity, ring, layout):
+    rng, count = np.random.default_rng(0), len(xyz)
+    known = dict(zip("xyz", np.asarray(xyz).T, strict=True)) | {
+        "intensity": intensity,
+        "ring": ring,
+    }
+    known |= {"one": np.ones(count), "zero": np.zeros(count), "time": np.linspace(0, 0.1, count)}
+    return np.column_stack([known.get(n, rng.random(count)) for n in layout.split(",")]).astype(
+        "f4"
+    )
+
+
+@pytest.fixture
+def rows(scan):
+    """As many as any width divides."""
+    count = len(scan) // 120 * 120
+    return lambda layout: rows_of(scan.xyz, scan.reflectivity, scan.ring, layout)[:count]
+
+
+@pytest.fixture
+def right(rows, predictor):
+    return predictor(rows("x,y,z,intensity"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["a.bin", "a.npy"])
+def test_a_wide_array_is_refused_until_its_columns_are_named(
+    name, layout, rows, label, refusal, right
+):
+    values = rows(layout)
+    values.tofile(name) if name == "a.bin" else np.save(name, values)
+    assert f"Name all {values.shape[1]} in order with --columns" in refusal(name)
+    assert f"Name all {values.shape[1]} in order" in refusal(
+        name, "--columns=x,y,z,_,_,intensity,_,_,_"
+    )
+    label(name, "--columns", layout)
+    copy = parse_pcd(f"out/{name}.pcd")
+    assert np.array_equal(copy["label"], right)
+    assert np.array_equal([copy[field] for field in copy.dtype.names[:-2]], values.T)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["x,y,z,intensity", "x,y,z,intensity,ring", "x,y,z,intensity,zero", "x,y,z,intensity,time"],
+)
+@pytest.mark.parametrize("name", ["a.bin", "a.pcd.bin"])
+def test_four_and_five_floats_are_told_by_their_values(name, layout, rows, label, right):
+    rows(layout).tofile(name)
+    label(name)
+    assert np.array_equal(parse_pcd(f"out/{name}.pcd")["label"], right)
+
+
+def test_colours_are_not_intensity(rows, predictor):
+    colours = rows("x,y,z,noise,noise,noise")
+    with pytest.raises(DataError, match="`intensity_field` none"):
+        predictor(colours)
+    plain = predictor(colours[:, :3], intensity_field="none")
+    assert np.array_equal(predictor(colours, intensity_field="none"), plain)
+
+
+def test_ids_in_the_fourth_column_are_not_intensity(rows, scan, predictor, right):
+    values = rows("x,y,z,ring,intensity")
+    with pytest.raises(DataError, match="as labels or rings do"):
+        predictor(values)
+    with pytest.raises(DataError, match="as labels or rings do"):
+        predictor(np.column_stack([scan.xyz, scan.labels]))
+    assert np.array_equal(predictor(values, columns="x,y,z,ring,intensity"), right)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i4"])
+def test_a_bin_of_other_numbers_is_refused(dtype, rows, refusal):
+    (rows("x,y,z,intensity") * [100, 100, 100, 255]).astype(dtype).tofile("a.bin")
+    assert "does not hold float32" in refusal("a.bin")
+
+
+def test_only_a_file_that_is_cut_short_is_called_so(rows, refusal):
+    rows("x,y,z,intensity").ravel()[:-3].tofile("a.bin")
+    assert "four floats, so it is cut short" in refusal("a.bin")
+
+
+@pytest.mark.parametrize("count", [None, 300])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_the_width_of_real_scans(count, shuffled, real_data):
+    for pattern, width in (("semantickitti/**/000000.bin", 4), ("nuscenes/samples/*/*.bin", 5)):
+        for path in sorted(real_data.glob(pattern))[:3]:
+            points = np.fromfile(path, "<f4").reshape(-1, width)
+            points = (np.random.default_rng(0).permutation(points) if shuffled else points)[:count]
+            assert likely_width(points.ravel()) == width
+            for layout in LAYOUTS:
+                wide = rows_of(points[:, :3], points[:, 3], np.arange(len(points)) % 32, layout)
+                assert likely_width(wide.ravel()) == wide.shape[1]

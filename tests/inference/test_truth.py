@@ -1,0 +1,159 @@
+"""Labels never reach the input, predictions never stand for the truth, and a fine-tuning keeps
+what its checkpoint knew."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("pypcd4")
+import torch
+from scan_files import points_of, save_bin, save_las, save_pcd, save_ply
+
+import ringvox as package
+from ringvox.checkpoint.file import read_checkpoint
+from ringvox.datasets import NuScenesReader, SemanticKittiReader
+from ringvox.datasets.label_spaces import label_space_of
+from ringvox.datasets.own.reader import FolderReader
+from ringvox.errors import DataError
+from ringvox.sensors import Conventions
+
+KITTI = SemanticKittiReader.label_space
+
+
+def frame(label_field=None, classes=19, **conventions):
+    space = label_space_of([f"class {n}" for n in range(classes)], [0])
+    return FolderReader("mine", "val", space, Conventions(**conventions), label_field)[0].scan
+
+
+def save_both(save, name, points):
+    for split in ("train", "val"):
+        save(Path("mine", split, name), points)
+
+
+@pytest.fixture
+def ids(scan, finetune):
+    return np.random.default_rng(0).integers(1, 9, len(scan)).astype("u1")
+
+
+def test_labels_in_the_fourth_column_are_not_the_intensity(scan, ids):
+    np.save("mine/val/a.npy", np.column_stack([scan.xyz, ids]))
+    with pytest.raises(DataError, match=r"apart from the labels.*conventions\.intensity_field"):
+        frame("intensity")
+    with pytest.raises(DataError, match="cannot be an input too"):
+        frame("intensity", intensity_field="intensity")
+    result = frame("intensity", intensity_field="none")
+    assert np.array_equal(result.labels, ids) and len(result.reflectivity.unique()) == 1
+
+
+def test_nor_are_they_under_a_second_name(scan, ids):
+    save_pcd("mine/val/a.pcd", points_of(scan, reflectivity=ids * 20, ring=ids * 20))
+    (ids * 20).astype("<u4").tofile("mine/val/a.label")
+    result = frame(classes=200)
+    assert torch.equal(result.reflectivity, scan.reflectivity) and torch.equal(
+        result.ring, scan.ring
+    )
+
+
+@pytest.mark.parametrize(("name", "field"), [("a.bin", "ring"), ("a.npy", "column_4")])
+def test_nor_are_they_the_rings(name, field, scan, ids):
+    rows = np.column_stack([scan.xyz, scan.reflectivity, 64 - scan.ring]).astype("f4")
+    rows.tofile("mine/val/a.bin") if name == "a.bin" else np.save("mine/val/a.npy", rows)
+    assert torch.equal(frame(field, classes=64).ring, scan.ring)
+
+
+@pytest.mark.parametrize(("name", "save"), [("a.pcd", save_pcd), ("a.ply", save_ply)])
+def test_a_copy_s_truth_is_not_our_label(name, save, scan, ids, label):
+    save(Path(name), points_of(scan, classification=ids))
+    label(name)
+    Path("out", name).rename(f"mine/val/{name}")
+    assert b"ringvox added label" in Path("mine/val", name).read_bytes()
+    assert np.array_equal(frame().labels, ids)
+
+
+def test_nor_once_another_program_has_saved_it(scan, ids):
+    ours = {"label": ids[::-1], "confidence": np.ones(len(ids), "f4")}
+    save_pcd("mine/val/a.pcd", points_of(scan, classification=ids, **ours))
+    assert np.array_equal(frame().labels, ids)
+    renamed = {f"scalar_{name}": column.astype("f4") for name, column in ours.items()}
+    save_pcd("mine/val/a.pcd", points_of(scan, classification=ids, **renamed))
+    with pytest.raises(DataError, match="one may be a prediction"):
+        frame()
+    assert np.array_equal(frame("classification").labels, ids)
+
+
+def test_corrected_copies_keep_the_classes_and_the_head(
+    scan, label, finetune, checkpoint, ringvox, capsys
+):
+    save_las(Path("a.las"), points_of(scan, intensity=(scan.reflectivity * 255).round().numpy()))
+    label("a.las")
+    save_both(lambda path, _: path.write_bytes(Path("out/a.las").read_bytes()), "a.las", None)
+    with pytest.raises(SystemExit, match=r"name their field: --data\.label_field label$"):
+        finetune()
+    after = finetune("--data.label_field=label", "--model.optimiser.learning_rate=0", steps=3)
+    printed = capsys.readouterr().out
+    assert "UNCORRECTED" in printed and "so they may fade" in printed and "road [9]" in printed
+    space = after.spec.label_spaces["seg"]
+    assert (space.names, space.colours) == (KITTI.names, KITTI.colours)
+    heads = [name for name in after.weights if "ring_segmenter.head" in name]
+    assert heads and all(
+        torch.equal(after.weights[n], read_checkpoint(checkpoint).weights[n]) for n in heads
+    )
+    with pytest.raises(SystemExit, match="no labels but those that ringvox predicted"):
+        ringvox("validate", "--ckpt_path", after.path, "--data.root=mine")
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_without_classes_the_ids_are_the_benchmark_s_or_our_own(raw, scan, finetune, ringvox):
+    ids = np.array([each[0] for each in KITTI.raw_ids])[scan.labels] if raw else scan.labels.numpy()
+    for split in ("train", "val"):
+        Path("mine", split, "velodyne").mkdir()
+        Path("mine", split, "labels").mkdir()
+        save_bin(f"mine/{split}/velodyne/0.bin", points_of(scan))
+        ids.astype("<u4").tofile(f"mine/{split}/labels/0.label")
+    after = finetune()
+    assert torch.equal(after.spec.label_spaces["seg"].classes_of(ids), scan.labels)
+    ringvox("label", after.path, "mine/val/velodyne", "--out=out")
+    assert (
+        Path("out/classes.csv").read_text().splitlines()[2]
+        == "1,car,#6496f5," + ["1", "10 252"][raw]
+    )
+    ringvox("fit", "-c", "run/config.yaml", "--run_dir=run")  # and the run resumes
+
+
+def test_a_fine_tuning_keeps_its_checkpoint_s_sensor(
+    scan, ids, finetune, nuscenes_root, ringvox, checkpoint, capsys
+):
+    data = "--data=NuScenesData", f"--data.root={nuscenes_root}", "--data.epoch_size=2"
+    ringvox(
+        "fit",
+        "-c",
+        "seg/finetune",
+        "--init_from",
+        checkpoint,
+        *data,
+        "--trainer.max_steps=1",
+        "--run_dir=first",
+    )
+    save_both(save_pcd, os.fsdecode(b"caf\xe9.pcd"), points_of(scan, label=ids))
+    after = finetune("--data.conventions.forward=x", source="first/checkpoints/last.ckpt")
+    assert after.spec.sensor == NuScenesReader.sensor and after.spec.conventions.forward == "x"
+    assert after.spec.label_spaces["seg"].names == NuScenesReader.label_space.names
+    printed = capsys.readouterr().out
+    assert "x ahead, from 1.84 m" in printed and "intensity is read as 0-1" in printed
+    accuracy = json.loads(Path("run/metrics.json").read_text())["accuracy"]
+    assert (package.load(after.path)(points_of(scan)) == ids).mean() == pytest.approx(accuracy)
+
+
+def test_nan_is_no_label_and_the_remedy_for_a_stranger_can_be_typed(scan, ids, finetune):
+    labels = np.array([np.nan, 1, 2, -1], "f4")[ids % 4]
+    save_both(save_ply, "a.ply", points_of(scan, scalar_Classification=labels))
+    with pytest.raises(SystemExit, match="has the label -1") as refusal:
+        finetune("--data.classes=[a, b]")
+    after = finetune("--data.classes=[a, b]", *shlex.split(str(refusal.value))[-2:])
+    space = after.spec.label_spaces["seg"]
+    truth = FolderReader("mine", "val", space, Conventions(), None).truth("val/a.ply")
+    assert np.array_equal(truth, np.nan_to_num(labels).clip(0))
