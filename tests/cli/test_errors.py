@@ -6,6 +6,8 @@ import shutil
 import pytest
 import torch
 
+from ringvox.training import data
+
 
 @pytest.fixture
 def refused(ringvox):
@@ -56,8 +58,9 @@ def test_a_mistyped_recipe_gets_the_near_match(refused):
     refused(r"Did you mean seg/sample\?", "fit", "-c", "seg/sampel")
 
 
-def test_a_fault_met_in_a_worker_is_still_short(refused, options, kitti_copy):
+def test_a_fault_met_in_a_worker_is_still_short(refused, options, kitti_copy, monkeypatch):
     scan = kitti_copy / "sequences/08/velodyne/000002.bin"
+    monkeypatch.setattr(data, "_FRAMES_TRIED", 1)  # or it would be found at the start
     scan.write_bytes(b"\xff" * scan.stat().st_size)
     args = [f"--data.root={kitti_copy}", "--data.num_workers=1", "--trainer.max_steps=1"]
     refused(r"^error: \S.*000002.bin holds NaN", "fit", *options["seg"], *args, "--run_dir=run")

@@ -72,7 +72,10 @@ def test_a_dataset_with_openoccupancy_s_names_keeps_its_own_grid(ringvox, option
     ringvox("fit", "-c", "own.yaml", *options["occ"][2:], "--trainer.max_steps=2", "--run_dir=run")
     predictor = package.load(LAST)
     assert predictor.label_space == OblongReader.label_space
-    assert predictor(np.random.default_rng(0).random((200, 4))).shape == OBLONG.shape
+    assert (
+        predictor(np.random.default_rng(0).random((200, 4)) * [9, 9, 1, 1], sweeps=0).shape
+        == OBLONG.shape
+    )
     with pytest.raises(SystemExit, match="another grid"):
         ringvox(
             "validate", "--ckpt_path", LAST, "--trust_checkpoint=true", "--data=OpenOccupancyData"

@@ -51,7 +51,7 @@ def test_writing_gives_the_label_files_layout(read, tmp_path):
         ([[150, 20, 3, 4]], "SurroundOcc"),
         ([[1, 2, 3, 17]], "classes up to 16"),
         ([1, 2, 3, 4], "not 4 or 7 columns"),
-        ([None], "not a numeric"),
+        ([None], "not a .npy file of numbers"),
     ],
 )
 def test_other_layouts_are_refused(read, rows, message):

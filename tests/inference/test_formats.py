@@ -172,7 +172,7 @@ def test_no_header_makes_a_large_allocation(points, refusal, label):
         ("points", "binary"),
         ("size", "binary_compressed"),
     ):
-        save_pcd(f"{name}.pcd", points[:2].repeat(200), encoding)
+        save_pcd(f"{name}.pcd", points[:400:40].repeat(40), encoding)
     label("count.pcd")  # so that the imports are done
     edit("count.pcd", b"COUNT 1 1 1 1", b"COUNT 1 1 1 2000000000")
     edit("points.pcd", b"COUNT 1 1 1 1", b"COUNT 1 1 1 4000")

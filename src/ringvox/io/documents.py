@@ -61,7 +61,7 @@ def map_npy(path: Path, remedy: str) -> NDArray:
     except (ValueError, EOFError, OverflowError, TokenError, RecursionError) as error:
         cause = "is not a .npy file of numbers"
         if "mmap" in str(error) or "too big" in str(error) or isinstance(error, OverflowError):
-            cause = "holds fewer values than its header declares"
+            cause = "is truncated: it holds fewer values than its header declares"
         raise DataError(f"{path} {cause}. {remedy}") from None
     if not isinstance(array, np.ndarray):
         raise DataError(f"{path} is an .npz archive, as Occ3D's are, and not a .npy. {remedy}")
