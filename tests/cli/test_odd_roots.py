@@ -37,6 +37,7 @@ def reader(kitti_copy):
         (lambda p: p * [1, 1, 1, 255], "remission from .* above 1.*Rescale it to 0-1"),
         (lambda p: p * [1, 1, 1, 1 / 255], "too dim"),
         (lambda p: p * [1, 1, 1, 0], "intensity_field none"),
+        (lambda p: p * [1, 1, 1, 0] + [0, 0, 0, 1], "no remission that varies"),
         (lambda p: p * [100, 100, 100, 1], "in metres"),
         (lambda p: p + np.array([900, 0, 0, 0]), "map's frame"),
         (lambda p: np.column_stack([p, p[:, 0] * 0]), "five floats a point"),
@@ -54,6 +55,13 @@ def test_every_command_refuses_the_same_scans(change, cause, reader, kitti_copy,
     for command in (["validate", "--ckpt_path", CHECKPOINT], ["fit", "-c", "seg/sample"]):
         with pytest.raises(SystemExit, match=cause):
             ringvox(*command, *data)
+
+
+def test_eight_floats_are_found_without_labels(kitti_copy, faults):
+    path = kitti_copy / "sequences/11/velodyne/000001.bin"
+    x, y, z, i = np.fromfile(path, "<f4").reshape(-1, 4).T
+    np.column_stack([x, y, z, x * 0 + 1, i, x * 0, x * 0, x * 0]).tofile(path)
+    assert "eight floats a point" in faults(kitti_copy)
 
 
 def test_nuscenes_intensity_on_0_to_1(nuscenes_copy, faults):

@@ -21,7 +21,7 @@ from ringvox.checkpoint.file import read_checkpoint
 from ringvox.cli.recipes import find_recipe, recipe_names
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
 from ringvox.errors import DataError, WriteError
-from ringvox.io.files import write_npy
+from ringvox.io.files import npy_bytes, write_file
 from ringvox.structures import Grid, Occupancy
 from ringvox.training import LidarData, Task
 from ringvox.training.run.directory import RunDirectory
@@ -273,7 +273,7 @@ def test_a_full_disk_is_a_short_error_and_leaves_no_part(
 
 def test_an_array_that_fits_in_a_buffer_is_also_written_whole_or_not_at_all():
     with room_for(200), pytest.raises(WriteError):
-        write_npy(Path("small.npy"), np.zeros(100, np.uint8))
+        write_file(Path("small.npy"), npy_bytes(np.zeros(100, np.uint8)))
     assert not list(Path().iterdir())
 
 

@@ -55,6 +55,7 @@ def test_a_wide_array_is_refused_until_its_columns_are_named(
     assert f"Name all {values.shape[1]} in order" in refusal(
         name, "--columns=x,y,z,_,_,intensity,_,_,_"
     )
+    assert "Name all" in refusal(name, "--columns=x,y,z,intensity")
     label(name, "--columns", layout)
     copy = parse_pcd(f"out/{name}.pcd")
     assert np.array_equal(copy["label"], right)
@@ -111,3 +112,12 @@ def test_the_width_of_real_scans(count, shuffled, real_data):
             for layout in LAYOUTS:
                 wide = rows_of(points[:, :3], points[:, 3], np.arange(len(points)) % 32, layout)
                 assert likely_width(wide.ravel()) == wide.shape[1]
+
+
+def test_no_crop_of_a_real_scan_is_taken_for_ids(real_data, predictor):
+    path = min(real_data.glob("nuscenes/samples/LIDAR_TOP/*.bin"))
+    points = np.fromfile(path, "<f4").reshape(-1, 5)
+    for centre in points[::1500, :3]:
+        crop = points[np.linalg.norm(points[:, :3] - centre, axis=1) < 4]
+        if crop[:, 3].max() > 5 and np.linalg.norm(centre) > 5:
+            assert predictor(crop).all()

@@ -36,9 +36,11 @@ def test_a_compressed_bag_in_a_folder(mode, points, label, refusal, predictor):
 def test_inside_a_bag_s_folder_nothing_is_overlooked(points, ringvox, checkpoint, monkeypatch):
     save_bag(Path("drive"), points)
     np.save("drive/beside.npy", points)
+    save_bag(Path("drive/beside.bag"), points)
     monkeypatch.chdir("drive")
     ringvox("label", checkpoint, ".", "--out=../out")
     assert [path.name for path in sorted(Path("../out").iterdir())] == [
+        "beside.bag",
         "beside.npy.pcd",
         "classes.csv",
         "drive",

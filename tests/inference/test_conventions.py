@@ -42,6 +42,7 @@ def renamed(columns, **names):
         (lambda c: renamed(c, intensity="reflectivity") | {"intensity": c["x"] * 99}, {}),
         (lambda c: renamed(c, intensity="power"), {"intensity_field": "power"}),
         (lambda c: c | {"reflectivity": c["x"] * 0, "ring": c["x"] * 0}, {}),
+        (lambda c: c | {"line": np.arange(len(c["x"])), "channel": c["x"] > 0}, {}),
         (lambda c: c | {"column_4": np.arange(len(c["x"])) % 9}, {}),
     ],
 )

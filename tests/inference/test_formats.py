@@ -61,6 +61,14 @@ def test_unusual_pcd_headers(edits, encoding, points, label, expected):
     assert (b"at dawn" in Path("out/a.pcd").read_bytes()) == (b"at dawn" in edits[0][1])
 
 
+def test_rows_beyond_the_declared_ones_are_not_dropped(points, label, refusal):
+    save_pcd("a.pcd", points[:300])
+    Path("padded.pcd").write_bytes(Path("a.pcd").read_bytes() + bytes(4096))
+    label("padded.pcd")
+    edit("a.pcd", b"POINTS 300", b"POINTS 200")
+    assert "correct the header" in refusal("a.pcd")
+
+
 def test_a_comment_after_ascii_rows(points, label):
     save_pcd("a.pcd", points[:200], "ascii")
     Path("a.pcd").write_text(Path("a.pcd").read_text() + "# the end\n")

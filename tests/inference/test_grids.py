@@ -82,6 +82,7 @@ def test_scans_with_viewpoints_get_grids_of_their_own(copying, label, scan):
         line = f"VIEWPOINT {' '.join(map(str, place))}".encode()
         path.write_bytes(path.read_bytes().replace(b"VIEWPOINT 0.0 0.0 0.0", line))
     label("a.pcd", "b.pcd", "--sweeps=0")
+    label("b.pcd", "a.pcd", "--sweeps=0", "--overwrite")
     for name, placing in (("a", "out/grid.json"), ("b", "out/b.pcd.grid.json")):
         xyz = scan.xyz.double().numpy() + places[name]
         assert share_in_occupied(xyz, f"out/{name}.pcd.npy", placing) > 0.999
@@ -99,11 +100,11 @@ def test_a_rotated_grid_is_resampled_without_holes():
     assert torch.equal(result.dense().flatten().long(), right) and inside.sum() > 0.95 * grid.size
 
 
-def test_overwrite_spares_a_user_s_array(copying, label, scan):
+def test_overwrite_spares_an_edited_grid(copying, label, scan):
     save_pcd("a.pcd", points_of(scan))
     label("a.pcd", "--sweeps=0")
     label("a.pcd", "--sweeps=0", "--overwrite")
-    np.save("out/a.pcd.npy", scan.xyz.numpy())
+    np.save("out/a.pcd.npy", edited := np.load("out/a.pcd.npy")[1:])
     with pytest.raises(SystemExit):
         label("a.pcd", "--sweeps=0", "--overwrite")
-    assert np.array_equal(np.load("out/a.pcd.npy"), scan.xyz)
+    assert np.array_equal(np.load("out/a.pcd.npy"), edited)

@@ -4,6 +4,7 @@ what its checkpoint knew."""
 import json
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,7 @@ def test_labels_in_the_fourth_column_are_not_the_intensity(scan, ids):
 
 
 def test_nor_are_they_under_a_second_name(scan, ids):
-    save_pcd("mine/val/a.pcd", points_of(scan, reflectivity=ids * 20, ring=ids * 20))
+    save_pcd("mine/val/a.pcd", points_of(scan, reflectivity=ids * 20, ring=ids + 7))
     (ids * 20).astype("<u4").tofile("mine/val/a.label")
     result = frame(classes=200)
     assert torch.equal(result.reflectivity, scan.reflectivity) and torch.equal(
@@ -79,9 +80,10 @@ def test_nor_once_another_program_has_saved_it(scan, ids):
     save_pcd("mine/val/a.pcd", points_of(scan, classification=ids, **ours))
     assert np.array_equal(frame().labels, ids)
     renamed = {f"scalar_{name}": column.astype("f4") for name, column in ours.items()}
-    save_pcd("mine/val/a.pcd", points_of(scan, classification=ids, **renamed))
-    with pytest.raises(DataError, match="one may be a prediction"):
-        frame()
+    for fields in (renamed, {"label": ids[::-1], "classification": ids}):
+        save_pcd("mine/val/a.pcd", points_of(scan, **fields))
+        with pytest.raises(DataError, match="may be a prediction"):
+            frame()
     assert np.array_equal(frame("classification").labels, ids)
 
 
@@ -103,7 +105,10 @@ def test_corrected_copies_keep_the_classes_and_the_head(
         torch.equal(after.weights[n], read_checkpoint(checkpoint).weights[n]) for n in heads
     )
     with pytest.raises(SystemExit, match="no labels but those that ringvox predicted"):
-        ringvox("validate", "--ckpt_path", after.path, "--data.root=mine")
+        ringvox(
+            "validate", "--ckpt_path", after.path, "--data.root", shutil.copytree("mine", "new")
+        )
+    ringvox("validate", "--ckpt_path", after.path, "--data.root=mine")
 
 
 @pytest.mark.parametrize("raw", [False, True])

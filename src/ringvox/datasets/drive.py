@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.plausibility import require_intensity, require_one_scan
+from ringvox.datasets.plausibility import require_intensity, require_one_scan, varies
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose
 from ringvox.io.binary import count_points, read_points, require_width
@@ -31,6 +31,7 @@ class Drive(ABC, Generic[Key]):
     """The recordings under one root. A `Key` names one scan."""
 
     sensor: ClassVar[Sensor]
+    _width_checked = False
     fields: ClassVar[tuple[str, ...]]  # a file's float32 columns; the fourth is the intensity
 
     @abstractmethod
@@ -55,10 +56,15 @@ class Drive(ABC, Generic[Key]):
     def scan(self, key: Key) -> Scan:
         path, full = self.scan_path(key), self.sensor.max_intensity
         rows = read_points(path, len(self.fields))
+        if not self._width_checked:  # once, since a dataset's files are written alike
+            require_width(path, len(self.fields))
+            self._width_checked = True
         try:
             remedy = "Save it in metres, around its sensor."
             require_one_scan(path, rows[:, :3], remedy=remedy)
-            remedy = f"Rescale it to 0-{full:g}." if rows[:, 3].any() else _WITHOUT_INTENSITY
+            if not varies(rows[:, 3]):
+                raise DataError(f"{path} has no {self.fields[3]} that varies. {_WITHOUT_INTENSITY}")
+            remedy = f"Rescale it to 0-{full:g}."
             require_intensity(path, self.fields[3], rows[:, 3], full, _MOST_CLIPPED, remedy)
         except DataError:
             require_width(path, len(self.fields))  # which would be the true cause

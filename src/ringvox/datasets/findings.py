@@ -12,8 +12,10 @@ from rich.table import Column, Table
 from torch import Tensor
 from tqdm import tqdm
 
+from ringvox.datasets.drive import Drive
 from ringvox.datasets.reader import Reader
 from ringvox.errors import DataError
+from ringvox.io.binary import require_width
 from ringvox.structures import NOISE, LabelSpace, Occupancy, Scan
 
 
@@ -84,9 +86,10 @@ def class_counts(labels: Tensor | None = None) -> Tensor:
     return torch.bincount(labels.masked_fill(labels == NOISE, 0), minlength=NOISE)
 
 
-def require_points(scan: Scan, path: object) -> None:
-    if not len(scan):
-        raise DataError(f"{path} is empty. Unpack or download it again.")
+def require_sound(drive: Drive, key: object) -> None:
+    if not len(drive.scan(key)):
+        raise DataError(f"{drive.scan_path(key)} is empty. Unpack or download it again.")
+    require_width(drive.scan_path(key), len(drive.fields))
 
 
 def require_alignment(scan: Scan, occupancy: Occupancy, path: object) -> None:

@@ -18,6 +18,11 @@ _NARROWEST = 1.0  # metres from the sensor, for nearly all
 _DIMMEST = 0.02  # of full reflectivity, for the brightest point
 
 
+def varies(values: NDArray) -> bool:
+    """Writers fill the fields that they lack with one value."""
+    return len(values) < FEW or bool((np.nan_to_num(values) != np.nan_to_num(values[0])).any())
+
+
 def middle_and_spread(xyz: NDArray) -> tuple[NDArray, float]:
     """Of (N, 3) points, by medians, so that a stray point does not count."""
     sample = _sample(xyz)

@@ -11,7 +11,7 @@ import torch
 
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import map_npy
-from ringvox.io.files import write_file, write_npy
+from ringvox.io.files import npy_bytes, write_file
 from ringvox.io.voxel_rows import read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
 from ringvox.sensors import Conventions, Inputs, Provenance
@@ -80,7 +80,8 @@ class Reader(ABC):
         if isinstance(prediction, Occupancy):
             write_occupancy(folder / self.prediction_path(frame_id), prediction)
         else:
-            write_npy(folder / self.prediction_path(frame_id), prediction.byte().cpu().numpy())
+            content = npy_bytes(prediction.byte().cpu().numpy())
+            write_file(folder / self.prediction_path(frame_id), content)
 
     def read_prediction(self, folder: Path, frame_id: str) -> Labels:
         path = folder / self.prediction_path(frame_id)

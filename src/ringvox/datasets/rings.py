@@ -32,13 +32,17 @@ def recover_rings(xyz: Tensor, beams: int) -> tuple[Tensor, str]:
     return ranks * beams // max(len(xyz), 1), "elevation, approximately"
 
 
+def could_be_beams(rings: Tensor) -> bool:
+    """Whether a sensor has as many as these (N,) rings, which count from 0."""
+    return len(rings) > 0 and _FEWEST <= int(rings.max()) + 1 <= _MOST
+
+
 def are_beams(rings: Tensor, xyz: Tensor, thickness: float = _THICKNESS) -> bool:
     """Whether each of (N,) rings, which count from 0, keeps to one elevation.
 
     By medians, since a beam's returns from the vehicle itself lie at any elevation.
     """
-    count = int(rings.max()) + 1 if len(rings) else 0
-    if not _FEWEST <= count <= min(_MOST, len(rings) / _FEWEST_POINTS):
+    if not could_be_beams(rings) or rings.max() >= len(rings) // _FEWEST_POINTS:
         return False
     step = len(rings) // _SAMPLED | 1
     rings, angles = rings[::step], elevation(xyz[::step]).double()

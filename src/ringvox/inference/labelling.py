@@ -1,20 +1,18 @@
 """Writing a labelled copy of each scan, without ever touching an input."""
 
 import os
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
 
 from ringvox.errors import ConfigError, DataError
 from ringvox.inference.predictor import PointLabels, Predictor
 from ringvox.inference.sidecars import CLASSES, GRID, class_table, grid_text, own_grid_path
 from ringvox.io.clouds import Cloud, find_clouds, read_cloud
-from ringvox.io.clouds.cloud import Columns
-from ringvox.io.documents import map_npy
+from ringvox.io.clouds.cloud import MARK, Columns
 from ringvox.io.files import write_file
-from ringvox.io.voxel_rows import write_occupancy
+from ringvox.io.voxel_rows import occupancy_bytes
 from ringvox.sensors import Conventions
 from ringvox.structures import Grid
 
@@ -55,11 +53,10 @@ class Labeller:
             raise ConfigError(f"{out} is a file. Give a folder as --out.")
         self.protected = {_identity(path) for path in inputs if os.access(path, os.F_OK)}
         self.out = out
-        self.grid: Grid | None = None  # that of grid.json, once it is known
+        self.grid_matched = False
         self.table, self.table_written = class_table(predictor.label_space), False
-        self.used_before = (out / CLASSES).exists()
         # Earlier labels in the folder would be read by the new table, so not even on request.
-        if self.used_before and (out / CLASSES).read_bytes() != self.table:
+        if (out / CLASSES).exists() and (out / CLASSES).read_bytes() != self.table:
             raise ConfigError(
                 f"{out / CLASSES} is another model's, or was edited. Give another --out."
             )
@@ -84,9 +81,9 @@ class Labeller:
             self._write_table()
             write_file(target, content)
         else:
-            notes += self._write_grid(result.occupancy.grid, target)
+            notes += self._write_grid(result.occupancy.grid, target, cloud)
             self._write_table()
-            write_occupancy(target, result.occupancy)
+            write_file(target, _signed(occupancy_bytes(result.occupancy)))
         self.protected.add(_identity(target))
         return notes
 
@@ -95,20 +92,18 @@ class Labeller:
             write_file(self.out / CLASSES, self.table)
             self.table_written = True
 
-    def _write_grid(self, grid: Grid, target: Path) -> list[str]:
-        """grid.json is the first scan's. Only one that its VIEWPOINT moves needs another."""
-        shared, own = self.out / GRID, own_grid_path(target)
-        if self.grid is None:
-            if shared.exists() and shared.read_bytes() != grid_text(grid):
-                raise ConfigError(
-                    f"{shared} places grids elsewhere than these. Give another --out."
-                )
-            write_file(shared, grid_text(grid))
-            self.grid = grid
-        if grid == self.grid:
+    def _write_grid(self, grid: Grid, target: Path, cloud: Cloud) -> list[str]:
+        """grid.json is the first scan's. Only a VIEWPOINT makes another's differ."""
+        shared, own, text = self.out / GRID, own_grid_path(target), grid_text(grid)
+        if not shared.exists():
+            write_file(shared, text)
+        if shared.read_bytes() == text:
             own.unlink(missing_ok=True)
+            self.grid_matched = True
             return []
-        write_file(own, grid_text(grid))
+        if not (cloud.viewpoint or self.grid_matched):
+            raise ConfigError(f"{shared} places grids elsewhere than these. Give another --out.")
+        write_file(own, text)
         return [f"its grid is placed by the .{GRID} beside it, and not by the folder's"]
 
     def _require_free(self, target: Path) -> None:
@@ -129,9 +124,14 @@ class Labeller:
         with suppress(DataError):
             if path.suffix != ".npy":
                 return read_cloud(path).is_unedited_copy
-            rows = map_npy(path, "")
-            return self.used_before and rows.dtype == np.int16 and rows.shape[1:] == (4,)
+            content = path.read_bytes()
+            return content == _signed(content[: -len(_signed(b""))])
         return False
+
+
+def _signed(npy: bytes) -> bytes:
+    """The mark follows the rows, where no reader of .npy looks."""
+    return npy + f"{MARK} {zlib.crc32(npy):08x}".encode()
 
 
 def _identity(path: Path) -> tuple[int, int]:

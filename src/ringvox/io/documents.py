@@ -29,9 +29,7 @@ def read_yaml(path: Path) -> Any:
         raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except ConfigError:
-        raise
-    except (yaml.YAMLError, ValueError) as error:
+    except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
 
 
@@ -42,6 +40,10 @@ def parse_yaml(text: str, source: object) -> Any:
         document = yaml.safe_load(text)
     except RecursionError:
         raise excess from None
+    except ValueError as error:  # such as a date that no calendar has
+        raise ConfigError(
+            f"{source} is not valid YAML: {error}. Put that value in quotes."
+        ) from None
     level = [document]
     for _ in range(_DEEPEST):
         nests = [each for each in level if isinstance(each, dict | list | tuple)]

@@ -55,9 +55,9 @@ def write_file(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
-def write_npy(path: Path, array: NDArray) -> None:
+def npy_bytes(array: NDArray) -> bytes:
     np.save(content := BytesIO(), array)  # straight to a file, numpy can overlook a full disk
-    write_file(path, content.getvalue())
+    return content.getvalue()
 
 
 def file_digest(path: Path) -> str:

@@ -8,7 +8,7 @@ import torch
 from ringvox.errors import DataError
 from ringvox.io.binary import require_file
 from ringvox.io.documents import map_npy
-from ringvox.io.files import write_npy
+from ringvox.io.files import npy_bytes, write_file
 from ringvox.structures import NOISE, LabelSpace, Occupancy
 
 
@@ -37,5 +37,9 @@ def read_occupancy(path: Path, remedy: str, label_space: LabelSpace) -> Occupanc
 
 
 def write_occupancy(path: Path, occupancy: Occupancy) -> None:
+    write_file(path, occupancy_bytes(occupancy))
+
+
+def occupancy_bytes(occupancy: Occupancy) -> bytes:
     classes = occupancy.labels.masked_fill(occupancy.labels == NOISE, 0)
-    write_npy(path, torch.column_stack([occupancy.voxels.flip(1), classes]).short().cpu().numpy())
+    return npy_bytes(torch.column_stack([occupancy.voxels.flip(1), classes]).short().cpu().numpy())

@@ -49,8 +49,9 @@ def in_words(width: int) -> str:
 
 def _information(columns: NDArray, bins: NDArray) -> float:
     """The mutual information of two (M,) codes times M, less what chance would give."""
-    counts = np.zeros((columns.max() + 1, _BINS + 1))
-    np.add.at(counts, (columns, bins), 1)
+    kinds = _BINS + 1
+    counts = np.bincount(columns * kinds + bins, minlength=(columns.max() + 1) * kinds)
+    counts = counts.reshape(-1, kinds)
     expected, seen = counts.sum(1, keepdims=True) * counts.sum(0) / len(bins), counts > 0
     chance = (len(counts) - 1) * (seen.any(0).sum() - 1) / 2
     return float((counts[seen] * np.log(counts[seen] / expected[seen])).sum() - chance)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_points
+from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_sound
 from ringvox.datasets.nuscenes.classes import NUSCENES, OPENOCCUPANCY
 from ringvox.datasets.nuscenes.drive import NuScenesDrive, versions_in
 from ringvox.datasets.nuscenes.index import UNOFFICIAL, VERSIONS
@@ -112,7 +112,7 @@ class _Split:
         return sweeps
 
     def _scan(self, row: int) -> None:
-        require_points(self.drive.scan(row), self.drive.scan_path(row))
+        require_sound(self.drive, row)
 
     def _sweep(self, row: int) -> None:
         self.drive.require_sweep(row)

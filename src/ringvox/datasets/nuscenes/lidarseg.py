@@ -122,7 +122,7 @@ class NuScenesReader(Reader):
                 return drive, tokens
         raise DataError(
             f"{split} lists {min(unknown, key=len)[0]!r}, which is not a sample token in "
-            f"{self.root}. List one token a line, all from one version's sample.json."
+            f"{self.root}. List one version's sample tokens, one a line; or give `{ALL}`."
         )
 
     def key_frame(self, frame_id: str) -> KeyFrame:

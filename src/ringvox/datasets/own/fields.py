@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.plausibility import FEW, require_intensity
-from ringvox.datasets.rings import are_beams, recover_rings
+from ringvox.datasets.plausibility import FEW, middle_and_spread, require_intensity, varies
+from ringvox.datasets.rings import are_beams, could_be_beams, recover_rings
 from ringvox.errors import DataError
 from ringvox.io.clouds.cloud import Cloud
 from ringvox.io.widths import in_words
@@ -19,6 +19,7 @@ _INTENSITY = ("reflectivity", "intensity", "intensities", "i", "reflectance", "r
 _RING = ("ring", "channel", "laser_id", "laser_number", "laser", "beam", "line")
 _TYPICAL_REFLECTIVITY = 0.2
 _MOST_CLIPPED = 0.5  # of the points, by a stated intensity_max
+_SMALLEST_SCENE = 5.0  # metres from its middle, for half of its points
 _MOST_IDS = 32  # in a column of labels; a real scan has over a hundred intensities
 
 
@@ -36,11 +37,6 @@ def find_field(cloud: Cloud, given: str | None, usual: Sequence[str]) -> str | N
         choices = ", ".join(cloud.columns)
         raise DataError(f"{cloud.source} has no field {given}. Choose from: {choices}.")
     return None if given == "none" else given
-
-
-def varies(values: NDArray) -> bool:
-    """Writers fill the fields that they lack with one value."""
-    return len(values) < FEW or bool((np.nan_to_num(values) != np.nan_to_num(values[0])).any())
 
 
 def intensity_of(
@@ -72,6 +68,11 @@ def intensity_of(
             "labels or rings do. Name the columns in order with --columns, between commas."
         )
     full = conventions.intensity_max or _full_scale(values, cloud.intensity_bits)
+    if full is None and cloud.bare and values.min() < 0:
+        raise DataError(
+            f"{source} has values below 0 in its fourth column, so that is not intensity. "
+            "Name the columns in order with --columns, between commas."
+        )
     if full is None:
         other = f" Or give --intensity_field {others[0]}, and the same for that." if others else ""
         raise DataError(
@@ -93,7 +94,7 @@ def rings_of(
         values = cloud.columns[field][rows]
         rings = torch.from_numpy(np.unique(values, return_inverse=True)[1])
         unnamed = cloud.bare or field == "column_4"  # an array's fifth column may be anything
-        if named or (are_beams(rings, xyz) if unnamed else varies(values)):
+        if named or (are_beams(rings, xyz) if unnamed else could_be_beams(rings)):
             notes.append(f"rings are read from {field}")
             return rings
     rings, way = recover_rings(xyz, beams)
@@ -103,6 +104,8 @@ def rings_of(
 
 def _are_ids(values: NDArray[np.float64], xyz: Tensor) -> bool:
     if len(values) < FEW or (values != values.round()).any():
+        return False
+    if middle_and_spread(xyz.numpy())[1] < _SMALLEST_SCENE:  # one object has few intensities
         return False
     ids, numbered = np.unique(values, return_inverse=True)
     return len(ids) <= min(_MOST_IDS, len(values) // 20) or are_beams(

@@ -9,8 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled
-from ringvox.datasets.own.fields import varies
-from ringvox.datasets.own.truth import Truth, label_file, read_truth
+from ringvox.datasets.own.truth import Truth, fields_telling, label_file, read_truth
 from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
 from ringvox.datasets.semantickitti import SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
@@ -131,12 +130,8 @@ class FolderReader(Reader):
         return Adapted(scan, notes, pose)
 
     def _without_labels(self, cloud: Cloud, truth: Truth) -> Cloud:
-        """Without any field that holds them, under whichever name."""
-        telling = [truth.field] + [
-            name
-            for name, column in cloud.columns.items()
-            if np.array_equal(column, truth.ids) and varies(column) and len(np.unique(column)) > 1
-        ]
+        """Without any field that holds them, under whichever name or numbers."""
+        telling = [truth.field, *fields_telling(cloud, truth.ids)]
         for option in ("intensity_field", "ring_field"):
             if (name := getattr(self.conventions, option)) and name in telling:
                 raise DataError(

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ringvox.datasets.own.fields import find_field, usual_fields, varies
+from ringvox.datasets.own.fields import find_field, usual_fields
+from ringvox.datasets.plausibility import FEW, varies
 from ringvox.errors import DataError
 from ringvox.io.binary import read_ids
 from ringvox.io.clouds import Cloud
@@ -38,18 +39,37 @@ def read_truth(cloud: Cloud, given: str | None, file: Path | None) -> Truth:
     return Truth(ids.astype(np.uint16), None)
 
 
+def fields_telling(cloud: Cloud, ids: NDArray) -> list[str]:
+    """Those that are ids too, with one value for each of the (N,) `ids`."""
+    if ids.ndim > 1 or len(ids) < FEW:
+        return []
+    _, first, numbered = np.unique(ids, return_index=True, return_inverse=True)
+    return [
+        name
+        for name, column in cloud.columns.items()
+        if len(values := np.unique(column[first])) > 1
+        and (values == np.round(values * 1.0)).all()
+        and np.array_equal(column[first][numbered], column)
+    ]
+
+
 def _usual_field(cloud: Cloud) -> str | None:
-    own = [name for name in usual_fields(cloud, _USUAL) if name not in cloud.predicted]
+    """Other programs drop a copy's marks, and may rename, retype or drop its fields."""
+    source, predicted = cloud.source, cloud.predicted
+    own = [name for name in usual_fields(cloud, _USUAL) if name not in predicted]
     filled = [name for name in own if varies(cloud.columns[name])]  # every LAS has a classification
-    if cloud.predicted and not filled:
-        ours = [name for name in cloud.predicted if name.endswith("label")] or cloud.predicted
+    if predicted and not filled:
+        ours = [name for name in predicted if name.endswith("label")] or predicted
+        whose = "ringvox predicted" if cloud.marks else "look like ringvox's predictions"
         raise DataError(
-            f"{cloud.source} has no labels but those that ringvox predicted. Once you have "
-            f"corrected them, name their field: --data.label_field {ours[-1]}"
+            f"{source} has no labels but those that {whose}. If they are corrected, or your own, "
+            f"name their field: --data.label_field {ours[-1]}"
         )
-    if len(filled) > 1 and set(usual_fields(cloud, ["confidence"])) - set(cloud.predicted):
-        raise DataError(
-            f"{cloud.source} has both {filled[0]} and {filled[1]}, and a confidence, so one may be "
-            "a prediction. Name the true one with --data.label_field."
-        )
+    if filled[:1] and filled[0] in usual_fields(cloud, ["label"]):
+        beside = [*filled[1:], *usual_fields(cloud, ["confidence"])]
+        if beside := [name for name in beside if name not in predicted]:
+            raise DataError(
+                f"{source} has {beside[0]} as well as {filled[0]}, so that may be a prediction. "
+                "Name the field of the true labels with --data.label_field."
+            )
     return next(iter(filled or own), None)

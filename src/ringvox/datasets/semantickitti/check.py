@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_points
+from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_sound
 from ringvox.datasets.semantickitti.completion import SemanticKittiCompletionReader
 from ringvox.datasets.semantickitti.drive import scans_in
 from ringvox.datasets.semantickitti.points import MISNAMED, SPLITS, SemanticKittiReader
@@ -51,7 +51,7 @@ def _check_names(sequences: Path, findings: Findings) -> None:
 def _check_points(reader: SemanticKittiReader, findings: Findings) -> None:
     def inspect(frame_id: str) -> Tensor | None:
         with findings.noting_faults():
-            require_points(reader.scan(frame_id), reader.drive.scan_path(frame_id))
+            require_sound(reader.drive, frame_id)
         return None if reader.split == "test" else class_counts(reader.point_labels(frame_id))
 
     # A label file tells of a scan that should be there.

@@ -28,7 +28,7 @@ def is_bag(path: Path) -> bool:
     """A ROS 2 bag may be a folder, and its files may be compressed."""
     if path.is_dir():
         files = (file for file in path.glob("[!.]*") if file.is_file())
-        return os.access(path / "metadata.yaml", os.F_OK) and any(map(is_bag, files))
+        return os.access(path / "metadata.yaml", os.R_OK) and any(map(is_bag, files))
     return SUFFIXES.get(Path(path.name.lower().removesuffix(".zstd")).suffix) == "bags"
 
 
@@ -41,8 +41,10 @@ def find_clouds(path: Path, skipped: Iterable[Path] = ()) -> tuple[list[Path], l
         return [path], []
     bag, passed = is_bag(path), {os.path.realpath(each) for each in (path, *skipped)}
     clouds, others = [path] * bag, list[Path]()
+    listed = (path / "metadata.yaml").read_bytes() if bag else b""
     for entry in sorted(path.glob("[!.]*")):
-        if bag and entry.is_file() and (is_bag(entry) or entry.name == "metadata.yaml"):
+        in_bag = bag and entry.is_file() and is_bag(entry) and os.fsencode(entry.name) in listed
+        if in_bag or (bag and entry.name == "metadata.yaml"):
             continue
         if not entry.is_dir():
             is_scan = entry.suffix.lower() in SUFFIXES or is_bag(entry)

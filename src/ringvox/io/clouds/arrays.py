@@ -21,7 +21,7 @@ def read(path: Path, columns: str | None) -> Cloud:
     if path.suffix.lower() == ".npy":
         return cloud_of(map_npy(path, _SAVE_ROWS), str(path), f"{path.name}.pcd", columns)
     rows = _read_bin(path, len(_names(columns)))
-    ringed = rows.shape[1] == 5 and bool(np.isin(rows[:, 4], np.arange(256)).all())
+    ringed = rows.shape[1] == 5 and _are_rings(rows[:, 4])
     return cloud_of(rows, str(path), f"{path.name}.pcd", columns, ringed)
 
 
@@ -30,7 +30,9 @@ def cloud_of(
 ) -> Cloud:
     """From named fields, or from rows, whose fifth column is the ring if they are `ringed`."""
     fields, names = [values.dtype[n] for n in values.dtype.names or ()], _names(columns)
-    if fields and all(each.base.kind in "fiub" for each in fields):
+    if not all(each.base.kind in "fiub" for each in fields):
+        raise DataError(f"{source} has a field that is not numbers. Save it without that field.")
+    if fields:
         require_scan_size(source, values.size)
         require_few_values(source, sum(each.itemsize // each.base.itemsize for each in fields))
         return as_pcd(source, name, columns_of(np.array(values).reshape(-1)))
@@ -66,7 +68,7 @@ def _write(columns: Columns, file: BinaryIO, added: Columns, checksum: str) -> N
 
 
 def _names(columns: str | None) -> list[str]:
-    return re.findall(r"\w+", columns or "")
+    return re.findall(r"[^\s,\[\]]+", columns or "")
 
 
 def _read_bin(path: Path, stated: int) -> NDArray:
@@ -75,11 +77,12 @@ def _read_bin(path: Path, stated: int) -> NDArray:
     require_scan_size(path, size // (4 * max(stated, 5)))
     floats = np.fromfile(path, "<f4")
     if are_other_numbers(floats):
-        raise DataError(f"{path} does not hold float32, as a .bin must. Save it as .npy.")
+        raise DataError(
+            f"{path} does not hold float32, as a .bin must. If it is a scan, save it as .npy."
+        )
     width = likely_width(floats)
-    # Rows in a repeating order can look like a multiple of their width.
-    if stated and width and width % stated and size % (4 * width) == 0:
-        raise DataError(f"{_other_width(path, width, stated)[:-1]}, or save it as .npy.")
+    if width and 0 < stated <= MAX_WIDTH and width != stated and size % (4 * width) == 0:
+        raise DataError(f"{_other_width(path, width, stated)} If it has {stated}, save it as .npy.")
     if not (stated or width):
         fitting = [n for n in (4, 5) if size % (4 * n) == 0]
         if np.count_nonzero(np.nan_to_num(floats)) >= 200 or not fitting:
@@ -87,7 +90,7 @@ def _read_bin(path: Path, stated: int) -> NDArray:
                 f"{path} does not show how many floats a point has. "
                 "Name them in order with --columns, between commas."
             )
-        width = fitting[-1 if path.name.endswith(".pcd.bin") else 0]  # a few points
+        width = fitting[-1 if _are_rings(floats[4::5]) else 0]  # of a few points
     width = stated or width or 4
     if size % (4 * width):
         raise DataError(
@@ -97,8 +100,12 @@ def _read_bin(path: Path, stated: int) -> NDArray:
     return floats.reshape(-1, width)
 
 
+def _are_rings(column: NDArray) -> bool:
+    return bool(np.isin(column, np.arange(256)).all())
+
+
 def _other_width(source: object, width: int, stated: int) -> str:
     return (
-        f"{source} has {in_words(width)} values a point, and the columns are given as {stated}. "
-        f"Name all {width} in order with --columns."
+        f"{source} has {in_words(width)} values a point, but {stated} columns were named, here or "
+        f"in the checkpoint's training. Name all {width} in order with --columns."
     )

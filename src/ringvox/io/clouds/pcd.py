@@ -89,7 +89,9 @@ def _header(path: Path, text: bytes) -> Header:
     stored = [place for place, count in enumerate(entries["COUNT"]) if int(count)]
     entries |= {key: [entries[key][n] for n in stored] for key in ("SIZE", "TYPE", "COUNT")}
     entries |= {"FIELDS": _numbers(stored), "VERSION": ["0.7"]}  # older ones only lack lines
-    entries.setdefault("WIDTH", entries.get("POINTS", []))
+    if "POINTS" not in entries:
+        raise DataError(f"{path} has no POINTS line. Add one to its header.")
+    entries.setdefault("WIDTH", entries["POINTS"])
     layout = MetaData.parse_header([" ".join([key, *each]) for key, each in entries.items()])
     require_scan_size(path, layout.points)
     comments = [line for line in lines if line.startswith(b"#")]
@@ -113,14 +115,14 @@ def _records(path: Path, layout: MetaData, body: bytes) -> np.ndarray:
         return np.loadtxt(rows, dtype, ndmin=1)
     size, whole = points * dtype.itemsize, False
     if layout.data == Encoding.BINARY:
-        whole = size <= len(body)
+        whole = size <= len(body) and len(body[size:].strip(b"\0")) < dtype.itemsize  # PCL pads
     elif len(body) >= 8:
         packed, unpacked = np.frombuffer(body, "<u4", 2).tolist()
         whole = packed <= len(body) - 8 and unpacked == size <= packed * _BEST_COMPRESSION
     if not whole:
         raise DataError(
-            f"{path} does not hold the {points:,} points that its header declares. "
-            "Copy it again if it is cut short, or else export it again."
+            f"{path} does not hold just the {points:,} points that its header declares. "
+            "Copy it again if it is cut short, or else correct the header."
         )
     return PointCloud.from_fileobj(BytesIO(layout.compose_header().encode() + body)).pc_data
 
