@@ -65,7 +65,7 @@ class _Classifier(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.backbone = UNet(4)
-        self.head = LinearHead(self.backbone.widths, 19)
+        self.head = LinearHead(self.backbone.widths, 19, interpolate=False)
 
     def forward(self, x: SparseTensor) -> Tensor:
         return self.head(self.backbone(x), x.voxels)

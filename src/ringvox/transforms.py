@@ -50,6 +50,8 @@ class Augmentation:
         image_scale: The greatest change of an image's size, as a fraction; the crop moves too.
         image_turn: The greatest rotation of an image, in degrees. `turn` also flips them.
         camera_dropout: The probability that each camera is left out. One always stays.
+        paste_cars: PolarMix pastes cars as well as the rare objects.
+        scene_mix: The share of samples that are two whole scenes in one, each augmented alone.
     """
 
     turn: bool = True
@@ -63,12 +65,16 @@ class Augmentation:
     image_scale: float = _only_for("occ", 0.1)
     image_turn: float = _only_for("occ", 5.4)
     camera_dropout: float = _only_for("occ", 0.0)
+    paste_cars: bool = _only_for("seg", True)
+    scene_mix: float = _only_for("seg", 0.0)
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:
             raise ConfigError("laser_mix and polar_mix are shares: give two that sum to 1 or less.")
         if not (0 <= self.camera_dropout < 1 and 0 <= self.image_scale < 1):
             raise ConfigError("Give camera_dropout and image_scale as shares from 0 to below 1.")
+        if not 0 <= self.scene_mix <= 1:
+            raise ConfigError(f"scene_mix is {self.scene_mix}; give a share from 0 to 1.")
         if not 0 < self.sector <= 360:
             raise ConfigError(f"sector is {self.sector}; give degrees above 0 and up to 360.")
 
@@ -90,11 +96,28 @@ class Augmentation:
         if frame.occupancy is not None:
             return self._apply_to_voxels(frame, frame.occupancy.grid, rng)
 
-        scan, choice = frame.scan, rng.random()
+        scans = [frame.scan]
+        if self.scene_mix and rng.random() < self.scene_mix:
+            scans.append(draw_other())
+        pasted = label_space.rare_objects
+        if self.paste_cars and pasted and "car" in label_space.names:
+            pasted += (label_space.names.index("car"),)
+        parts = [self._apply_to_points(scan, draw_other, sensor, pasted, rng) for scan in scans]
+        return replace(frame, scan=Scan.merge(parts) if parts[1:] else parts[0])
+
+    def _apply_to_points(
+        self,
+        scan: Scan,
+        draw_other: Callable[[], Scan],
+        sensor: Sensor,
+        pasted: tuple[int, ...],
+        rng: Generator,
+    ) -> Scan:
+        choice = rng.random()
         if choice < self.laser_mix:
             scan = laser_mix(scan, draw_other(), sensor.elevation, bands=int(rng.integers(3, 7)))
         elif choice < self.laser_mix + self.polar_mix:
-            scan = polar_mix(scan, draw_other(), label_space.rare_objects, rng)
+            scan = polar_mix(scan, draw_other(), pasted, rng)
         if self.sector < 360:
             scan = scan.select(_in_sector(scan, rng.uniform(0, math.tau), self.sector))
 
@@ -105,7 +128,7 @@ class Augmentation:
         xyz = xyz * (1 + rng.uniform(-self.scale, self.scale))
         xyz = xyz + xyz.new_tensor(rng.uniform(-self.shift, self.shift, 3))
         reflectivity = (scan.reflectivity * (1 + rng.uniform(-self.gain, self.gain))).clamp(max=1)
-        return replace(frame, scan=replace(scan, xyz=xyz, reflectivity=reflectivity))
+        return replace(scan, xyz=xyz, reflectivity=reflectivity)
 
     def _apply_to_voxels(self, frame: Frame, grid: Grid, rng: Generator) -> Frame:
         if self.turn:

@@ -75,10 +75,13 @@ class Checkpoint:
                 )
 
     def load_into(self, module: nn.Module, prefix: str = "", fresh: tuple[str, ...] = ()) -> None:
-        """All of the weights under `prefix`, or none. Names that start with `fresh` stay."""
+        """All of the weights under `prefix`, or none. Names that start with `fresh` stay,
+        and a network that starts afresh may add weights of its own."""
         own = module.state_dict()
         saved = {n.removeprefix(prefix): w for n, w in self.weights.items() if n.startswith(prefix)}
         saved |= {name: weight for name, weight in own.items() if name.startswith(fresh)}
+        if fresh and isinstance(module, Network):
+            saved = dict(module.completed(saved))
         ours, theirs = ({name: w.shape for name, w in each.items()} for each in (own, saved))
         if different := sorted(name for name, _ in ours.items() ^ theirs.items()):
             raise DataError(

@@ -17,7 +17,7 @@ FORMAT = 2
 
 # What format 1 meant by an option that it lacks. These stay as they are when a default changes.
 _NETWORKS = {
-    "RapidSeg": {"voxel_offset": 0.0},
+    "RapidSeg": {"voxel_offset": 0.0, "interpolate": False},
     "PVP": {
         "cells": "polar", "refine": True, "occupied_threshold": "argmax", "return_spreads": [],
         "camera": {
@@ -39,6 +39,9 @@ _BENCHMARKS = {
     "NuScenesData": {"seg": "nuscenes"},
     "OpenOccupancyData": {"seg": "nuscenes", "occ": "openoccupancy"},
 }
+
+# Format 1's recipes do not mention these, and their defaults have changed. A run keeps its own.
+KEPT_ON_RESUMING = ("model.network.interpolate", "data.augment.paste_cars")
 
 
 def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -> None:
@@ -110,15 +113,23 @@ def _options(config: Config) -> Config:
     model, data = config["model"]["init_args"], config["data"]["init_args"]
     name, network = _ours(model["network"]), model["network"].setdefault("init_args", {})
     network |= _NETWORKS.get(str(name), {}) | network
+    if "unet" in network:
+        network["unet"] |= {"head_strides": None, "trim_edges": False}
     segmenting = "tta" in model
     if "augment" in data:
         unused = _ONLY_FOR["occ" if segmenting else "seg"]
-        data["augment"] = _ONLY_FOR["occ"] | data["augment"] | unused
+        added = {"paste_cars": not segmenting, "scene_mix": 0.0}  # occupancy has no use for them
+        data["augment"] = _ONLY_FOR["occ"] | data["augment"] | unused | added
     if {"classes", "conventions"} <= data.keys():  # FolderData and its subclasses
         data["sensor"], conventions = plain(SemanticKittiReader.sensor), data["conventions"]
         conventions["origin"] = conventions["origin"] if any(conventions["origin"]) else None
     if "optimiser" in model:
-        model["optimiser"] |= {"scheduler": None, "per_epoch": False, "groups": []}
+        model["optimiser"] |= {
+            "scheduler": None,
+            "per_epoch": False,
+            "groups": [],
+            "moving_average": 0.0,
+        }
     if segmenting and "occupancy_root" in data:  # our data modules and their subclasses
         for option in (
             (*_INPUTS, "occupancy_root") if "min_distance" in data else ["occupancy_root"]

@@ -22,6 +22,7 @@ from ringvox.training.run.stored_options import (
     as_trained,
     for_other_scans,
     inherited,
+    kept_on_resuming,
     overruled,
     unchangeable,
 )
@@ -51,13 +52,17 @@ def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoi
     trusted, fitting = given("trust_checkpoint") in ("true", "True"), command == "fit"
     if not fitting and _take_options(typed, "--init_from")[0]:
         raise ConfigError("--init_from is only for fit. Name the weights with --ckpt_path.")
-    saved = None
+    saved, last = None, RunDirectory(Path(given("run_dir")).expanduser()).last
+    resumes = fitting and bool(given("run_dir")) and last.exists()
+    if fitting and (resumed := given("ckpt_path") or (resumes and last)):
+        typed = kept_on_resuming(read_checkpoint(resumed, trusted), asked) + typed
     if checkpoint := given("ckpt_path"):
         if fitting and not recipes:
             raise ConfigError("To resume, give the run's config.yaml with -c as well.")
         saved = read_checkpoint(checkpoint, trusted)
         stored = as_trained(saved, fitting, trusted)
-        other_scans = not fitting and _take_options(typed, "--data.root")[0]
+        roots = {str(Path(root).absolute()) for root in _take_options(typed, "--data.root")[0]}
+        other_scans = not fitting and roots - {flatten(stored).get("data.root")}
         configs.insert(0, json.dumps(for_other_scans(stored) if other_scans else stored))
         if recipes and not fitting:
             configs.append(json.dumps(model := unchangeable(saved, stored, asked)))
@@ -68,8 +73,7 @@ def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoi
                 )
     elif source := given("init_from"):
         # Once the run has a checkpoint of its own, its source is no longer needed.
-        last = RunDirectory(Path(given("run_dir")).expanduser()).last
-        saved = read_checkpoint(last if given("run_dir") and last.exists() else source, trusted)
+        saved = read_checkpoint(last if resumes else source, trusted)
         configs.insert(0, json.dumps(start := inherited(saved, trusted)))
         if changed := overruled(start, asked):
             rank_zero_only(print)(f"Unlike {saved.path}, this run has the recipe's {changed}.")

@@ -1,6 +1,7 @@
 """The two papers' networks, as plain `nn.Module`s."""
 
 from ringvox.models.backbones import Backbone
+from ringvox.models.backbones.litept import LitePT
 from ringvox.models.backbones.unet import UNet
 from ringvox.models.network import Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.models.pvp.network import PVP
@@ -9,6 +10,7 @@ from ringvox.models.rapid_seg.network import RapidSeg
 __all__ = [
     "PVP",
     "Backbone",
+    "LitePT",
     "Network",
     "OccupancyNetwork",
     "RapidSeg",

@@ -59,6 +59,10 @@ class Network(nn.Module, Configurable, ABC):
         """The layers that give the classes' logits, which fine-tuning starts afresh."""
         return []
 
+    def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """For `--init_from`: another network's `weights`, with any that this one adds to them."""
+        return weights
+
     def slow_parts(self) -> Mapping[nn.Module, float]:
         """The parts that learn at a share of the optimiser's rate, such as a pretrained one."""
         return {}

@@ -19,9 +19,7 @@ def group_mean(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
 def group_softmax(scores: Tensor, group: Tensor, num_groups: int) -> Tensor:
     """(N, C) weights that sum to 1 over each group, column by column."""
     scores = scores.float()
-    peaks = scores.new_zeros(num_groups, scores.shape[1]).scatter_reduce_(
-        0, group[:, None].expand_as(scores), scores.detach(), "amax", include_self=False
-    )
+    peaks = group_max(scores.detach(), group, num_groups)
     weights = (scores - peaks.index_select(0, group)).exp()
     return weights / group_sum(weights, group, num_groups).index_select(0, group)
 
@@ -33,3 +31,14 @@ def group_majority(labels: Tensor, group: Tensor, num_groups: int, num_classes: 
     votes = votes.view(num_groups, columns)
     votes[:, 0] = 0
     return votes.argmax(1)
+
+
+def group_max(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
+    """(num_groups, C); 0 for an empty group."""
+    return rows.new_zeros(num_groups, rows.shape[1]).scatter_reduce(
+        0, group[:, None].expand_as(rows), rows, "amax", include_self=False
+    )
+
+
+def group_min(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
+    return -group_max(-rows, group, num_groups)

@@ -69,15 +69,16 @@ class TransposedConv(nn.Module):
 class RowNorm(nn.Module):
     """Batch norm of (V, C) rows that also trains on a batch of one row, or of none."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
         super().__init__()
-        self.norm = nn.BatchNorm1d(channels)
+        self.norm = nn.BatchNorm1d(channels, eps, momentum)
 
     def forward(self, rows: Tensor) -> Tensor:
         norm = self.norm
         # Once converted to SyncBatchNorm, every rank must take part, however few rows it has.
         if len(rows) < 2 and isinstance(norm, nn.BatchNorm1d):
-            return batch_norm(rows, norm.running_mean, norm.running_var, norm.weight, norm.bias)
+            statistics = norm.running_mean, norm.running_var
+            return batch_norm(rows, *statistics, norm.weight, norm.bias, eps=norm.eps)
         return norm(rows)
 
 

@@ -1,7 +1,7 @@
 """The optimiser, its parameter groups and its scheduler."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -9,10 +9,13 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
 from jsonargparse import get_loader
+from lightning import Callback
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities.types import LRSchedulerConfigType
-from torch import nn, optim
+from torch import Tensor, nn, optim
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ringvox.errors import ConfigError
 from ringvox.models import Network
@@ -31,6 +34,15 @@ _BY_NAME: dict[str, Callable[..., optim.Optimizer]] = {
     "adamw": partial(optim.AdamW, foreach=True),
     "sgd": partial(optim.SGD, momentum=0.9, nesterov=True),
 }
+
+
+class MovingAverage(WeightAveraging):
+    def __init__(self, decay: float) -> None:
+        super().__init__(multi_avg_fn=partial(_average, decay))
+
+
+def _average(decay: float, averaged: list[Tensor], current: list[Tensor], steps: Tensor) -> None:
+    get_ema_multi_avg_fn(min(decay, float((1 + steps) / (10 + steps))))(averaged, current, steps)
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ class Optimiser:
             warm-up and cosine. It is told the run's length and the peak rate if it takes them.
         per_epoch: Step that scheduler after each epoch, and not after each optimiser step.
         groups: Each weight joins the first that it matches.
+        moving_average: Validate and save a moving average of the weights, which keeps this share
+            at each step, such as 0.999; less at first, so that it forgets the random start.
     """
 
     kind: Literal["adamw", "sgd"] | OptimizerChoice = "adamw"
@@ -79,8 +93,11 @@ class Optimiser:
     scheduler: SchedulerChoice | None = None
     per_epoch: bool = False
     groups: tuple[ParameterGroup, ...] = ()
+    moving_average: float = 0.0
 
     def __post_init__(self) -> None:
+        if not 0 <= self.moving_average < 1:
+            raise ConfigError(f"moving_average is {self.moving_average}. Give 0 to below 1.")
         _constructor(self.kind, optim.Optimizer)
         if self.scheduler is not None:
             _constructor(self.scheduler, LRScheduler)
@@ -88,6 +105,13 @@ class Optimiser:
             raise ConfigError(
                 "per_epoch is for a scheduler of your own. Name one, or leave it out."
             )
+
+    def averaging(self, callbacks: Iterable[Callback]) -> list[Callback]:
+        """The callback for `moving_average`, unless it is among the `callbacks` already."""
+        present = [each for each in callbacks if isinstance(each, WeightAveraging)]
+        if self.moving_average and not all(isinstance(each, MovingAverage) for each in present):
+            raise ConfigError("Give moving_average or a WeightAveraging callback, and not both.")
+        return [MovingAverage(self.moving_average)] if self.moving_average and not present else []
 
     def build(
         self, network: Network, added: dict[str, nn.Parameter] | None = None

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from jsonargparse import ArgumentParser
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from numpy.random import SeedSequence
 from torch import Tensor, nn, optim
@@ -100,6 +100,10 @@ class Task(LightningModule, Configurable):
                 f"has other classes: {given.benchmark}'s. Build it from the module's label_space."
             )
         self.confusions = self._confusions(own | {given.task: given})  # the benchmark's own rule
+
+    def configure_callbacks(self) -> list[Callback]:
+        fitting = self.trainer.state.fn == "fit"
+        return self.optimiser.averaging(self.trainer.callbacks) if fitting else []  # type: ignore[attr-defined]
 
     def configure_optimizers(self) -> Any:
         added = {n: w for n, w in self.named_parameters() if not n.startswith("network.")}

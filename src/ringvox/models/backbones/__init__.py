@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from ringvox.devices import uncompiled
-from ringvox.sparse import SparseTensor, VoxelSet
+from ringvox.sparse import SparseTensor, VoxelSet, blend_rows
 
 
 class Backbone(nn.Module, ABC):
@@ -24,21 +25,53 @@ class Backbone(nn.Module, ABC):
 
 
 class LinearHead(nn.Module):
-    """One linear layer on all the strides' features of a voxel, as the sum of a layer on each."""
+    """One linear layer on all the strides' features of a voxel, as the sum of a layer on each.
 
-    def __init__(self, widths: Mapping[int, int], num_classes: int) -> None:
+    A voxel reads a coarser stride trilinearly if it is to `interpolate`, or else from its ancestor.
+    """
+
+    def __init__(self, widths: Mapping[int, int], num_classes: int, interpolate: bool) -> None:
         super().__init__()
+        self.interpolate = interpolate
         self.layers = nn.ModuleDict(
             {str(s): nn.Linear(widths[s], num_classes, bias=s == min(widths)) for s in widths}
         )
 
     @uncompiled
-    def forward(self, features: Mapping[int, Tensor], voxels: VoxelSet, stride: int = 1) -> Tensor:
-        """(V, num_classes) logits of the `voxels` at `stride`."""
+    def forward(self, features: Mapping[int, Tensor], voxels: VoxelSet) -> Tensor:
+        """(V, num_classes) logits of the `voxels` at stride 1."""
+        if not self.interpolate:
+            return self._from_ancestors(features, voxels, 1)
+        parts, level, stride = [], voxels, 1
+        ancestor = torch.arange(len(voxels), device=voxels.keys.device)
+        for wanted in sorted(features):
+            while stride < wanted:
+                level, parent = level.coarser((2, 2, 2))
+                ancestor, stride = parent[ancestor], 2 * stride
+            logits = self.layers[str(stride)](features[stride]).float()
+            if stride > 1:
+                corners = level.around(level.frame, level.coords, (2, 2, 2)).T[ancestor]
+                logits = _trilinear(logits, corners, voxels.coords % stride / stride)
+            parts.append(logits)
+        return sum(parts[1:], parts[0])
+
+    def _from_ancestors(
+        self, features: Mapping[int, Tensor], voxels: VoxelSet, stride: int
+    ) -> Tensor:
         parts = []
         if stride < max(features):
             coarser, parent = voxels.coarser((2, 2, 2))
-            parts.append(self.forward(features, coarser, 2 * stride).index_select(0, parent))
+            parts.append(
+                self._from_ancestors(features, coarser, 2 * stride).index_select(0, parent)
+            )
         if stride in features:
             parts.append(self.layers[str(stride)](features[stride]))
         return sum(parts[1:], parts[0])
+
+
+def _trilinear(table: Tensor, corners: Tensor, fractions: Tensor) -> Tensor:
+    """(V, C) from the table's rows at (V, 8) `corners`; those of -1 are empty and do not count."""
+    x, y, z = torch.stack([1 - fractions, fractions], 2).unbind(1)
+    weights = (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None]).flatten(1)
+    weights = weights * (corners >= 0)
+    return blend_rows(table, corners, weights / weights.sum(1, keepdim=True))

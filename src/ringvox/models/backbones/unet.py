@@ -10,6 +10,7 @@ from ringvox.errors import ConfigError
 from ringvox.models.backbones import Backbone
 from ringvox.nn.sparse_layers import SparseNorm, SparseResidual, TransposedConv, conv_norm
 from ringvox.sparse import SparseTensor
+from ringvox.sparse.trimmed import TrimmedVoxels
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class UNetOptions:
         up: The width of each stage on the way up.
         up_blocks: Residual blocks in each of those stages.
         width: Multiplies every width. The paper's baseline score matches 1.6.
+        head_strides: Those whose features the head takes. By default the coarsest, the one two
+            stages after it, and 1.
+        trim_edges: As spconv does, drop a scan's last layer of voxels on each axis whose length is
+            odd, at each halving. Only weights that were trained so need it.
     """
 
     stem: int = 32
@@ -31,14 +36,20 @@ class UNetOptions:
     up: tuple[int, ...] = (256, 128, 96, 96)
     up_blocks: tuple[int, ...] = (2, 2, 2, 2)
     width: float = 1.0
+    head_strides: tuple[int, ...] | None = None
+    trim_edges: bool = False
 
     def __post_init__(self) -> None:
         lengths = {len(self.down), len(self.down_blocks), len(self.up), len(self.up_blocks)}
-        if len(lengths) > 1 or len(self.down) < 3 or min(*self.down_blocks, *self.up_blocks) < 1:
+        fewest, blocks = 1 if self.head_strides else 3, [*self.down_blocks, *self.up_blocks]
+        if len(lengths) > 1 or len(self.down) < fewest or min(blocks) < 1:
             raise ConfigError(
                 "The U-Net's down, down_blocks, up and up_blocks need one length, 3 or more, "
                 "and a block in every stage."
             )
+        strides = [2**level for level in range(1 if self.trim_edges else len(self.down) + 1)]
+        if not {*(self.head_strides or [2 ** len(self.down)])} <= {*strides}:
+            raise ConfigError(f"Give the U-Net's head_strides from among {strides}.")
 
 
 def _residual_blocks(in_channels: int, channels: int, count: int) -> nn.Sequential:
@@ -79,10 +90,14 @@ class UNet(Backbone):
             for i, blocks in enumerate(options.up_blocks)
         )
         coarsest = 2 ** len(self.down)
-        self.widths = {coarsest: up[0], coarsest // 4: up[2], 1: up[-1]}
+        strides = options.head_strides or (coarsest, coarsest // 4, 1)
+        self.widths = {stride: up[-stride.bit_length()] for stride in strides}
+        self.trim_edges = options.trim_edges
 
     @uncompiled
     def forward(self, x: SparseTensor) -> dict[int, Tensor]:
+        if self.trim_edges:
+            x = SparseTensor(x.features, TrimmedVoxels.like(x.voxels))
         x, skips = self.stem(x), []
         for stage in self.down:
             skips.append(x)
@@ -90,6 +105,5 @@ class UNet(Backbone):
         features = {2 ** len(skips): x.features}
         for stage in self.up:
             x = stage(x, skips.pop())
-            if 2 ** len(skips) in self.widths:
-                features[2 ** len(skips)] = x.features
-        return features
+            features[2 ** len(skips)] = x.features
+        return {stride: features[stride] for stride in self.widths}

@@ -1,8 +1,9 @@
 """RAPiD-Seg: its variants, and its three training stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Literal
 
 import torch
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 from ringvox.devices import tally
 from ringvox.errors import ConfigError
 from ringvox.losses import cross_entropy, lovasz_softmax
-from ringvox.models.backbones import Backbone
+from ringvox.models.backbones import Backbone, LinearHead
 from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.models.network import SegmentationNetwork
 from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
-from ringvox.models.rapid_seg.segmenter import Segmenter, Voxelised
+from ringvox.models.rapid_seg.segmenter import Segmenter
+from ringvox.models.rapid_seg.voxelised import RawInput, Voxelised
 from ringvox.nn.pooling import group_majority
 from ringvox.structures import Batch, LabelSpace
 
@@ -34,7 +36,7 @@ class RapidSeg(SegmentationNetwork):
         attention: Fuse the features with channel attention. Otherwise only concatenate them.
         class_regions: What C's regions are in training: the truth, R's pseudo labels, or either
             at random. Outside training they are always pseudo labels.
-        class_share: The share of all training steps that go to C, which starts from R's weights.
+        class_share: The share of all training steps that go to C, which starts as exactly R.
         class_rate: C's peak learning rate as a share of R's; the full rate would undo that start.
         class_balance: Weight the cross-entropy by a class's count in the batch to the minus this.
         predict_with_ring: Predict with R even when C has been trained, to compare the two.
@@ -44,6 +46,9 @@ class RapidSeg(SegmentationNetwork):
         voxel_offset: Moves the voxels' faces, in metres. At 0.0005, a point that a file rounds to
             the millimetre stays in its voxel.
         backbone: Another backbone, in place of the U-Net that `unet` describes.
+        interpolate: The head reads the coarser strides trilinearly, and not from one voxel each.
+        raw_input: Also give the backbone each voxel's first point as it is, in voxels made as
+            another toolbox's are. Imported weights need it. `voxel_offset` then has no part.
     """
 
     def __init__(
@@ -64,6 +69,8 @@ class RapidSeg(SegmentationNetwork):
         unet: UNetOptions = UNetOptions(),
         voxel_offset: float = 0.0005,
         backbone: Callable[[int], Backbone] | None = None,
+        interpolate: bool = True,
+        raw_input: RawInput | None = None,
     ) -> None:
         described = variant != "unet" and (descriptor.geometry or descriptor.reflectivity)
         embedded, two_pass = described and embedding, described and variant == "class"
@@ -77,6 +84,7 @@ class RapidSeg(SegmentationNetwork):
 
         self.rate_factors["class"] = class_rate
         self.variant, self.voxel_size, self.voxel_offset = variant, voxel_size, voxel_offset
+        self.raw_input = raw_input
         self.class_regions, self.class_balance = class_regions, class_balance
         self.described, self.predict_with_ring = described, predict_with_ring
         self.descriptor = (
@@ -87,9 +95,10 @@ class RapidSeg(SegmentationNetwork):
 
         def segmenter(rapid_channels: int) -> Segmenter:
             body = backbone or partial(UNet, options=unet)
+            head = partial(LinearHead, num_classes=label_space.num_classes, interpolate=interpolate)
             if variant == "unet":
-                return Segmenter(None, 0, False, label_space.num_classes, body)
-            return Segmenter(point_width, rapid_channels, attention, label_space.num_classes, body)
+                return Segmenter(None, 0, False, bool(raw_input), body, head)
+            return Segmenter(point_width, rapid_channels, attention, bool(raw_input), body, head)
 
         self.ring_segmenter = segmenter(width)
         self.class_segmenter = segmenter(2 * width) if two_pass else None
@@ -99,7 +108,7 @@ class RapidSeg(SegmentationNetwork):
         return "ring" if self.predict_with_ring and self.stage == "class" else self.stage
 
     def forward(self, batch: Batch) -> Tensor:
-        x = Voxelised.of(batch, self.voxel_size, self.voxel_offset)
+        x = Voxelised.of(batch, self.voxel_size, self.voxel_offset, self.raw_input)
         features = [self._embed(self._ring_rows(batch), x)] if self.described else []
         logits = self.ring_segmenter(x, features)
         if self.class_segmenter is not None and self.predicting_stage == "class":
@@ -110,7 +119,7 @@ class RapidSeg(SegmentationNetwork):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         stage, truth, autoencoder = self.stage, batch.points.labels, self.autoencoder
         assert truth is not None
-        x = Voxelised.of(batch, self.voxel_size, self.voxel_offset)
+        x = Voxelised.of(batch, self.voxel_size, self.voxel_offset, self.raw_input)
         labels = group_majority(truth, x.voxel, len(x.voxels), self.label_space.num_classes)
         if not self.described:
             return self.class_losses(self.ring_segmenter(x, []), labels)
@@ -140,10 +149,30 @@ class RapidSeg(SegmentationNetwork):
     def class_layers(self) -> list[nn.Module]:
         return [each.head for each in (self.ring_segmenter, self.class_segmenter) if each]
 
+    def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A plain network on `raw_input` gains RAPiD's features, at no weight."""
+        ring = self.ring_segmenter
+        if not self.raw_input or ring.norm is None or any("segmenter.norm." in n for n in weights):
+            return weights
+        plain = {name.removeprefix("ring_segmenter."): w for name, w in weights.items()}
+        plain.pop("stage_index", None)
+        own = {n: w for n, w in ring.state_dict().items() if n.startswith(("backbone.", "head."))}
+        if plain.keys() != own.keys():
+            return weights
+        added = ring.norm.norm.num_features
+        for name, weight in own.items():
+            growth = {a - b for a, b in zip_longest(weight.shape, plain[name].shape, fillvalue=-1)}
+            if not growth <= {0, added}:
+                return weights
+        ring.start_from(plain)
+        if self.class_segmenter is not None:
+            self.class_segmenter.start_from(ring.state_dict())
+        return self.state_dict()
+
     def begin_stage(self, stage: str) -> None:
         super().begin_stage(stage)
         if self.class_segmenter is not None and stage == "class":
-            self.class_segmenter.start_from(self.ring_segmenter)
+            self.class_segmenter.start_from(self.ring_segmenter.state_dict())
         elif self.training and not self.ring_segmenter.training:
             self.ring_segmenter.train()  # after C's stage of an earlier training
 

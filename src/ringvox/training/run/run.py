@@ -139,6 +139,8 @@ class Run:
                 "StochasticWeightAveraging changes the weights after the last checkpoint. "
                 "Use WeightAveraging or EMAWeightAveraging."
             )
+        if self.fitting:  # before ours, so that a checkpoint has the step's average
+            callbacks += self.task.optimiser.averaging(callbacks)
         directory = None if self.trial else self.directory
         self.reporter, self.saving = Reporter(directory, self.reader, **self.facts), None
         if directory and self.fitting and options["enable_checkpointing"] is not False:

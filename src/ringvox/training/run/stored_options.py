@@ -3,6 +3,7 @@
 from ringvox import training
 from ringvox.checkpoint.file import NETWORKS, Checkpoint
 from ringvox.checkpoint.trust import require_known
+from ringvox.checkpoint.upgrade import KEPT_ON_RESUMING
 from ringvox.datasets.own.reader import FolderReader
 from ringvox.options import Config, flatten, free_options, option_types, plain, with_args
 from ringvox.sensors import Conventions, Inputs
@@ -47,6 +48,15 @@ def inherited(saved: Checkpoint, trusted: bool) -> Config:
     if (conventions := saved.spec.conventions) != Conventions():
         config["data"] = with_args(plain(training.FolderData), conventions=plain(conventions))
     return _vetted(saved, config, trusted)
+
+
+def kept_on_resuming(saved: Checkpoint, asked: Config) -> list[str]:
+    """As words of a command line: options that are off in the run, but on in today's defaults."""
+    stored = flatten(saved.config | {"model": {"network": saved.spec.network}})
+    if str(asked.get("model.class_path")).rpartition(".")[2] != "SegmentationTask":
+        return []
+    names = (name for name in KEPT_ON_RESUMING if stored.get(name) is False and name not in asked)
+    return [f"--{name}=false" for name in names]
 
 
 def for_other_scans(stored: Config) -> Config:
