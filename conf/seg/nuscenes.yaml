@@ -11,14 +11,14 @@ model:
         autoencoder: {share: 0.04}
         class_share: 0.24
         unet: {width: 1.0}  # 1.6 is the wide form
-    optimiser: {learning_rate: 0.008, weight_decay: 0.01}
+    optimiser: {learning_rate: 0.008, weight_decay: 0.01, moving_average: 0}  # or 0.999
 data:
   class_path: ringvox.training.NuScenesData
   init_args:
     batch_size: 16
-    device_batch_size: 4  # raise it as far as the GPU's memory allows
+    device_batch_size: 2  # raise it as far as the GPU's memory allows
     num_workers: 4
-    augment: {laser_mix: 0.5, polar_mix: 0.5}
+    augment: {laser_mix: 0.5, polar_mix: 0.5, scene_mix: 0.5}
 trainer:
   max_epochs: 50
   precision: bf16-mixed

@@ -11,7 +11,7 @@ model:
         autoencoder: {share: 0.04}
         class_share: 0.24
         unet: {width: 1.0}  # 1.6 is the wide form
-    optimiser: {learning_rate: 0.008, weight_decay: 0.01}
+    optimiser: {learning_rate: 0.008, weight_decay: 0.01, moving_average: 0}  # or 0.999
 data:
   class_path: ringvox.training.SemanticKittiData
   init_args:

@@ -13,6 +13,7 @@ from jsonargparse import ArgumentError
 from torch import Tensor, nn
 
 from ringvox import models
+from ringvox.checkpoint.published.downloads import MODELS, cached_model, is_published
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.checkpoint.trust import require_known
 from ringvox.checkpoint.upgrade import upgrade
@@ -23,6 +24,7 @@ from ringvox.structures import LabelSpace, TaskName
 
 NETWORKS = [getattr(models, name) for name in models.__all__]
 
+_IMPORT = "convert it with `ringvox import`."
 _UNREADABLE = (RuntimeError, OSError, EOFError, ValueError, pickle.PickleError, zipfile.BadZipFile)
 
 
@@ -35,6 +37,7 @@ class Checkpoint:
     config: Config  # `model` without its network, and `data` if a data module of ours was used
     run: Config | None  # what `ringvox fit` needs to resume it
     callbacks: dict[str, Any]  # their states
+    imported: bool  # from another toolbox, and not trained since
 
     def require_storable(self) -> None:
         options = flatten({"": self.spec.network})
@@ -92,20 +95,27 @@ class Checkpoint:
 
 
 def read_checkpoint(path: str | Path, trusted: bool = False) -> Checkpoint:
-    """In today's format, without running code from it. Its tensors are mapped, not read."""
-    path = Path(path).expanduser()
+    """In today's format, without running code from it. Its tensors are mapped, not read.
+
+    A published model's name stands for its file.
+    """
+    path = cached_model(str(path)) if is_published(path) else Path(path).expanduser()
     if not path.is_file():
-        raise DataError(f"{path} is not a file. Give a run's checkpoints/last.ckpt or best.ckpt.")
+        raise DataError(
+            f"{path} is not a file. Give a run's checkpoints/last.ckpt or best.ckpt, or one of: "
+            f"{', '.join(MODELS)}."
+        )
     state = path.stat()
     contents = _read(path, (state.st_dev, state.st_ino, state.st_size, state.st_ctime_ns))
     try:
         upgrade(contents, path, trusted)
         ours, weights, step = contents["ringvox"], contents["state_dict"], contents["global_step"]
         spec, callbacks = ModelSpec.from_plain(ours["model"]), contents.get("callbacks", {})
-        return Checkpoint(path, spec, weights, step, ours["config"], ours.get("run"), callbacks)
+        stored = ours["config"], ours.get("run"), callbacks, "imported" in ours
+        return Checkpoint(path, spec, weights, step, *stored)
     except (LookupError, TypeError, AttributeError):
         raise DataError(
-            f"{path} is not a ringvox checkpoint. Give one that a ringvox task was trained into."
+            f"{path} is not a ringvox checkpoint. If it is another toolbox's, {_IMPORT}"
         ) from None
 
 
@@ -118,5 +128,6 @@ def _read(path: Path, stamp: tuple[int, ...]) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except _UNREADABLE:
         raise DataError(
-            f"{path} is damaged, or is not a checkpoint of tensors and plain data. Copy it again."
+            f"{path} is damaged, or is not a checkpoint of tensors and plain data. Copy it again; "
+            f"or if it is another toolbox's, {_IMPORT}"
         ) from None

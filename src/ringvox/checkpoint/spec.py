@@ -1,7 +1,8 @@
 """All that it takes to build a model again and to feed it, without its data or its run."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jsonargparse import ArgumentParser
@@ -51,15 +52,28 @@ class ModelSpec(Provenance):
             not alike
         )
 
+    def with_every_option(self) -> Self:
+        """Today's defaults written out, so that it stays the same model when they change."""
+        parser = _network_parser()
+        dumped = parser.dump(
+            parser.parse_object({"network": self.network}), "json", skip_unset=False
+        )
+        return replace(self, network=json.loads(dumped)["network"])
+
     def build(self) -> Network:
         """With new weights. It imports each class that it names."""
-        parser = ArgumentParser(exit_on_error=False)
-        parser.add_argument("--network", type=Callable[[LabelSpace], Network])
+        parser = _network_parser()
         construct = parser.instantiate(parser.parse_object({"network": self.network})).network
         first, *others = self.label_spaces.values()
         network = construct([first, *others] if others else first)
         network.recorded_config = self.network
         return network
+
+
+def _network_parser() -> ArgumentParser:
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--network", type=Callable[[LabelSpace], Network])
+    return parser
 
 
 def _with_tuples(value: Any) -> Any:

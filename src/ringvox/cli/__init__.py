@@ -17,9 +17,10 @@ COMMANDS = {
     "score": ("score", "score saved predictions"),
     "submit": ("submit", "check saved predictions and zip them for a leaderboard"),
     "label": ("label", "label your own scans: ringvox label CKPT INPUT... --out DIR"),
+    "import": ("import_", "convert another toolbox's checkpoint: ringvox import FILE --out CKPT"),
     "show": ("show", "draw a scan, a prediction or a grid, as PNG or HTML"),
     "check": ("check", "read a dataset, and list its faults"),
-    "report": ("report", "chart several runs' scores by class and by range"),
+    "report": ("report", "tabulate and chart several runs' scores"),
     "densify": ("densify", "make occupancy labels from labelled scans and poses"),
 }
 

@@ -9,6 +9,7 @@ from jsonargparse import Namespace
 from lightning.pytorch.utilities import rank_zero_only
 
 from ringvox.checkpoint.file import Checkpoint, read_checkpoint
+from ringvox.checkpoint.published.downloads import is_published
 from ringvox.checkpoint.upgrade import upgrade_config
 from ringvox.cli.recipes import find_recipe
 from ringvox.datasets import DATASETS, SAMPLE
@@ -108,6 +109,8 @@ def pin_paths(options: Namespace) -> None:
     data = [name for name in option_types(OpenOccupancyData) if name.endswith(("root", "_split"))]
     for key in ("ckpt_path", "init_from", *(f"data.init_args.{name}" for name in data)):
         if isinstance(value := options.get(key), str) and value and value not in not_paths:
+            if is_published(value):
+                continue
             path = Path(value).expanduser()
             # Any other split is the name of a folder, or of a list, in the root.
             if path.is_file() or not key.endswith("_split"):

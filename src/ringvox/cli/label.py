@@ -11,6 +11,7 @@ from typing import get_args
 
 from tqdm import tqdm
 
+from ringvox.checkpoint.published.downloads import MODELS
 from ringvox.errors import DataError, RingvoxError
 from ringvox.inference.labelling import Labeller, list_inputs
 from ringvox.inference.predictor import load
@@ -67,7 +68,7 @@ def run(command: str, args: list[str]) -> None:
 def _parser(command: str) -> ArgumentParser:
     parser = ArgumentParser(f"ringvox {command}", description="Label your own scans.")
     add = parser.add_argument
-    add("checkpoint", type=Path)
+    add("checkpoint", help=f"a file, or one of: {', '.join(MODELS)}")
     add("inputs", nargs="+", type=Path, help="files, folders and bags")
     add("--out", type=Path, required=True, help="the folder for the labelled copies")
     add("--overwrite", action="store_true", help="replace earlier copies, but never an input")

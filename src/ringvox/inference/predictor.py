@@ -112,7 +112,8 @@ def load(checkpoint: str | Path, device: str | None = None, trust: bool = False)
     """A predictor from a checkpoint alone.
 
     Args:
-        checkpoint: A file that `ringvox fit`, or any Trainer of a ringvox task, wrote.
+        checkpoint: A file that `ringvox fit`, or any Trainer of a ringvox task, wrote; or the
+            name of a published model.
         device: By default the GPU, if there is one.
         trust: Let the checkpoint name a network that is not ringvox's, which imports it.
     """

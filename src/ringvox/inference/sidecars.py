@@ -3,19 +3,15 @@
 import csv
 import io
 import json
-import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.errors import DataError
-from ringvox.io.documents import read_json
+from ringvox.io.documents import as_cell, from_cell, read_json
 from ringvox.structures import Grid, LabelSpace
 
 CLASSES, GRID = "classes.csv", "grid.json"
-
-# A spreadsheet would run a cell that starts so. An apostrophe before it keeps it text.
-_FORMULA = r"(?='*[\s=+\-@])"
 
 
 def class_table(label_space: LabelSpace) -> bytes:
@@ -24,9 +20,7 @@ def class_table(label_space: LabelSpace) -> bytes:
     table.writerow(["id", "name", "colour", "training_ids"])
     for label, (name, colour) in enumerate(zip(names, label_space.colours, strict=True)):
         raw_ids = " ".join(map(str, label_space.raw_ids[label]))
-        table.writerow(
-            [label, re.sub(f"^{_FORMULA}", "'", name), f"#{bytes(colour).hex()}", raw_ids]
-        )
+        table.writerow([label, as_cell(name), f"#{bytes(colour).hex()}", raw_ids])
     return text.getvalue().encode()
 
 
@@ -50,8 +44,7 @@ def classes_beside(path: Path) -> LabelSpace | None:
         keys = [key.strip().lower() for key in next(csv.reader([header], dialect))]
         table = csv.DictReader(lines, keys, dialect=dialect, doublequote=True)
         rows = {int(row["id"]): row for row in table if row["id"].strip()}
-        cells = (rows[label]["name"].strip() for label in range(1, len(rows)))
-        names = [re.sub(f"^'{_FORMULA}", "", cell) for cell in cells]
+        names = [from_cell(rows[label]["name"].strip()) for label in range(1, len(rows))]
         codes = (bytes.fromhex(rows[n]["colour"].strip().lstrip("#")) for n in range(len(rows)))
         label_space = replace(own_classes(names), colours=tuple((r, g, b) for r, g, b in codes))
         raw_ids = (tuple(map(int, rows[n]["training_ids"].split())) for n in range(len(rows)))

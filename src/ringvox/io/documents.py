@@ -1,6 +1,7 @@
-"""JSON, YAML and .npy files, read so that none can exhaust the stack or the memory."""
+"""JSON, YAML and .npy files, read so that none exhausts the stack or memory; and CSV cells."""
 
 import json
+import re
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from ringvox.errors import ConfigError, DataError
 
 _DEEPEST, _MOST_VALUES = 32, 100_000
+_FORMULA = r"(?='*[\s=+\-@])"
 
 
 def read_json(path: Path) -> Any:
@@ -68,3 +70,12 @@ def map_npy(path: Path, remedy: str) -> NDArray:
     if not isinstance(array, np.ndarray):
         raise DataError(f"{path} is an .npz archive, as Occ3D's are, and not a .npy. {remedy}")
     return array
+
+
+def as_cell(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running it as a formula."""
+    return re.sub(f"^{_FORMULA}", "'", text)
+
+
+def from_cell(cell: str) -> str:
+    return re.sub(f"^'{_FORMULA}", "", cell)

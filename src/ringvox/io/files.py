@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from ringvox.errors import WriteError
 
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringvox"
@@ -45,7 +47,7 @@ def writing_to(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = error.errno in DISK_FULL
         remedy = "Make room, and run the command again." if full else "Choose another place."
         raise WriteError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from None
 

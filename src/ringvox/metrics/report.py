@@ -1,5 +1,6 @@
 """Scores for people and for metrics.json."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from ringvox.errors import DataError
 from ringvox.io.documents import read_json
 from ringvox.metrics.confusion import Scores
 
-_TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
+TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,28 @@ class Report:
             table.add_row(name, "(absent) " * (name in self.scores.absent) + percent(value))
         table.add_section()
         for key, value in self.scores.summary.items():
-            table.add_row(_TITLES.get(key, key), percent(value), style="bold")
+            table.add_row(TITLES.get(key, key), percent(value), style="bold")
         console = Console(markup=False, emoji=False, highlight=False)
         console.print(table)
         if bands := self.scores.by_range:
             table = Table("range", *(Column(name, justify="right") for name in bands))
             for key in ("iou", "miou"):
-                table.add_row(_TITLES[key], *(percent(band[key]) for band in bands.values()))
+                table.add_row(TITLES[key], *(percent(band[key]) for band in bands.values()))
             console.print(table)
         console.print("\n".join(self.notes()), soft_wrap=True)
+
+
+def caveats(metrics: Mapping[str, Any]) -> list[str]:
+    """What sets the scores of a metrics.json apart from a benchmark's plain ones."""
+    incomplete = metrics["frames"] != metrics.get("expected_frames", metrics["frames"])
+    marks = {
+        "synthetic": metrics.get("synthetic"),
+        "not the benchmark's labels": metrics.get("densified"),
+        "a subset": metrics.get("subset"),
+        "incomplete": incomplete and not metrics.get("subset"),
+        f"TTA x{metrics.get('tta')}": metrics.get("tta") not in (None, 1),
+    }
+    return [mark for mark, holds in marks.items() if holds]
 
 
 def read_metrics(path: Path) -> dict[str, Any]:
@@ -100,6 +114,7 @@ def _are_metrics(metrics: Any) -> bool:
             band[key] for band in metrics.get("by_range", {}).values() for key in ("iou", "miou")
         ]
         scores = [*metrics["per_class"].values(), *bands, metrics["frames"]]
+        scores += map(metrics.get, [*TITLES, "accuracy", "precision", "recall"])
         named = isinstance(metrics["benchmark"], str) and bool(metrics["per_class"])
     except (LookupError, TypeError, AttributeError):
         return False

@@ -11,25 +11,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ringvox.io.files import replacing
-
-Runs = Mapping[str, Mapping[str, Any]]
-
-_CAVEATS = {
-    "synthetic": "synthetic",
-    "densified": "not the benchmark's labels",
-    "subset": "a subset",
-}
+from ringvox.metrics.report import caveats
+from ringvox.metrics.tables import Runs
 
 
-def write_charts(runs: Runs, folder: Path) -> dict[str, Path]:
-    """Each chart that the scores allow, as a PNG in `folder`, by its name."""
-    with matplotlib.rc_context({"text.parse_math": False}):  # names are text
+def write_charts(runs: Runs, folder: Path, pdf: bool = False) -> dict[str, Path]:
+    """Each chart that the scores allow, as a PNG in `folder`, by its name; perhaps a `pdf` too."""
+    # Names are text, and publishers refuse Type 3 fonts.
+    with matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
         figures = {"class_radar": class_radar(runs)}
         if banded := {name: run for name, run in runs.items() if run.get("by_range")}:
             figures["range_bands"] = range_bands(banded)
         for name, figure in figures.items():
-            with replacing(folder / f"{name}.png") as file:
-                figure.savefig(file, format="png")
+            for form in ("png", "pdf")[: 1 + pdf]:
+                with replacing(folder / f"{name}.{form}") as file:
+                    figure.savefig(file, format=form)
     return {name: folder / f"{name}.png" for name in figures}
 
 
@@ -69,8 +65,7 @@ def range_bands(runs: Runs) -> Figure:
 
 def _captioned(figure: Figure, title: str, runs: Runs) -> Figure:
     def caption(name: str, run: Mapping[str, Any]) -> str:
-        caveats = [text for key, text in _CAVEATS.items() if run.get(key)]
-        return f"{name} (frames: {'; '.join([str(run['frames']), *caveats])})"
+        return f"{name} (frames: {'; '.join([str(run['frames']), *caveats(run)])})"
 
     figure.suptitle(f"{title}: {next(iter(runs.values()))['benchmark']}")
     captions = [caption(name, run) for name, run in runs.items()]

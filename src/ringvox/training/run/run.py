@@ -111,6 +111,7 @@ class Run:
             saved = read_checkpoint(self.checkpoint, options.trust_checkpoint)
             if not self.fitting:
                 self.facts = {"checkpoint": self.checkpoint, "step": saved.step}
+                self.checkpoint = str(saved.path)  # for a published model's name
             else:
                 home = RunDirectory.of(self.checkpoint)
                 before = home.saved_config() if home else None

@@ -44,7 +44,10 @@ def overruled(stored: Config, asked: Config) -> str:
 def inherited(saved: Checkpoint, trusted: bool) -> Config:
     """What a new run keeps of it: the network, and the conventions of a user's sensor."""
     case = TASKS[next(iter(saved.spec.label_spaces))]
-    config = {"model": with_args(plain(case), network=saved.spec.network)}
+    network = with_args(
+        saved.spec.network, without=["variant"] * saved.imported
+    )  # so it gains RAPiD
+    config = {"model": with_args(plain(case), network=network)}
     if (conventions := saved.spec.conventions) != Conventions():
         config["data"] = with_args(plain(training.FolderData), conventions=plain(conventions))
     return _vetted(saved, config, trusted)

@@ -1,0 +1,30 @@
+# Adds RAPiD to mmdetection3d's trained MinkUNet, and trains on from there: a short run for one GPU.
+# The first prediction is exactly the published model's.
+init_from: minkunet34-semantickitti
+model:
+  class_path: ringvox.training.SegmentationTask
+  init_args:
+    network:
+      class_path: ringvox.models.RapidSeg
+      init_args:
+        class_share: 0.3
+        class_rate: 0.5
+    optimiser:
+      learning_rate: 0.0005
+      moving_average: 0.999
+      # The new parts start at random, so they learn faster than the backbone.
+      groups:
+        - {match: "autoencoder.*", rate: 10}
+        - {match: "*.encoders.*", rate: 10}
+        - {match: "*_segmenter.attention.*", rate: 10}
+data:
+  class_path: ringvox.training.SemanticKittiData
+  init_args:
+    batch_size: 4
+    device_batch_size: 2  # raise it as far as the GPU's memory allows
+    num_workers: 4
+    augment: {laser_mix: 0.5, polar_mix: 0.5}
+trainer:
+  max_epochs: 6
+  precision: bf16-mixed
+  gradient_clip_val: 10

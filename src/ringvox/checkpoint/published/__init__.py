@@ -1,0 +1,102 @@
+"""Other toolboxes' trained networks, as ringvox checkpoints."""
+
+import re
+from importlib.metadata import version
+from io import BytesIO
+from pathlib import Path
+
+import torch
+
+from ringvox import __version__
+from ringvox.checkpoint.published import litept, minkunet
+from ringvox.checkpoint.published.imported import Imported
+from ringvox.checkpoint.published.tensors import Foreign, read_foreign
+from ringvox.checkpoint.spec import ModelSpec
+from ringvox.checkpoint.upgrade import FORMAT
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.files import write_file
+from ringvox.options import plain
+
+_VOXEL_SIZE = 0.05  # of every published one
+_IN_CONFIG = re.compile(r"voxel_size\s*=\s*\[\s*([0-9]*\.?[0-9]+)")
+
+
+def import_checkpoint(path: Path, out: Path, voxel_size: float | None = None) -> list[str]:
+    """Returns what it is, and what was assumed."""
+    foreign = read_foreign(path)
+    imported = _converted(foreign)
+    stated = _IN_CONFIG.search(foreign.config)
+    size = voxel_size if voxel_size is not None else float(stated[1]) if stated else _VOXEL_SIZE
+    space, sensor = imported.benchmark.label_space, imported.benchmark.sensor
+    options = {"variant": "unet", "voxel_size": size} | imported.options
+    spec = ModelSpec(
+        network={"class_path": "ringvox.models.RapidSeg", "init_args": options},
+        label_spaces={"seg": space},
+        sensor=sensor,
+    ).with_every_option()
+    network = spec.build()
+    segmenter = network.get_submodule("ring_segmenter")
+    _require_fit(foreign, imported, segmenter)
+    segmenter.load_state_dict(imported.weights)
+
+    ours = {
+        "format": FORMAT,
+        "version": __version__,
+        "model": plain(spec),
+        "imported": imported.kind,
+    }
+    task = {"class_path": "ringvox.training.SegmentationTask", "init_args": {}}
+    contents = {
+        "ringvox": ours | {"config": {"model": task}},
+        "state_dict": network.state_dict(prefix="network."),
+        "pytorch-lightning_version": version("lightning"),
+        "global_step": 0,
+        "epoch": 0,
+    }
+    torch.save(contents, content := BytesIO())
+    write_file(out, content.getvalue())
+    origin = "as given" if voxel_size else "from its config" if stated else "as the published ones"
+    count = sum(weight.numel() for weight in network.parameters())
+    return [
+        f"{path} is {imported.kind}, with {count / 1e6:.1f} M parameters. All of its "
+        f"{len(foreign.tensors):,} tensors are used.",
+        f"Assumed: the {space.num_classes} classes of {space.benchmark}, and its sensor; voxels of "
+        f"{size:g} m, {origin}; each voxel's first point as its input, in metres and on 0-1.",
+    ]
+
+
+def _converted(foreign: Foreign) -> Imported:
+    try:
+        imported = minkunet.convert(foreign) or litept.convert(foreign)
+    except (LookupError, RuntimeError):
+        raise DataError(
+            f"{foreign.path} lacks some of its network's tensors, or has them in other shapes. "
+            "Give a checkpoint of the whole, plain network."
+        ) from None
+    if any(name.startswith("network.") for name in foreign.tensors):
+        raise ConfigError(f"{foreign.path} is a ringvox checkpoint. Use it as it is.")
+    if imported is None:
+        raise DataError(
+            f"{foreign.path} is not a network that ringvox knows. Give a MinkUNet of mmdetection3d "
+            "or OpenPCSeg, or LitePT."
+        )
+    return imported
+
+
+def _require_fit(foreign: Foreign, imported: Imported, segmenter: torch.nn.Module) -> None:
+    space = imported.benchmark.label_space
+    biases = (w for name, w in imported.weights.items() if re.fullmatch(r"head.*bias", name))
+    if (classes := len(next(biases, ()))) != space.num_classes:
+        raise DataError(
+            f"{foreign.path} has {classes} classes, and {imported.kind} is known only with the "
+            f"{space.num_classes} of {space.benchmark}. Give one that was trained on that."
+        )
+    both = segmenter.state_dict(), imported.weights
+    ours, theirs = ({name: tuple(w.shape) for name, w in each.items()} for each in both)
+    if different := sorted(name for name, _ in ours.items() ^ theirs.items()):
+        name = different[0]
+        raise DataError(
+            f"{foreign.path} is like {imported.kind}, but its {name} is "
+            f"{theirs.get(name, 'missing')} where that has {ours.get(name, 'none')}. "
+            "Give a checkpoint of the plain network."
+        )
