@@ -100,3 +100,26 @@ def test_any_grid_is_only_moved_onto_itself(shape, origin, views, reader):
         assert torch.equal(moved.occupancy.dense(), expected.dense())
         seen.add(tuple(moved.scan.xyz[0].tolist()))
     assert len(seen) == views
+
+
+def augmented(reader, **options):
+    still = {"turn": False, "scale": 0, "laser_mix": 0, "polar_mix": 0}
+    context = lambda: reader[4].scan, reader.sensor, reader.label_space, np.random.default_rng(0)
+    return Augmentation(**still | options).apply(reader[0], *context).scan
+
+
+def test_polar_mix_pastes_cars(reader):
+    pasted, plain = (augmented(reader, polar_mix=1, paste_cars=each) for each in (True, False))
+    cars = int((reader[4].scan.labels == 1).sum())
+    assert cars and len(pasted) - len(plain) in (2 * cars, 3 * cars)
+    assert len(pasted) - len(plain) == (pasted.labels == 1).sum() - (plain.labels == 1).sum()
+
+
+def test_scene_mix_is_two_whole_scenes_with_rings_and_rotations_of_their_own(reader):
+    first, second, both = reader[0].scan, reader[4].scan, augmented(reader, scene_mix=1, turn=True)
+    assert torch.equal(both.labels, torch.cat([first.labels, second.labels]))
+    assert both.ring[: len(first)].max() < both.ring[len(first) :].min()
+    before = torch.cdist(first.xyz[:9], second.xyz[:9])
+    assert not torch.allclose(
+        torch.cdist(both.xyz[:9], both.xyz[len(first) :][:9]), before, atol=0.1
+    )

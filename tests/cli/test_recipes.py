@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from published_files import save
 
 from ringvox.cli.recipes import recipe_names
 from ringvox.datasets import NuScenesReader
@@ -20,6 +21,10 @@ SMALL_IMAGES = ["--model.network.camera.weights=random", "--data.image_size=[32,
 NARROWED = {
     "seg/semantickitti": ["--model.network.unet.width=0.25"],
     "seg/nuscenes": ["--model.network.unet.width=0.25"],
+    "seg/nuscenes-litept": [
+        "--model.network.backbone.down=[6, 6, 6, 18, 18]",
+        "--model.network.backbone.up=[6, 6, 6, 6]",
+    ],
     "occ/openoccupancy": SMALL_PVP,
     "occ/openoccupancy-cpu": SMALL_PVP[-1:],
     "occ/openoccupancy-fusion": SMALL_PVP + SMALL_IMAGES,
@@ -35,8 +40,12 @@ def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_r
     frame_id = "08/000000" if kitti else NuScenesReader(nuscenes_root).frame_ids[0]
     (tmp_path / "one.txt").write_text(frame_id)
     steps = 3 if recipe.startswith("seg") else 1  # one for each stage
+    if warm := ["--init_from=imported.ckpt"] * recipe.endswith("warm"):
+        ringvox(
+            "import", save("torchsparse_v2" if kitti else "litept", "a.pth"), "--out=imported.ckpt"
+        )
     ringvox(
-        *("fit", "-c", recipe, "--run_dir=run", *NARROWED.get(recipe, [])),
+        *("fit", "-c", recipe, "--run_dir=run", *warm, *NARROWED.get(recipe, [])),
         *("--data.root", kitti_root if kitti else nuscenes_root, "--data.val_split=one.txt"),
         *("--data.batch_size=2", "--data.device_batch_size=1", f"--trainer.max_steps={steps}"),
     )

@@ -152,3 +152,14 @@ def test_a_stage_that_was_averaged_is_put_right(released):
 
     edit(average)
     assert package.load(LAST).network.stage == "class"
+
+
+def test_the_command_that_began_a_run_still_resumes_it(released, ringvox):
+    root, _ = released("0.2.0/halfway")
+    recipe = yaml.safe_load(Path("run/config.yaml").read_text())
+    del recipe["weights_only"]  # now it is a recipe, silent on every newer option
+    Path("recipe.yaml").write_text(yaml.safe_dump(recipe))
+    for _ in range(2):
+        ringvox("fit", "-c", "recipe.yaml", "--run_dir=run", root)
+    assert read_checkpoint(LAST).step == 40
+    assert not package.load(LAST).network.ring_segmenter.head.interpolate

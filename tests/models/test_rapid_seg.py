@@ -34,9 +34,12 @@ def batch_of(*scans):
 
 
 def trained_in(network, stage, batch):
-    network.zero_grad()
+    """By its second step: C's new inputs start at no weight."""
     network.begin_stage(stage)
-    sum(network.losses(batch).values()).backward()
+    for _ in range(2):
+        network.zero_grad()
+        sum(network.losses(batch).values()).backward()
+        torch.optim.SGD(network.parameters(), 0.01).step()
     return {name for name, p in network.named_parameters() if p.grad is not None and p.grad.any()}
 
 

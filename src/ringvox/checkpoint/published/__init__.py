@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from ringvox import __version__
 from ringvox.checkpoint.published import litept, minkunet
 from ringvox.checkpoint.published.imported import Imported
 from ringvox.checkpoint.published.tensors import Foreign, read_foreign
@@ -41,7 +40,7 @@ def import_checkpoint(path: Path, out: Path, voxel_size: float | None = None) ->
 
     ours = {
         "format": FORMAT,
-        "version": __version__,
+        "version": version("ringvox"),
         "model": plain(spec),
         "imported": imported.kind,
     }

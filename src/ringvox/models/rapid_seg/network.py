@@ -22,6 +22,8 @@ from ringvox.models.rapid_seg.voxelised import RawInput, Voxelised
 from ringvox.nn.pooling import group_majority
 from ringvox.structures import Batch, LabelSpace
 
+_VOXEL_OFFSET = 0.0005
+
 
 class RapidSeg(SegmentationNetwork):
     """RAPiD-Seg. It trains in stages: `autoencoder`, `ring` (R), then `class` (C).
@@ -48,7 +50,7 @@ class RapidSeg(SegmentationNetwork):
         backbone: Another backbone, in place of the U-Net that `unet` describes.
         interpolate: The head reads the coarser strides trilinearly, and not from one voxel each.
         raw_input: Also give the backbone each voxel's first point as it is, in voxels made as
-            another toolbox's are. Imported weights need it. `voxel_offset` then has no part.
+            another toolbox's are. Imported weights need it.
     """
 
     def __init__(
@@ -67,7 +69,7 @@ class RapidSeg(SegmentationNetwork):
         descriptor: Descriptor = Descriptor(),
         autoencoder: AutoencoderOptions = AutoencoderOptions(),
         unet: UNetOptions = UNetOptions(),
-        voxel_offset: float = 0.0005,
+        voxel_offset: float = _VOXEL_OFFSET,
         backbone: Callable[[int], Backbone] | None = None,
         interpolate: bool = True,
         raw_input: RawInput | None = None,
@@ -79,6 +81,8 @@ class RapidSeg(SegmentationNetwork):
             raise ConfigError("autoencoder.share and class_share must be above 0 and sum below 1.")
         if voxel_size <= 0:
             raise ConfigError(f"voxel_size is {voxel_size}; give a length in metres above 0.")
+        if raw_input and voxel_offset != _VOXEL_OFFSET:
+            raise ConfigError("raw_input places the voxels itself. Leave out voxel_offset.")
         shares = {"autoencoder": first, "ring": 1 - first - last, "class": last}
         super().__init__(label_space, {name: share for name, share in shares.items() if share})
 

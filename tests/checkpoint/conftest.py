@@ -1,0 +1,16 @@
+import pytest
+from published_files import save
+
+
+@pytest.fixture(autouse=True)
+def _away_from_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def imported(ringvox):
+    def convert(layout):
+        ringvox("import", save(layout, f"{layout}.pth"), "--out", f"{layout}.ckpt")
+        return f"{layout}.ckpt"
+
+    return convert

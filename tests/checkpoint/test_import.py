@@ -1,0 +1,169 @@
+"""Other toolboxes' checkpoints, against what their own code gave."""
+
+import json
+import os
+from argparse import Namespace
+from collections import defaultdict, deque
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from published_files import FOLDER, points, save, state_dict
+
+import ringvox as package
+from ringvox.checkpoint.file import read_checkpoint
+from ringvox.datasets import NuScenesReader, SemanticKittiReader
+from ringvox.structures import Batch, Frame, Scan
+from ringvox.training import SegmentationTask
+from ringvox.training.run.run import Run
+
+LAYOUTS = ["torchsparse", "torchsparse_v2", "spconv", "openpcseg", "litept"]
+
+
+def frame(rows):
+    rows = torch.from_numpy(rows)
+    return Frame("", Scan.from_sensor(rows[:, :3], rows[:, 3], torch.zeros(len(rows)).long()))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_it_gives_the_toolbox_s_logits_whatever_its_batch_mates(layout, imported, device):
+    network = package.load(imported(layout), device).network
+    mates = [points()[:700] * 2, points()[:0], points(), points()[:1]]
+    with torch.no_grad():
+        logits = network(Batch.collate([*map(frame, mates)]).to(device))[700:-1].cpu()
+    expected = np.load(FOLDER / f"{layout}.npz")["logits"]
+    np.testing.assert_allclose(logits[::20], expected, atol=1e-3)
+
+
+class Hostile:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_pickled_objects_are_passed_over_and_never_run(ringvox, imported, capsys):
+    hub = {"log": defaultdict(list, a=[np.arange(3)]), "set": {1}, "queue": deque([Namespace(b=2)])}
+    meta = {"cfg": "voxel_layer=dict(voxel_size=[\n    0.1,\n    0.1])", "hook": Hostile()}
+    ringvox("import", save("spconv", "a.pth", message_hub=hub, meta=meta), "--out=a.ckpt")
+    assert not Path("ran").exists() and "0.1 m, from its config" in capsys.readouterr().out
+    ringvox("import", "a.pth", "--out=b.ckpt", "--voxel_size=0.05")
+    assert package.load("a.ckpt").network.voxel_size == 0.1
+    assert np.array_equal(
+        *(package.load(each)(points()) for each in ("b.ckpt", imported("spconv")))
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "message"),
+    [
+        (
+            "torchsparse",
+            {"backbone.point_transforms.0.weight": torch.ones(2)},
+            "has backbone.point_",
+        ),
+        ("torchsparse", {"backbone.encoder.1.2.net.3.kernel": None}, "is missing where"),
+        ("spconv", {"decode_head.conv_seg.bias": None}, "lacks some"),
+        ("spconv", {"backbone.conv_input.0.0.weight": torch.ones(4, 3, 3, 3, 5)}, r"\(27, 5, 4\)"),
+        ("openpcseg", {"classifier.0.bias": torch.ones(23)}, "has 22 classes"),
+        ("litept", {"backbone.enc.enc1.block0.attn.rpe": torch.ones(3)}, "where that has none"),
+        (
+            "litept",
+            {"backbone.embedding.stem.conv.weight": None},
+            "not a network that ringvox knows",
+        ),
+    ],
+)
+def test_every_tensor_is_used_or_it_refuses(layout, change, message, ringvox):
+    tensors = {name: w for name, w in (state_dict(layout) | change).items() if w is not None}
+    torch.save({"state_dict": tensors}, "a.pth")
+    with pytest.raises(SystemExit, match=rf"a\.pth .*{message}"):
+        ringvox("import", "a.pth", "--out=a.ckpt")
+    assert not Path("a.ckpt").exists()
+
+
+def test_what_is_no_checkpoint_and_what_is_in_the_way(ringvox, imported):
+    Path("cut.pth").write_bytes(Path(save("spconv", "a.pth")).read_bytes()[:-99])
+    torch.save([1], "list.pth")
+    for name in ("cut.pth", "list.pth"):
+        with pytest.raises(SystemExit, match=name):
+            ringvox("import", name, "--out=a.ckpt")
+    with pytest.raises(SystemExit, match="already exists"):
+        ringvox("import", "a.pth", "--out=a.pth")
+    with pytest.raises(SystemExit, match="is a ringvox checkpoint"):
+        ringvox("import", imported("spconv"), "--out=a.ckpt")
+    with pytest.raises(SystemExit, match="ringvox import"):
+        ringvox("validate", "--ckpt_path=a.pth")
+
+
+def test_it_is_an_ordinary_checkpoint(imported, ringvox, nuscenes_root, capsys):
+    checkpoint, reader = imported("litept"), NuScenesReader(nuscenes_root)
+    for command in ("validate", "predict"):
+        ringvox(
+            command, "--ckpt_path", checkpoint, "--data.root", nuscenes_root, "--run_dir", command
+        )
+    ringvox("submit", "nuscenes", nuscenes_root, "predict", "--split=val", "--out=a.zip")
+    capsys.readouterr()
+    ringvox("score", "nuscenes", nuscenes_root, "predict", "--json")
+    scores = json.loads(Path("validate/metrics.json").read_text())
+    assert json.loads(capsys.readouterr().out)["miou"] == scores["miou"]
+    network = SegmentationTask.load_from_checkpoint(checkpoint).network.eval()
+    saved = reader.read_prediction(Path("predict/predictions"), reader.frame_ids[0])
+    assert torch.equal(network(Batch.collate([reader[0]])).argmax(1) + 1, saved)
+
+
+@pytest.mark.parametrize(
+    ("layout", "recipe"),
+    [
+        ("torchsparse_v2", "semantickitti-warm"),
+        ("spconv", "semantickitti"),
+        ("litept", "nuscenes-warm"),
+        ("litept", "nuscenes-litept"),
+    ],
+)
+def test_a_warm_start_loses_nothing_and_trains_everything(
+    layout, recipe, imported, ringvox, kitti_root, nuscenes_root, monkeypatch
+):
+    started, kitti = [], "kitti" in recipe
+    monkeypatch.setattr(Run, "execute", lambda run: started.append(run.task.network))
+    root, source = kitti_root if kitti else nuscenes_root, imported(layout)
+    ringvox("fit", "-c", f"seg/{recipe}", "--init_from", source, "--data.root", root)
+    (network,) = started
+    scan = (SemanticKittiReader if kitti else NuScenesReader)(root)[0].scan
+    beside = replace(scan, xyz=scan.xyz + 0.01, reflectivity=1 - scan.reflectivity)
+    batch = Batch.collate([Frame("", Scan.merge([scan, beside]))])  # so that voxels have two points
+    expected = package.load(source).network(batch)
+    assert list(network.stages) == ["autoencoder", "ring", "class"]
+    for stage in network.stages:
+        network.stage = stage
+        torch.testing.assert_close(network.eval()(batch), expected, atol=1e-4, rtol=1e-4)
+
+    optimiser, trained = torch.optim.Adam(network.parameters(), 1e-3), set()
+    for stage in network.stages:
+        network.train().begin_stage(stage)
+        for _ in range(3):
+            optimiser.zero_grad()
+            sum(network.losses(batch).values()).backward()
+            weights = network.named_parameters()
+            trained |= {name for name, w in weights if w.grad is not None and w.grad.any()}
+            optimiser.step()
+    new = {
+        name for name, _ in network.named_parameters() if "segmenter.backbone.blocks" not in name
+    }
+    assert new <= trained
+
+
+def test_fine_tuning_may_keep_it_plain_and_change_its_classes(imported, ringvox):
+    for split in ("train", "val"):
+        Path(split).mkdir()
+        points().tofile(f"{split}/a.bin")
+        (1 + (points()[:, 2] > -1)).astype("<u4").tofile(f"{split}/a.label")
+    fit = "fit", "-c", "seg/finetune", "--init_from", imported("openpcseg"), "--data.root=."
+    for variant in ("unet", "ring"):
+        options = "--data.classes=[low, high]", f"--model.network.variant={variant}"
+        ringvox(*fit, *options, "--trainer.max_steps=2", f"--run_dir={variant}")
+        saved = read_checkpoint(f"{variant}/checkpoints/last.ckpt")
+        assert not saved.imported and any("encoders" in n for n in saved.weights) == (
+            variant == "ring"
+        )
+        assert set(package.load(saved.path)(points())) <= {1, 2}
