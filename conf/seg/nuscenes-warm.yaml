@@ -10,14 +10,12 @@ model:
         class_share: 0.3
         class_rate: 0.5
     optimiser:
-      learning_rate: 0.0003
+      learning_rate: 0.003
       moving_average: 0.999
-      # The new parts start at random, so they learn faster than the backbone.
-      groups:
-        - {match: "autoencoder.*", rate: 10}
-        - {match: "*.encoders.*", rate: 10}
-        - {match: "*_segmenter.attention.*", rate: 10}
-        - {match: "*.backbone.blocks.*", rate: 0.1}
+      groups:  # what is trained already learns slowly
+        - {match: "*.backbone.blocks.*", rate: 0.01}
+        - {match: "*.backbone.*", rate: 0.1}
+        - {match: "*.head.*", rate: 0.1}
 data:
   class_path: ringvox.training.NuScenesData
   init_args:

@@ -100,7 +100,7 @@ class Augmentation:
         if self.scene_mix and rng.random() < self.scene_mix:
             scans.append(draw_other())
         pasted = label_space.rare_objects
-        if self.paste_cars and pasted and "car" in label_space.names:
+        if self.paste_cars and "car" in label_space.names:
             pasted += (label_space.names.index("car"),)
         parts = [self._apply_to_points(scan, draw_other, sensor, pasted, rng) for scan in scans]
         return replace(frame, scan=Scan.merge(parts) if parts[1:] else parts[0])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from argparse import Namespace
 from collections import defaultdict, deque
 from dataclasses import replace
@@ -63,6 +64,7 @@ def test_pickled_objects_are_passed_over_and_never_run(ringvox, imported, capsys
             "has backbone.point_",
         ),
         ("torchsparse", {"backbone.encoder.1.2.net.3.kernel": None}, "is missing where"),
+        ("spconv", {"decode_head.conv_seg.bias": torch.full((19,), np.nan)}, "NaN or infinite"),
         ("spconv", {"decode_head.conv_seg.bias": None}, "lacks some"),
         ("spconv", {"backbone.conv_input.0.0.weight": torch.ones(4, 3, 3, 3, 5)}, r"\(27, 5, 4\)"),
         ("openpcseg", {"classifier.0.bias": torch.ones(23)}, "has 22 classes"),
@@ -82,18 +84,31 @@ def test_every_tensor_is_used_or_it_refuses(layout, change, message, ringvox):
     assert not Path("a.ckpt").exists()
 
 
-def test_what_is_no_checkpoint_and_what_is_in_the_way(ringvox, imported):
+def test_what_is_no_checkpoint_and_what_is_in_the_way(ringvox, imported, monkeypatch):
     Path("cut.pth").write_bytes(Path(save("spconv", "a.pth")).read_bytes()[:-99])
     torch.save([1], "list.pth")
-    for name in ("cut.pth", "list.pth"):
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("script.pth")
+    monkeypatch.setattr(torch.jit, "load", lambda *_, **__: Path("ran").mkdir())
+    for name in ("cut.pth", "list.pth", "script.pth"):
         with pytest.raises(SystemExit, match=name):
             ringvox("import", name, "--out=a.ckpt")
+    assert not Path("ran").exists()
     with pytest.raises(SystemExit, match="already exists"):
         ringvox("import", "a.pth", "--out=a.pth")
     with pytest.raises(SystemExit, match="is a ringvox checkpoint"):
         ringvox("import", imported("spconv"), "--out=a.ckpt")
     with pytest.raises(SystemExit, match="ringvox import"):
         ringvox("validate", "--ckpt_path=a.pth")
+
+
+def test_bfloat16_does_not_round_the_coordinates(imported):
+    network, stems = package.load(imported("torchsparse"), "cpu").network, []
+    network.ring_segmenter.backbone.stem[0][0].register_forward_hook(lambda *a: stems.append(a[2]))
+    for half in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            network(Batch.collate([frame(points())]))
+    assert torch.equal(stems[0].features, stems[1].features)
 
 
 def test_it_is_an_ordinary_checkpoint(imported, ringvox, nuscenes_root, capsys):
@@ -159,11 +174,11 @@ def test_fine_tuning_may_keep_it_plain_and_change_its_classes(imported, ringvox)
         points().tofile(f"{split}/a.bin")
         (1 + (points()[:, 2] > -1)).astype("<u4").tofile(f"{split}/a.label")
     fit = "fit", "-c", "seg/finetune", "--init_from", imported("openpcseg"), "--data.root=."
-    for variant in ("unet", "ring"):
+    for variant in ("unet", "class"):
         options = "--data.classes=[low, high]", f"--model.network.variant={variant}"
         ringvox(*fit, *options, "--trainer.max_steps=2", f"--run_dir={variant}")
         saved = read_checkpoint(f"{variant}/checkpoints/last.ckpt")
         assert not saved.imported and any("encoders" in n for n in saved.weights) == (
-            variant == "ring"
+            variant == "class"
         )
         assert set(package.load(saved.path)(points())) <= {1, 2}

@@ -18,6 +18,7 @@ from ringvox.checkpoint.spec import ModelSpec
 from ringvox.checkpoint.trust import require_known
 from ringvox.checkpoint.upgrade import upgrade
 from ringvox.errors import DataError
+from ringvox.io.files import cache_folder
 from ringvox.models import Network
 from ringvox.options import UNSTORED, Config, flatten
 from ringvox.structures import LabelSpace, TaskName
@@ -87,8 +88,9 @@ class Checkpoint:
             saved = dict(module.completed(saved))
         ours, theirs = ({name: w.shape for name, w in each.items()} for each in (own, saved))
         if different := sorted(name for name, _ in ours.items() ^ theirs.items()):
+            name = min(different, key=lambda name: (name not in saved, name not in own))
             raise DataError(
-                f"{self.path} does not fit this model: {different[0]} differs. "
+                f"{self.path} does not fit this model: {name} differs. "
                 "Leave the network's sizes as they were in training."
             )
         module.load_state_dict(saved)
@@ -127,6 +129,8 @@ def _read(path: Path, stamp: tuple[int, ...]) -> dict[str, Any]:
                 raise zipfile.BadZipFile
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except _UNREADABLE:
+        if path.parent == cache_folder() / "models":
+            raise DataError(f"{path} is damaged. Delete it, and it is downloaded again.") from None
         raise DataError(
             f"{path} is damaged, or is not a checkpoint of tensors and plain data. Copy it again; "
             f"or if it is another toolbox's, {_IMPORT}"

@@ -112,6 +112,7 @@ def _options(config: Config) -> Config:
     config = deepcopy(config)
     model, data = config["model"]["init_args"], config["data"]["init_args"]
     name, network = _ours(model["network"]), model["network"].setdefault("init_args", {})
+    name = "RapidSeg" if {"predict_with_ring", "unet"} <= network.keys() else name  # or a subclass
     network |= _NETWORKS.get(str(name), {}) | network
     if "unet" in network:
         network["unet"] |= {"head_strides": None, "trim_edges": False}

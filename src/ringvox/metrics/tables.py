@@ -33,7 +33,11 @@ def write_tables(runs: Runs, folder: Path) -> list[Path]:
     classes = list(next(iter(runs.values()))["per_class"])
     rows = []
     for name, run in runs.items():
-        words = [name, str(run.get("split", "")), str(run["frames"]), "; ".join(caveats(run))]
+        marks = [
+            *caveats(run),
+            *(f"{key}: {run[key]}" for key in ("stage", "inputs") if key in run),
+        ]
+        words = [name, str(run.get("split", "")), str(run["frames"]), "; ".join(marks)]
         scores = [*map(run.get, summary), *map(run["per_class"].get, classes)]
         rows.append(Row(words, ["" if each is None else f"{100 * each:.1f}" for each in scores]))
     titles = [*_WORDS, *(TITLES.get(key, key) for key in summary), *classes]

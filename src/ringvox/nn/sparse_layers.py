@@ -1,5 +1,6 @@
 """Convolutions and blocks on a `SparseTensor`."""
 
+from contextlib import nullcontext
 from math import prod
 
 import torch
@@ -24,6 +25,8 @@ class SparseConv(nn.Module):
     floor(coords / stride). The weight is (taps, in_channels, out_channels).
     """
 
+    in_float32 = False  # even under autocast
+
     def __init__(
         self, in_channels: int, out_channels: int, kernel: int | Shape = 3, stride: int | Shape = 1
     ) -> None:
@@ -35,7 +38,9 @@ class SparseConv(nn.Module):
     def forward(self, x: SparseTensor) -> SparseTensor:
         voxels = x.voxels if self.stride == (1, 1, 1) else x.voxels.coarser(self.stride)[0]
         kernel_map = x.voxels.kernel_map(self.kernel, self.stride)
-        return SparseTensor(convolve(x.features, self.weight, kernel_map), voxels)
+        device = x.features.device.type
+        with torch.autocast(device, enabled=False) if self.in_float32 else nullcontext():
+            return SparseTensor(convolve(x.features, self.weight, kernel_map), voxels)
 
 
 class DepthwiseConv(nn.Module):

@@ -17,15 +17,22 @@ from ringvox.io.files import write_file
 from ringvox.options import plain
 
 _VOXEL_SIZE = 0.05  # of every published one
-_IN_CONFIG = re.compile(r"voxel_size\s*=\s*\[\s*([0-9]*\.?[0-9]+)")
+_IN_CONFIG = re.compile(r"voxel_size\s*=\s*\[([0-9.,\s]+)\]")
 
 
-def import_checkpoint(path: Path, out: Path, voxel_size: float | None = None) -> list[str]:
-    """Returns what it is, and what was assumed."""
+def import_checkpoint(
+    path: Path, out: Path, voxel_size: float | None = None, kind: str = ""
+) -> list[str]:
+    """Returns what it is, and what was assumed. It must be of the `kind`, if one is given."""
     foreign = read_foreign(path)
     imported = _converted(foreign)
-    stated = _IN_CONFIG.search(foreign.config)
-    size = voxel_size if voxel_size is not None else float(stated[1]) if stated else _VOXEL_SIZE
+    if kind not in imported.kind:
+        raise DataError(f"{path} is {imported.kind}, and not {kind}.")
+    listed = _IN_CONFIG.search(foreign.config)
+    stated = set(map(float, re.findall(r"[0-9]*\.?[0-9]+", listed[1] if listed else "")))
+    if len(stated) > 1:
+        raise DataError(f"{path} was trained on voxels that are not cubes. Give one that was.")
+    size = voxel_size if voxel_size is not None else min(stated, default=_VOXEL_SIZE)
     space, sensor = imported.benchmark.label_space, imported.benchmark.sensor
     options = {"variant": "unet", "voxel_size": size} | imported.options
     spec = ModelSpec(
@@ -67,7 +74,7 @@ def import_checkpoint(path: Path, out: Path, voxel_size: float | None = None) ->
 def _converted(foreign: Foreign) -> Imported:
     try:
         imported = minkunet.convert(foreign) or litept.convert(foreign)
-    except (LookupError, RuntimeError):
+    except (LookupError, RuntimeError, TypeError):
         raise DataError(
             f"{foreign.path} lacks some of its network's tensors, or has them in other shapes. "
             "Give a checkpoint of the whole, plain network."
@@ -85,7 +92,7 @@ def _converted(foreign: Foreign) -> Imported:
 def _require_fit(foreign: Foreign, imported: Imported, segmenter: torch.nn.Module) -> None:
     space = imported.benchmark.label_space
     biases = (w for name, w in imported.weights.items() if re.fullmatch(r"head.*bias", name))
-    if (classes := len(next(biases, ()))) != space.num_classes:
+    if (classes := sum(bias.numel() for bias in biases)) != space.num_classes:
         raise DataError(
             f"{foreign.path} has {classes} classes, and {imported.kind} is known only with the "
             f"{space.num_classes} of {space.benchmark}. Give one that was trained on that."

@@ -26,7 +26,8 @@ _HUB = "https://huggingface.co"
 
 @dataclass(frozen=True)
 class Published:
-    source: str
+    publisher: str
+    kind: str
     licence: str  # of its code
     data: str  # that it was trained on
     url: str
@@ -35,14 +36,15 @@ class Published:
     @property
     def credit(self) -> str:
         return (
-            f"{self.source} ({self.licence}). It was trained on {self.data}, which is for "
-            "non-commercial use (CC BY-NC-SA)."
+            f"{self.publisher}'s {self.kind} ({self.licence}). It was trained on {self.data}, "
+            "which is for non-commercial use (CC BY-NC-SA)."
         )
 
 
 MODELS = {
     "minkunet34-semantickitti": Published(
-        "mmdetection3d's MinkUNet 34 v2",
+        "mmdetection3d",
+        "MinkUNet",
         "Apache-2.0",
         "SemanticKITTI",
         "https://download.openmmlab.com/mmdetection3d/v1.1.0_models/minkunet/minkunet34v2_w32_"
@@ -50,7 +52,8 @@ MODELS = {
         "b14a68b3",
     ),
     "litept-nuscenes": Published(
-        "prs-eth's LitePT-S",
+        "prs-eth",
+        "LitePT",
         "MIT",
         "nuScenes",
         f"{_HUB}/prs-eth/LitePT/resolve/main/nuscenes-semseg-litept-small-v1m1/model/model_best.pth",
@@ -83,8 +86,10 @@ def _fetch(name: str, path: Path) -> None:
     try:
         with _explained(name, path):
             digest = model.sha256 or _hash_on_hub(url)
+            if digest is None:
+                print("The server gives no SHA-256 for it, so none is checked.", file=sys.stderr)
             torch.hub.download_url_to_file(url, str(file := scratch / "file.pth"), digest)
-            notes = import_checkpoint(file, scratch / path.name)
+            notes = import_checkpoint(file, scratch / path.name, kind=model.kind)
         (scratch / path.name).replace(path)
     finally:
         rmtree(scratch, ignore_errors=True)

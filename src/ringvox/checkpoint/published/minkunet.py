@@ -96,7 +96,7 @@ def convert(foreign: Foreign) -> Imported | None:
         "up": up,
         "up_blocks": blocks("up.{}.blocks"),
         "head_strides": strides,
-        "trim_edges": kind.endswith("spconv"),
+        "trim_edges": kind.endswith("spconv") and strides == [1],  # its code has no other head
     }
     return Imported(kind, SemanticKittiReader, {"raw_input": "round", "unet": unet}, weights)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from math import inf
 from typing import Literal
 
 import torch
@@ -79,7 +80,7 @@ class RapidSeg(SegmentationNetwork):
         first, last = autoencoder.share * embedded, class_share * two_pass
         if (embedded and first <= 0) or (two_pass and last <= 0) or first + last >= 1:
             raise ConfigError("autoencoder.share and class_share must be above 0 and sum below 1.")
-        if voxel_size <= 0:
+        if not 0 < voxel_size < inf:
             raise ConfigError(f"voxel_size is {voxel_size}; give a length in metres above 0.")
         if raw_input and voxel_offset != _VOXEL_OFFSET:
             raise ConfigError("raw_input places the voxels itself. Leave out voxel_offset.")
@@ -158,8 +159,8 @@ class RapidSeg(SegmentationNetwork):
         ring = self.ring_segmenter
         if not self.raw_input or ring.norm is None or any("segmenter.norm." in n for n in weights):
             return weights
-        plain = {name.removeprefix("ring_segmenter."): w for name, w in weights.items()}
-        plain.pop("stage_index", None)
+        prefix = "ring_segmenter."
+        plain = {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
         own = {n: w for n, w in ring.state_dict().items() if n.startswith(("backbone.", "head."))}
         if plain.keys() != own.keys():
             return weights

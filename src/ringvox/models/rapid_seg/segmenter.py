@@ -9,7 +9,7 @@ from ringvox.models.backbones import Backbone, LinearHead
 from ringvox.models.rapid_seg.channel_attention import ChannelAttention
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention
 from ringvox.models.rapid_seg.voxelised import Voxelised
-from ringvox.nn.sparse_layers import RowNorm
+from ringvox.nn.sparse_layers import RowNorm, SparseConv
 from ringvox.sparse import SparseTensor
 
 
@@ -39,6 +39,9 @@ class Segmenter(nn.Module):
         self.norm = RowNorm(channels) if channels else None
         self.attention = ChannelAttention(channels) if attention else None
         self.backbone = backbone(4 * raw + channels)
+        convolutions = [each for each in self.backbone.modules() if isinstance(each, SparseConv)]
+        if raw and convolutions:  # bfloat16 would round a coordinate by up to 0.25 m
+            convolutions[0].in_float32 = True
         self.head = head(self.backbone.widths)
 
     def forward(self, x: Voxelised, rapid_features: Sequence[Tensor]) -> Tensor:
