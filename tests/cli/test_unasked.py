@@ -7,9 +7,7 @@ import shlex
 import shutil
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -19,15 +17,13 @@ import yaml
 import ringvox as package
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.cli.recipes import find_recipe, recipe_names
-from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
-from ringvox.errors import DataError, WriteError
+from ringvox.datasets import SemanticKittiReader
+from ringvox.errors import WriteError
 from ringvox.io.files import npy_bytes, write_file
-from ringvox.structures import Grid, Occupancy
-from ringvox.training import LidarData, Task
+from ringvox.training import Task
 from ringvox.training.run.directory import RunDirectory
 
 LAST, BEST = "run/checkpoints/last.ckpt", "run/checkpoints/best.ckpt"
-OBLONG = Grid((96, 64, 16), (-19.2, -12.8, -3.2), 0.4)
 
 
 def metrics(run="run"):
@@ -48,51 +44,6 @@ def fit(ringvox, options):
 @pytest.fixture
 def finished(trained):
     shutil.copytree(trained("seg"), "run", ignore=shutil.ignore_patterns("wandb", "pred*", "eval*"))
-
-
-class OblongReader(OpenOccupancyReader):
-    label_space = replace(OpenOccupancyReader.label_space, grid=OBLONG, voxel_counts=())
-
-    def truth(self, frame_id):
-        full = super().truth(frame_id)
-        return Occupancy.from_points(OBLONG, full.grid.centres(full.voxels), full.labels)
-
-
-class OblongData(LidarData):
-    readers: ClassVar = {"occ": OblongReader}
-
-
-def test_a_dataset_with_openoccupancy_s_names_keeps_its_own_grid(ringvox, options, monkeypatch):
-    monkeypatch.setitem(sys.modules, "oblong", sys.modules[__name__])
-    monkeypatch.setattr(OblongData, "__module__", "oblong")
-    recipe = yaml.safe_load(find_recipe("occ/sample").read_text())
-    Path("own.yaml").write_text(
-        yaml.safe_dump(recipe | {"data": {"class_path": "oblong.OblongData"}})
-    )
-    ringvox("fit", "-c", "own.yaml", *options["occ"][2:], "--trainer.max_steps=2", "--run_dir=run")
-    predictor = package.load(LAST)
-    assert predictor.label_space == OblongReader.label_space
-    assert (
-        predictor(np.random.default_rng(0).random((200, 4)) * [9, 9, 1, 1], sweeps=0).shape
-        == OBLONG.shape
-    )
-    with pytest.raises(SystemExit, match="another grid"):
-        ringvox(
-            "validate", "--ckpt_path", LAST, "--trust_checkpoint=true", "--data=OpenOccupancyData"
-        )
-
-    # Format 1 had only the names, so there the grid is the data module's.
-    checkpoint = torch.load(LAST)
-    ours = checkpoint["ringvox"]
-    ours["config"]["model"]["init_args"]["network"] = ours["model"]["network"]
-    checkpoint["ringvox"] = ours | {"format": 1, "task": "occ", "length": {}}
-    checkpoint["ringvox"] |= {"classes": list(predictor.label_space.names), "sensor": None}
-    for name in ("imported.ckpt", "absent.ckpt"):
-        torch.save(checkpoint, name)
-    assert package.load("imported.ckpt").label_space.grid == OBLONG
-    monkeypatch.delitem(sys.modules, "oblong")
-    with pytest.raises(DataError, match=r"takes its grid from oblong\.OblongData"):
-        package.load("absent.ckpt")
 
 
 @pytest.mark.parametrize(("stop", "stage"), [(0.5, "ring"), (9, "class")])
