@@ -27,8 +27,9 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
         ("occ", kitti_root, False): "occ/semantickitti-cpu",
     }
     assert {case: train["choose_recipe"](*case) for case in expected} == expected
+    by_request = ("fusion", "finetune", "litept", "warm")
     assert sorted(expected.values()) == [
-        name for name in recipe_names() if "fusion" not in name and "finetune" not in name
+        name for name in recipe_names() if not any(word in name for word in by_request)
     ]
 
 

@@ -82,9 +82,8 @@ class RingvoxCLI(LightningCLI):
         if self.saved and issubclass(resolve_name(data.class_path), FolderData):
             options = data.init_args.as_dict()
             split = options.get("train_split" if self.command == "fit" else f"{self.command}_split")
-            for name, value in kept_for_own_scans(
-                self.saved, options, split or options["val_split"]
-            ).items():
+            kept = kept_for_own_scans(self.saved, options, split or options["val_split"])
+            for name, value in kept.items():
                 data.init_args[name] = Namespace(**value) if name == "sensor" else value
 
     def instantiate_classes(self) -> None:
