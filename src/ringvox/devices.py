@@ -1,9 +1,11 @@
 """What differs between a CPU and a GPU, where each value that the host waits for stalls a step."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
-from typing import ParamSpec, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,6 +47,19 @@ def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = 
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # it may be used in training later
         return torch.tensor(values, dtype=dtype, device=device)
+
+
+def in_threads(kernel: Callable[..., _Result], *args: Any, most: int) -> list[_Result]:
+    """`kernel(*args, thread, threads)` on as many threads as torch may use, and at `most` so many."""
+    threads = max(min(torch.get_num_threads(), most), 1)
+    others = [_pool(os.getpid()).submit(kernel, *args, n, threads) for n in range(1, threads)]
+    return [kernel(*args, 0, threads), *(other.result() for other in others)]
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count())
 
 
 def tally(values: Tensor, bins: int) -> Tensor:

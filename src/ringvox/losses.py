@@ -41,10 +41,13 @@ def _jaccard_slopes(errors: Tensor, truth: Tensor) -> Tensor:
     # Non-negative floats order as their bits do, and integers sort several times faster.
     order = (-errors.view(torch.int32)).argsort(stable=True)
     hits = truth.gather(-1, order)
-    total = hits.sum(-1, keepdim=True)
-    jaccard = 1 - (total - hits.cumsum(-1)).double() / (total + (~hits).cumsum(-1))
-    steps = jaccard.diff(prepend=torch.zeros_like(jaccard[..., :1])).float()
-    return torch.empty_like(steps).scatter_(-1, order, torch.where(hits, -steps, steps))
+    # One long sum, since a GPU gives each row's to one block of threads.
+    seen = hits.flatten().cumsum(0, dtype=torch.int32).view_as(hits)
+    left = seen[..., -1:] - seen  # of the class's elements, after this one
+    union = left + torch.arange(1, hits.shape[-1] + 1, device=hits.device, dtype=torch.float32)
+    # The steps of 1 - left / union: a hit takes one from the left, and a miss adds to the union.
+    steps = torch.where(hits, -1, left / (union - 1).clamp_(min=1)).div_(union)
+    return torch.empty_like(steps).scatter_(-1, order, steps)
 
 
 def semantic_affinity(probabilities: Tensor, target: Tensor) -> Tensor:

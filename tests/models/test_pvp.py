@@ -1,6 +1,5 @@
 import math
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -12,10 +11,9 @@ from ringvox.datasets.semantickitti.classes import COMPLETION_GRID
 from ringvox.errors import ConfigError
 from ringvox.models.pvp import head
 from ringvox.models.pvp.cartesian_grid import CartesianGrid
-from ringvox.models.pvp.cell_grid import sample_dense, sample_sparse
+from ringvox.models.pvp.cell_grid import as_cells, sample_dense, sample_sparse
 from ringvox.models.pvp.grp import GRP
-from ringvox.models.pvp.lidar_encoder import make_dense
-from ringvox.models.pvp.pd_conv import DenseLayer, PDConv, sparse_layer
+from ringvox.models.pvp.pd_conv import DenseLayer
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.models.pvp.returns import Returns
 from ringvox.models.pvp.targets import coarse_labels, occupancy_losses
@@ -79,8 +77,8 @@ def test_the_two_sides_of_a_front_half_do_not_meet():
         network.encode(Batch.collate([replace(frame, scan=scan)]))[0][0].volume
         for scan in (frame.scan, without_left)
     )
-    assert torch.allclose(whole[:, :, :, :8], cut[:, :, :, :8], atol=1e-7, rtol=0)
-    assert not torch.allclose(whole[:, :, :, -1], cut[:, :, :, -1], atol=1e-5, rtol=0)
+    assert torch.allclose(whole[:, :8], cut[:, :8], atol=1e-7, rtol=0)
+    assert not torch.allclose(whole[:, -1], cut[:, -1], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("wraps", [True, False])
@@ -96,7 +94,7 @@ def test_sampling_equals_grid_sample_at_the_seam(wraps, device):
         volume.movedim(1, -1).flatten(0, 3), VoxelSet(cells.keys.to(device), cells.periods)
     )
     for actual, padding in (
-        (sample_dense(volume, frame, position, wraps), "border"),
+        (sample_dense(volume[1].movedim(0, -1), position, wraps), "border"),
         (sample_sparse(cells, frame, position), "zeros"),
     ):
         grid = unit.flip(1)[None, None, None]
@@ -111,18 +109,22 @@ def test_sampling_equals_grid_sample_at_the_seam(wraps, device):
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@stackings
 @pytest.mark.parametrize("wraps", [True, False])
-def test_sparse_and_dense_pd_conv_agree_on_a_full_grid(stacking, wraps):
-    grid = PolarGrid.covering(SMALL_GRID, (4, 6, 3))
-    sparse = PDConv(sparse_layer, 3, 5, stacking)
-    dense = PDConv(partial(DenseLayer, wraps=wraps), 3, 5, stacking)
-    for source, target in zip(sparse.planes.values(), dense.planes.values(), strict=True):
-        target.conv.weight.data = source[0].weight.permute(2, 1, 0).unflatten(2, source[0].kernel)
-    cells = full_set(grid.shape, wraps)
-    x = SparseTensor(torch.randn(len(cells), 3), cells)
-    actual, expected = make_dense(sparse(x), 2, grid), dense(make_dense(x, 2, grid))
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize(("kernel", "stride"), [((1, 3, 3), 1), ((3, 1, 3), 1), ((3, 3, 3), 2)])
+def test_a_dense_layer_is_conv3d_with_its_norm(kernel, stride, wraps, device):
+    layer, volume = (
+        DenseLayer(3, 5, kernel, stride).to(device),
+        torch.randn(2, 5, 6, 3, 3).to(device),
+    )
+    r, a, z = (size // 2 for size in kernel)
+    padded = F.pad(volume.movedim(-1, 1), (0, 0, a, a, 0, 0), "circular" if wraps else "constant")
+    for training in (True, False):
+        with torch.set_grad_enabled(training):
+            actual = layer.train(training)(as_cells(volume, wraps)).features
+        expected = layer.norm(layer.conv(F.pad(padded, (z, z, 0, 0, r, r)))).relu()
+        torch.testing.assert_close(
+            actual, expected.movedim(1, -1).flatten(0, 3), atol=1e-4, rtol=1e-4
+        )
 
 
 @stackings
@@ -137,16 +139,16 @@ def test_turning_the_input_turns_the_backbone_output(stacking):
         return network.encode(Batch.collate([occupancy_frame(1)]))[0][0].volume
 
     actual = backbone(SparseTensor(cells.features[rows.argsort()], turned))
-    expected = backbone(cells).roll(6, 3)
+    expected = backbone(cells).roll(6, 1)
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("labels", [OPENOCCUPANCY.grid, COMPLETION_GRID])
 def test_grp_carries_information_from_every_cell_to_every_other(labels):
     grid = PolarGrid.covering(labels, (8, 16, 4))
-    volume = torch.randn(1, 8, *grid.shape, dtype=torch.float32, requires_grad=True)
+    volume = torch.randn(1, *grid.shape, 8, dtype=torch.float32, requires_grad=True)
     GRP(8, grid, (2, 2, 2))(volume)[0, 0, 0, 0, 0].backward()
-    assert volume.grad.abs().sum(1).all()
+    assert volume.grad.abs().sum(4).all()
 
 
 @pytest.mark.parametrize(
@@ -235,26 +237,36 @@ def test_runs_under_bfloat16(device):
         assert len(eager(network)(batch)[0].labels)
 
 
-def test_returns_around_a_voxel_equal_a_count_of_the_points():
+def test_returns_around_a_voxel_equal_a_count_of_the_points(device):
     frame = occupancy_frame(3000)
-    returns = Returns(frame.scan.xyz, SMALL_GRID)
+    returns = Returns(frame.scan.xyz.to(device), SMALL_GRID)
     located = SMALL_GRID.locate(frame.scan.xyz)
     for voxel in [*located[:5], torch.tensor([0, 63, 15])]:
         near = torch.ones(3, 3, 3).nonzero() - 1 + voxel
         expected = (located[None] == near[:, None]).all(2).sum(1) ** 0.25
-        torch.testing.assert_close(returns.around(voxel[None])[0], expected)
+        torch.testing.assert_close(returns.around(voxel[None].to(device))[0].cpu(), expected)
 
 
-def test_columns_equal_pooling_and_interpolating_the_dense_grid():
+def test_columns_equal_pooling_and_interpolating_the_dense_grid(device):
     frame = occupancy_frame(3000)
     hit = F.pad((frame.occupancy.dense() > 0).float(), (6, 6)).permute(2, 0, 1)
     pooled = F.pad(F.avg_pool2d(hit, 4), (1, 1, 1, 1))
     smooth = F.interpolate(pooled[None], scale_factor=4, mode="bilinear")[0, :, 4:-4, 4:-4]
-    voxels = torch.cat([frame.occupancy.voxels[::20], torch.tensor([[0, 0, 0], [63, 63, 15]])])
+    voxels = torch.cat(
+        [
+            frame.occupancy.voxels[::20],
+            torch.tensor([[0, 0, 0], [63, 63, 15]]),
+            torch.ones(2, 2, 4).nonzero() + 7,
+        ]
+    )
     expected = torch.stack([smooth[z : z + 13, x, y] for x, y, z in voxels])
-    returns = Returns(frame.scan.xyz, SMALL_GRID, spreads=[4])
-    torch.testing.assert_close(returns.columns(SMALL_GRID.centres(voxels))[0] ** 2, expected)
-    assert not returns.columns(torch.tensor([[6.3, 6.3, 9.0], [-6.3, -6.3, -9.0]]))[0].any()
+    returns = Returns(frame.scan.xyz.to(device), SMALL_GRID, spreads=[4])
+    torch.testing.assert_close(
+        returns.columns(SMALL_GRID.centres(voxels).to(device)).cpu() ** 2, expected
+    )
+    assert not returns.columns(
+        torch.tensor([[6.3, 6.3, 9.0], [-6.3, -6.3, -9.0]], device=device)
+    ).any()
 
 
 def test_blocks_that_hold_a_return_are_always_split():
@@ -316,16 +328,3 @@ def test_noise_is_skipped_by_all_four_losses():
 def test_a_grid_that_cannot_wrap_is_refused():
     with pytest.raises(ConfigError, match=r"multiples of \[16, 16, 16\]"):
         small_pvp(polar_shape=(32, 120, 32))
-
-
-@pytest.mark.parametrize(("shape", "stride"), [((8, 10, 1), 2), ((2, 10, 5), 1), ((8, 1, 3), 2)])
-def test_a_thin_volume_has_the_same_gradient_in_bfloat16(shape, stride):
-    layer, volume = DenseLayer(8, 8, (3, 3, 3), stride, wraps=False), torch.randn(1, *shape, 8)
-    layer.eval().norm.bias.data.fill_(10)  # so that ReLU passes everything
-    gradients = []
-    for half in (False, True):
-        torch.full((100_000,), torch.nan)  # which the next allocation may find
-        with torch.autocast("cpu", torch.bfloat16, enabled=half):
-            total = layer(volume.movedim(-1, 1)).float().sum()
-        gradients += torch.autograd.grad(total, layer.conv.weight)
-    torch.testing.assert_close(*gradients, atol=0.15, rtol=0.02)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
@@ -12,6 +12,7 @@ from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.errors import ConfigError
 from ringvox.models.rapid_seg.descriptor import device_neighbours, neighbours
 from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
+from ringvox.sparse import use_backend
 
 
 def brute_force(xyz, reflectivity, region, k=(10, 7, 5), cut=2.0):
@@ -61,6 +62,34 @@ def test_equals_brute_force(search, cloud, cut):
         patch.setattr(device_neighbours, "_BOXES", 40)
         actual = rapid(*cloud, max_distance=cut)
     np.testing.assert_allclose(actual, brute_force(*cloud, cut=cut or np.inf), atol=1e-5)
+
+
+@given(clouds(), st.sampled_from([2.0, None]))
+@settings(max_examples=25 if torch.cuda.is_available() else 5)
+def test_triton_s_search_equals_brute_force(cloud, cut):
+    fused = pytest.importorskip("ringvox.sparse.fused.neighbours")
+    use_backend("triton")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "HOST_DEVICES", set())
+        patch.setattr(fused, "_BOXES", 4)
+        where = "cuda" if torch.cuda.is_available() else "cpu"
+        actual = rapid(*(torch.tensor(column, device=where) for column in cloud), max_distance=cut)
+    np.testing.assert_allclose(actual.cpu(), brute_force(*cloud, cut=cut or np.inf), atol=1e-5)
+
+
+@pytest.mark.parametrize("normalisation", ["log", "scan_max"])
+def test_a_batch_s_scans_have_the_rows_that_each_has_alone(normalisation, device):
+    sizes, descriptor = [900, 0, 40, 500], Descriptor(normalisation=normalisation)
+    scans = [
+        (torch.randn(n, 3) * n / 300, torch.rand(n) * n, torch.randint(3, (n,))) for n in sizes
+    ]
+    joined = [
+        *map(torch.cat, zip(*scans, strict=True)),
+        torch.repeat_interleave(torch.tensor(sizes)),
+    ]
+    actual = descriptor.rows(*(column.to(device) for column in joined), len(sizes))
+    expected = [descriptor.rows(*(column.to(device) for column in scan)) for scan in scans]
+    torch.testing.assert_close(actual, torch.cat(expected))
 
 
 @given(clouds(), st.integers(0, 1000), st.sampled_from([1, -1]))

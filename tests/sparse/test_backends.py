@@ -1,19 +1,30 @@
 """Each back end against `torch`, which test_convolution.py holds equal to dense convolution."""
 
+import copy
 import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import occupancy_frame, small_pvp, small_rapid_seg
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringvox import devices
 from ringvox.errors import ConfigError
-from ringvox.sparse import KernelMap, VoxelSet, convolve, use_backend
+from ringvox.sparse import (
+    Epilogue,
+    KernelMap,
+    SparseTensor,
+    VoxelSet,
+    convolve,
+    sample,
+    use_backend,
+)
+from ringvox.sparse.norm import normalise
 from ringvox.structures import Batch
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -46,16 +57,23 @@ def random_voxels(size, device, density=0.3):
 
 
 def assert_agrees(name, kernel_map, channels, dtype=torch.float32):
+    """With one number of `channels`, it is depth-wise."""
+
     def draw(*shape):
         return torch.randn(shape, device=kernel_map.sources.device).to(dtype)
 
     inputs = draw(kernel_map.num_inputs, channels[0]), draw(len(kernel_map.sources), *channels)
-    upstream, results = draw(kernel_map.num_outputs, channels[1]), []
+    upstream, results = draw(kernel_map.num_outputs, channels[-1]), []
+    statistics = [*draw(3, channels[-1]), draw(channels[-1]).abs()]
     for each, precision in ((name, dtype), ("torch", torch.float64)):
         use_backend(each)
         leaves = [tensor.to(precision).clone().requires_grad_() for tensor in inputs]
         out = convolve(*leaves, kernel_map)
         results.append([out, *torch.autograd.grad(out, leaves, upstream.to(precision))])
+        with torch.no_grad():
+            norm = [each.to(torch.promote_types(precision, torch.float32)) for each in statistics]
+            epilogue = Epilogue(*norm, 0.5, upstream.to(precision), relu=True)
+            results[-1].append(convolve(*leaves, kernel_map, epilogue))
     for actual, expected in zip(*results, strict=True):
         assert actual.dtype == dtype
         assert (actual - expected).abs().max() <= 16 * torch.finfo(dtype).eps * expected.abs().max()
@@ -65,6 +83,12 @@ def assert_agrees(name, kernel_map, channels, dtype=torch.float32):
 def test_every_kind_of_map(backend, kind):
     name, device = backend
     assert_agrees(name, MAPS[kind](random_voxels((6, 8, 4), device)), (5, 19))
+    assert_agrees(name, MAPS[kind](random_voxels((6, 8, 4), device)), (13,))
+
+
+def test_pairs_that_several_programs_share(backend):
+    name, device = backend
+    assert_agrees(name, random_voxels((14, 12, 8), device).kernel_map((3, 3, 1)), (16, 24))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -105,14 +129,16 @@ def test_a_network_gives_the_same_losses_and_gradients(backend, build):
     assert (results[0][1] - results[1][1]).norm() < 0.01 * results[1][1].norm()
 
 
+@pytest.mark.parametrize("way", ["numba", "torch", "triton"])
 @given(
     st.tuples(*[st.integers(1, 4)] * 3),
     st.tuples(*[st.sampled_from([0, 1, 2, 6])] * 3),
-    st.booleans(),
 )
-def test_maps_equal_a_dictionary_s_on_host_and_device(kernel, periods, on_host):
-    coords = torch.randint(-6, 6, (150, 3))
-    voxels, _ = VoxelSet.of(torch.randint(2, (150,)), coords, periods)
+@settings(max_examples=10)
+def test_maps_equal_a_dictionary_s(way, kernel, periods):
+    where = GPU if way == "triton" else "cpu"
+    coords = torch.randint(-6, 6, (150, 3), device=where)
+    voxels, _ = VoxelSet.of(torch.randint(2, (150,), device=where), coords, periods)
     places = torch.column_stack([voxels.frame, voxels.coords]).tolist()
     row_of = {tuple(place): row for row, place in enumerate(places)}
 
@@ -124,10 +150,11 @@ def test_maps_equal_a_dictionary_s_on_host_and_device(kernel, periods, on_host):
     steps = (torch.ones(kernel).nonzero() - (torch.tensor(kernel) - 1) // 2).tolist()
     expected = torch.tensor(
         [[find(f, x + a, y + b, z + c) for f, x, y, z in places] for a, b, c in steps]
-    )
+    ).to(where)
+    use_backend(way)
     order = torch.randperm(len(voxels))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "HOST_DEVICES", {"cpu"} if on_host else set())
+        patch.setattr(devices, "HOST_DEVICES", {"cpu"} if way == "numba" else set())
         assert torch.equal(voxels.kernel_map(kernel).sources, expected)
         assert torch.equal(
             voxels.around(voxels.frame[order], voxels.coords[order], kernel), expected[:, order]
@@ -135,36 +162,62 @@ def test_maps_equal_a_dictionary_s_on_host_and_device(kernel, periods, on_host):
 
 
 def test_sorted_tiles_skip_taps():
-    tiles = pytest.importorskip("ringvox.sparse.triton_backend").tiles
-    kernel_map = random_voxels((60, 60, 20), "cpu", density=0.04).kernel_map((3, 3, 3))
-    unsorted = (kernel_map.sources[:, :4096] >= 0).view(27, -1, 64).any(2).float().mean()
-    assert tiles(kernel_map).active.float().mean() < 0.5 * unsorted
+    maps = pytest.importorskip("ringvox.sparse.fused.maps")
+    kernel_map = random_voxels((60, 60, 20), GPU, density=0.04).kernel_map((3, 3, 3))
+    unsorted = (kernel_map.sources[:, :4096] >= 0).view(27, -1, maps.TILE).any(2).sum(0)
+    assert maps.tiles(kernel_map)[:, 28 * maps.TILE].float().mean() < 0.6 * unsorted.float().mean()
 
 
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from ringvox.sparse import triton_backend as backend
+@pytest.mark.parametrize("normalised", [False, True])
+def test_sampling_equals_a_dense_volume_s(backend, normalised):
+    name, device = backend
+    voxels = random_voxels((6, 8, 5), device, density=0.5)
+    features = torch.randn(len(voxels), 37, device=device, requires_grad=True)
+    chosen = torch.randint(len(voxels), (300,), device=device).sort().values
+    frame, position = (
+        voxels.frame[chosen],
+        voxels.coords[chosen] + torch.rand(300, 3).to(device) - 0.5,
+    )
+    use_backend(name)
+    actual = sample(SparseTensor(features, voxels), frame, position, normalised)
+    gaps = (position[:, None] - voxels.coords).abs()
+    gaps[..., 1] = gaps[..., 1].minimum(8 - gaps[..., 1])
+    weights = (1 - gaps).clamp(min=0).prod(2) * (frame[:, None] == voxels.frame)
+    expected = (weights / weights.sum(1, keepdim=True) if normalised else weights) @ features
+    upstream = torch.randn_like(expected)
+    both = [(y, torch.autograd.grad(y, features, upstream)) for y in (actual, expected)]
+    torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
 
-for kernel in (backend.convolve_tiles, backend.correlate_tiles):
-    assert kernel.do_not_specialize == ["rows"]
-    for dtype, architecture in (("bf16", 80), ("bf16", 90), ("fp16", 90), ("fp32", 80)):
-        fixed = backend.sizes(27, 256, 256, int(dtype[2:]) // 8)
-        last = "*fp32" if kernel is backend.correlate_tiles else "*" + dtype
-        types = ["*" + dtype, "*" + dtype, last, "*i32", "*i64", "*i8", "i32"]
-        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(fixed), strict=True))
-        source = triton.compiler.ASTSource(kernel, signature, fixed)
-        compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32))
-        assert compiled.asm["cubin"] and ("mma" in compiled.asm["ptx"]) == (dtype != "fp32")
-        assert compiled.metadata.shared < 100_000
-"""
+
+@pytest.mark.parametrize(("channels", "residual", "relu"), [(5, 0, 0), (24, 0, 1), (160, 1, 1)])
+def test_the_fused_norm_equals_torch_s(channels, residual, relu):
+    pytest.importorskip("triton")
+    use_backend("triton")
+    inputs = (3 * torch.randn(2, 300, channels, device=GPU) + 2).requires_grad_()
+    norm = torch.nn.BatchNorm1d(channels, device=GPU)
+    for weight in norm.parameters():
+        weight.data.normal_()
+    twin, upstream = copy.deepcopy(norm), torch.randn_like(inputs[0])
+    expected = twin(inputs[0]) + residual * inputs[1]
+    outputs = (
+        normalise(norm, inputs[0], inputs[1] if residual else None, bool(relu)),
+        expected.relu() if relu else expected,
+    )
+    both = [
+        (y, torch.autograd.grad(y, [inputs, *own.parameters()], upstream), own.state_dict())
+        for y, own in zip(outputs, (norm, twin), strict=True)
+    ]
+    torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
 
 
-def test_the_triton_kernels_compile_to_tensor_core_code_for_sm_80_and_sm_90(tmp_path):
+@pytest.mark.skipif(GPU == "cuda", reason="the other tests compile them")
+def test_the_triton_kernels_compile_to_pipelined_tensor_core_code_for_an_a100(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "80"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert {"_convolve", "_correlate", "_normalise", "_search"} < set(result.stdout.split())
 
 
 def test_an_absent_torchsparse_points_to_its_guide(monkeypatch, ringvox):

@@ -1,13 +1,16 @@
 """Convolutions and blocks on a `SparseTensor`."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm
 
-from ringvox.sparse import Shape, SparseTensor, VoxelSet, convolve
+from ringvox.nn.linear import linear
+from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve
+from ringvox.sparse.norm import Norm, folded, normalise
 
 
 def _triple(size: int | Shape) -> Shape:
@@ -35,12 +38,10 @@ class SparseConv(nn.Module):
         taps = prod(self.kernel)
         self.weight = _kernel_weight(taps, in_channels, out_channels, fan_in=taps * in_channels)
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        voxels = x.voxels if self.stride == (1, 1, 1) else x.voxels.coarser(self.stride)[0]
-        kernel_map = x.voxels.kernel_map(self.kernel, self.stride)
-        device = x.features.device.type
-        with torch.autocast(device, enabled=False) if self.in_float32 else nullcontext():
-            return SparseTensor(convolve(x.features, self.weight, kernel_map), voxels)
+    def forward(self, x: SparseTensor, epilogue: Epilogue = Epilogue()) -> SparseTensor:
+        exact = self.in_float32
+        with torch.autocast(x.features.device.type, enabled=False) if exact else nullcontext():
+            return x.convolved(self.weight, self.kernel, self.stride, epilogue)
 
 
 class DepthwiseConv(nn.Module):
@@ -51,8 +52,8 @@ class DepthwiseConv(nn.Module):
         self.kernel = _triple(kernel)
         self.weight = _kernel_weight(prod(self.kernel), channels, fan_in=prod(self.kernel))
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return x.with_features(convolve(x.features, self.weight, x.voxels.kernel_map(self.kernel)))
+    def forward(self, x: SparseTensor, epilogue: Epilogue = Epilogue()) -> SparseTensor:
+        return x.convolved(self.weight, self.kernel, (1, 1, 1), epilogue)
 
 
 class TransposedConv(nn.Module):
@@ -66,9 +67,11 @@ class TransposedConv(nn.Module):
         taps = prod(self.kernel)
         self.weight = _kernel_weight(taps, in_channels, out_channels, fan_in=taps * in_channels)
 
-    def forward(self, x: SparseTensor, finer: VoxelSet) -> SparseTensor:
+    def forward(
+        self, x: SparseTensor, finer: VoxelSet, epilogue: Epilogue = Epilogue()
+    ) -> SparseTensor:
         kernel_map = finer.kernel_map(self.kernel, self.stride).transposed
-        return SparseTensor(convolve(x.features, self.weight, kernel_map), finer)
+        return SparseTensor(convolve(x.features, self.weight, kernel_map, epilogue), finer)
 
 
 class RowNorm(nn.Module):
@@ -79,12 +82,7 @@ class RowNorm(nn.Module):
         self.norm = nn.BatchNorm1d(channels, eps, momentum)
 
     def forward(self, rows: Tensor) -> Tensor:
-        norm = self.norm
-        # Once converted to SyncBatchNorm, every rank must take part, however few rows it has.
-        if len(rows) < 2 and isinstance(norm, nn.BatchNorm1d):
-            statistics = norm.running_mean, norm.running_var
-            return batch_norm(rows, *statistics, norm.weight, norm.bias, eps=norm.eps)
-        return norm(rows)
+        return normalise(self.norm, rows)
 
 
 class SparseNorm(RowNorm):
@@ -95,8 +93,24 @@ class SparseNorm(RowNorm):
         self.relu = relu
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        features = super().forward(x.features)
-        return x.with_features(features.relu_() if self.relu else features)
+        return x.with_features(normalise(self.norm, x.features, relu=self.relu))
+
+
+def with_norm(
+    convolution: Callable[..., SparseTensor], norm: Norm, relu: bool, residual: Tensor | None = None
+) -> SparseTensor:
+    """relu(norm(convolution()) + residual). Outside training, the convolution's kernel does it all."""
+    if not norm.training:
+        return convolution(epilogue=folded(norm, residual, relu))
+    x = convolution()
+    return x.with_features(normalise(norm, x.features, residual, relu))
+
+
+class ConvNorm(nn.Sequential):
+    def forward(self, x: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
+        """With a (V, C) `residual`, which the ReLU always follows."""
+        conv, last = self
+        return with_norm(partial(conv, x), last.norm, last.relu or residual is not None, residual)
 
 
 def conv_norm(
@@ -105,9 +119,9 @@ def conv_norm(
     kernel: int | Shape = 3,
     stride: int | Shape = 1,
     relu: bool = True,
-) -> nn.Sequential:
+) -> ConvNorm:
     conv = SparseConv(in_channels, out_channels, kernel, stride)
-    return nn.Sequential(conv, SparseNorm(out_channels, relu))
+    return ConvNorm(conv, SparseNorm(out_channels, relu))
 
 
 class SparseResidual(nn.Module):
@@ -116,10 +130,24 @@ class SparseResidual(nn.Module):
     def __init__(self, body: nn.Module, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.body = body
-        self.shortcut: nn.Module = nn.Identity()
+        self.shortcut = None
         if in_channels != out_channels:
-            linear = nn.Linear(in_channels, out_channels, bias=False)
-            self.shortcut = nn.Sequential(linear, RowNorm(out_channels))
+            projection = nn.Linear(in_channels, out_channels, bias=False)
+            self.shortcut = nn.Sequential(projection, RowNorm(out_channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        return x.with_features((self.body(x).features + self.shortcut(x.features)).relu_())
+        shortcut = self._shortcut(x.features)
+        *first, last = self.body if type(self.body) is nn.Sequential else [self.body]
+        for layer in first:
+            x = layer(x)
+        if isinstance(last, ConvNorm) and not last[1].relu:
+            return last(x, shortcut.contiguous())
+        return x.with_features((last(x).features + shortcut).relu_())
+
+    def _shortcut(self, rows: Tensor) -> Tensor:
+        if self.shortcut is None:
+            return rows
+        projection, last = self.shortcut
+        if last.norm.training:
+            return last(projection(rows))
+        return linear(rows, projection.weight, folded(last.norm))

@@ -1,4 +1,4 @@
-"""The autograd of a convolution, for any back end's kernels."""
+"""What a back end supplies for a convolution, and the autograd that they all share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,42 +6,82 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import batch_norm
 
 from ringvox.sparse.kernel_map import KernelMap
 
-Product = Callable[[Tensor, Tensor, KernelMap], Tensor]
-Gradients = Callable[[Tensor, Tensor, Tensor, KernelMap], tuple[Tensor, Tensor]]
+
+class Epilogue(NamedTuple):
+    """What is done to (V, C) rows before they are stored. Any step may be left out.
+
+    relu((rows - mean) / sqrt(variance + eps) * gain + bias + residual)
+    """
+
+    bias: Tensor | None = None
+    gain: Tensor | None = None  # which needs the next three
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    eps: float = 0.0
+    residual: Tensor | None = None  # (V, C), contiguous
+    relu: bool = False
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """In plain PyTorch, with gradients. It may change `rows`."""
+        if self.gain is not None:
+            rows = batch_norm(rows, self.mean, self.variance, self.gain, self.bias, eps=self.eps)
+        elif self.bias is not None:
+            rows = rows.add_(self.bias)
+        return self.after_norm(rows)
+
+    def require_fit(self, rows: int, channels: int) -> None:
+        """The kernels check no bounds."""
+        if self.bias is not None and self.bias.shape != (channels,):
+            raise ValueError(f"A norm of {len(self.bias)} channels does not fit {channels}.")
+        residual = self.residual
+        if residual is not None and (
+            residual.shape != (rows, channels) or not residual.is_contiguous()
+        ):
+            raise ValueError(f"A residual must be contiguous, and {rows} by {channels}.")
+
+    def after_norm(self, rows: Tensor) -> Tensor:
+        rows = rows if self.residual is None else rows.add_(self.residual)
+        return rows.relu_() if self.relu else rows
 
 
 class Kernels(NamedTuple):
-    convolve: Product  # of features and a weight
-    gradients: Gradients  # of those two, from them and the output's gradient
+    convolve: Callable[[Tensor, Tensor, KernelMap, Epilogue], Tensor]  # features and a weight
+    # Of those two, from them and the output's gradient.
+    gradients: Callable[[Tensor, Tensor, Tensor, KernelMap], tuple[Tensor, Tensor]]
 
-    @classmethod
-    def of_products(cls, convolve: Product, correlate: Product) -> "Kernels":
-        """`correlate` gives the weight's gradient, from the features and the output's gradient."""
+    def __call__(
+        self, features: Tensor, weight: Tensor, kernel_map: KernelMap, epilogue: Epilogue
+    ) -> Tensor:
+        """In the features' dtype. Without gradients, the epilogue is part of the kernel."""
+        if torch.is_grad_enabled():
+            return epilogue(_Convolution.apply(features, weight, kernel_map, self))
+        return self.convolve(features, _cast(weight, features), kernel_map, epilogue)
 
-        def gradients(x: Tensor, weight: Tensor, grad: Tensor, pairs: KernelMap) -> Any:
-            return convolve(grad, *pairs.backward(weight)), correlate(x, grad, pairs)
 
-        return cls(convolve, gradients)
-
-
-class Convolution(torch.autograd.Function):
+class _Convolution(torch.autograd.Function):
     """Keeps only the input and the weight: backward gathers again rather than store P rows."""
 
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap, kernels: Kernels
     ) -> Tensor:
+        weight = _cast(weight, features)
         ctx.save_for_backward(features, weight)
         ctx.kernel_map, ctx.kernels = kernel_map, kernels
-        return kernels.convolve(features.detach(), weight.detach(), kernel_map)
+        return kernels.convolve(features, weight, kernel_map, Epilogue())
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        features, weight = (saved.detach() for saved in ctx.saved_tensors)
-        grad = grad.detach().contiguous()
-        to_features, to_weight = ctx.kernels.gradients(features, weight, grad, ctx.kernel_map)
-        return to_features, to_weight, None, None
+        gradients = ctx.kernels.gradients(*ctx.saved_tensors, grad.contiguous(), ctx.kernel_map)
+        return *gradients, None, None
+
+
+def _cast(weight: Tensor, like: Tensor) -> Tensor:
+    if weight.dtype == like.dtype:
+        return weight
+    return weight.to(like.dtype, memory_format=torch.contiguous_format)

@@ -6,7 +6,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.devices import on_host
+from ringvox.devices import constant, in_threads, on_host
+from ringvox.sparse.choice import uses_triton
 
 Shape = tuple[int, int, int]
 
@@ -17,13 +18,15 @@ _LIMIT = _BIAS - 64  # leaves room for a kernel's reach
 
 def pack(frame: Tensor, coords: Tensor, periods: Shape) -> Tensor:
     """(N,) and (N, 3) to (N,)."""
-    x, y, z = map(_field, coords.clamp(-_LIMIT, _LIMIT).unbind(1), range(3), periods)
-    return (frame << (3 * _BITS)) + x + y + z
+    keys = frame
+    for values, period in zip(coords.clamp(-_LIMIT, _LIMIT).unbind(1), periods, strict=True):
+        keys = torch.add(values % period if period else values, keys, alpha=1 << _BITS)
+    return keys.add_(sum(_BIAS << axis * _BITS for axis in range(3)))
 
 
 def unpack(keys: Tensor) -> tuple[Tensor, Tensor]:
-    fields = torch.stack([keys >> (2 * _BITS), keys >> _BITS, keys], 1)
-    return keys >> (3 * _BITS), (fields & ((1 << _BITS) - 1)) - _BIAS
+    fields = keys[:, None] >> constant((2 * _BITS, _BITS, 0), keys)
+    return keys >> (3 * _BITS), fields.bitwise_and_((1 << _BITS) - 1).sub_(_BIAS)
 
 
 def find_around(
@@ -33,10 +36,14 @@ def find_around(
 
     `centred` says that the anchors are the keys' own voxels, and the kernel is odd.
     """
+    if uses_triton(keys) and len(frame):
+        from ringvox.sparse.fused import maps
+
+        return maps.find_around(keys, periods, frame, anchors, kernel, _BITS)
     if on_host(keys):
         rows = keys.new_full((int(np.prod(kernel)), len(frame)), -1, dtype=torch.int32)
-        arrays = (part.contiguous().numpy() for part in (keys, frame, anchors, rows))
-        _walk(*arrays, periods, kernel, centred)
+        arrays = [part.contiguous().numpy() for part in (keys, frame, anchors, rows)]
+        in_threads(_walk, *arrays, periods, kernel, centred, most=len(frame) // 1024)
         return rows
     steps = (torch.arange(size, device=keys.device)[:, None] - (size - 1) // 2 for size in kernel)
     x, y, z = map(_field, map(torch.add, anchors.unbind(1), steps), range(3), periods)
@@ -59,6 +66,8 @@ def _walk(
     periods: Shape,
     kernel: Shape,
     centred: bool,
+    thread: int,
+    threads: int,
 ) -> None:
     """Anchors come nearly in order, so each search starts where the last one ended."""
     taps, depth = len(rows), kernel[2]
@@ -68,16 +77,15 @@ def _walk(
         step_x = first // depth // kernel[1] - (kernel[0] - 1) // 2
         step_y = first // depth % kernel[1] - (kernel[1] - 1) // 2
         start = 0
-        for query in range(len(frame)):
-            x = _biased(anchors[query, 0] + step_x, periods[0])
-            y = _biased(anchors[query, 1] + step_y, periods[1])
-            column = (((frame[query] << _BITS) + x << _BITS) + y) << _BITS
+        for query in range(thread * len(frame) // threads, (thread + 1) * len(frame) // threads):
+            x, y = anchors[query, 0] + step_x, anchors[query, 1] + step_y
+            column = column_key(frame[query], x, y, periods)
             lowest = anchors[query, 2] - (depth - 1) // 2
-            row = start = _seek(keys, column + _biased(lowest, periods[2]), start)
+            row = start = seek(keys, column + biased(lowest, periods[2]), start)
             for tap in range(first, min(first + depth, searched)):
-                wanted = column + _biased(lowest + tap - first, periods[2])
+                wanted = column + biased(lowest + tap - first, periods[2])
                 if periods[2]:
-                    row = _seek(keys, wanted, row)
+                    row = seek(keys, wanted, row)
                 elif row == len(keys) or keys[row] >= wanted + depth:
                     break
                 if row < len(keys) and keys[row] == wanted:
@@ -88,12 +96,18 @@ def _walk(
 
 
 @numba.njit(inline="always")
-def _biased(coordinate: int, period: int) -> int:
+def column_key(frame: int, x: int, y: int, periods: Shape) -> int:
+    """What a key is without its z."""
+    return (((frame << _BITS) + biased(x, periods[0]) << _BITS) + biased(y, periods[1])) << _BITS
+
+
+@numba.njit(inline="always")
+def biased(coordinate: int, period: int) -> int:
     return (coordinate % period if period and not 0 <= coordinate < period else coordinate) + _BIAS
 
 
 @numba.njit(inline="always")
-def _seek(keys: NDArray, wanted: int, near: int) -> int:
+def seek(keys: NDArray, wanted: int, near: int) -> int:
     """`searchsorted`, galloping out from a guess."""
     if (
         near + 4 <= len(keys)

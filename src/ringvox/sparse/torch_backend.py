@@ -7,12 +7,15 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ringvox.devices import tally
-from ringvox.sparse.autograd import Convolution, Kernels
+from ringvox.sparse.autograd import Epilogue, Kernels
 from ringvox.sparse.kernel_map import KernelMap
 
 
-def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
-    return Convolution.apply(features, weight, kernel_map, Kernels(_apply_taps, _gradients))
+def _convolve(
+    features: Tensor, weight: Tensor, kernel_map: KernelMap, epilogue: Epilogue
+) -> Tensor:
+    with torch.autocast(features.device.type, enabled=False):
+        return epilogue(_apply_taps(features, weight, kernel_map))
 
 
 class _Bags(NamedTuple):
@@ -40,6 +43,9 @@ def _gradients(
     to_weight = torch.zeros_like(weight)
     to_features = _apply_taps(grad, *kernel_map.backward(weight), (features, to_weight))
     return to_features, to_weight.flip(0) if kernel_map.centred else to_weight
+
+
+KERNELS = Kernels(_convolve, _gradients)
 
 
 def _apply_taps(

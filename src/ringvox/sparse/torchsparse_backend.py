@@ -7,12 +7,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchsparse.nn.functional.conv.func import GatherScatterConvolutionFuntion
 
+from ringvox.sparse import torch_backend
+from ringvox.sparse.autograd import Epilogue
 from ringvox.sparse.kernel_map import KernelMap
 
 _NO_GROUPING = {"epsilon": 0.0, "mm_thresh": 0}
 
 
-def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
+def _convolve(
+    features: Tensor, weight: Tensor, kernel_map: KernelMap, epilogue: Epilogue
+) -> Tensor:
+    if weight.dim() == 2:  # it has no depth-wise kernel
+        return torch_backend.KERNELS(features, weight, kernel_map, epilogue)
     # It has no bfloat16 kernels, and on a CPU only float32.
     half = features.is_cuda and features.dtype == torch.float16
     dtype, given = torch.float16 if half else torch.float32, features.dtype
@@ -20,10 +26,14 @@ def convolve(features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
         # With equal counts it would take an odd kernel's middle tap to pair each row with itself.
         features = pad(features, (0, 0, 0, 1))
     maps = kernel_map.layout(_maps) | {"sizes": (len(features), kernel_map.num_outputs)}
-    result = GatherScatterConvolutionFuntion.apply(
-        features.to(dtype), weight.to(dtype), maps, _NO_GROUPING
-    )
-    return result.to(given)
+    with torch.autocast(features.device.type, enabled=False):
+        result = GatherScatterConvolutionFuntion.apply(
+            features.to(dtype), weight.to(dtype).contiguous(), maps, _NO_GROUPING
+        )
+    return epilogue(result.to(given))
+
+
+KERNELS = _convolve  # it has an autograd of its own
 
 
 def _maps(kernel_map: KernelMap) -> dict[str, Any]:

@@ -1,11 +1,15 @@
 """The occupied voxels of a batch at one resolution, and the kernel maps that start from them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from ringvox.devices import constant, uncompiled
 from ringvox.errors import ConfigError
+from ringvox.sparse.autograd import Epilogue
+from ringvox.sparse.backends import convolve
 from ringvox.sparse.kernel_map import KernelMap
 from ringvox.sparse.keys import Shape, find_around, pack, unpack
 
@@ -35,8 +39,15 @@ class VoxelSet:
         keys, rows = pack(frame, coords, periods).unique(return_inverse=True)
         return cls(keys, periods), rows
 
+    @staticmethod
+    @uncompiled
+    def full(frames: int, shape: Shape, periods: Shape, device: torch.device) -> "VoxelSet":
+        """Every cell of a dense (frames, *shape) volume, in C order. It is shared, maps and all."""
+        # What is made in inference mode cannot be used in training.
+        return _full(frames, shape, periods, device, torch.is_inference_mode_enabled())
+
     def __len__(self) -> int:
-        return len(self.keys)
+        return self.keys.shape[0]
 
     @uncompiled
     def coarser(self, stride: Shape) -> tuple["VoxelSet", Tensor]:
@@ -69,6 +80,12 @@ class VoxelSet:
         return KernelMap(sources, len(self), centred)
 
 
+@lru_cache(maxsize=8)
+def _full(frames: int, shape: Shape, periods: Shape, device: torch.device, _: bool) -> VoxelSet:
+    cells = torch.cartesian_prod(*(torch.arange(size, device=device) for size in (frames, *shape)))
+    return VoxelSet(pack(cells[:, 0], cells[:, 1:], periods), periods)
+
+
 @dataclass(frozen=True)
 class SparseTensor:
     features: Tensor  # (V, C)
@@ -76,6 +93,14 @@ class SparseTensor:
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         return SparseTensor(features, self.voxels)
+
+    def convolved(
+        self, weight: Tensor, kernel: Shape, stride: Shape, epilogue: Epilogue = Epilogue()
+    ) -> "SparseTensor":
+        """On the same voxels at stride 1, else on `voxels.coarser(stride)`."""
+        voxels = self.voxels if stride == (1, 1, 1) else self.voxels.coarser(stride)[0]
+        kernel_map = self.voxels.kernel_map(kernel, stride)
+        return SparseTensor(convolve(self.features, weight, kernel_map, epilogue), voxels)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         assert other.voxels is self.voxels

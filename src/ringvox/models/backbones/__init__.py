@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from ringvox.devices import uncompiled
-from ringvox.sparse import SparseTensor, VoxelSet, blend_rows
+from ringvox.nn.linear import Linear
+from ringvox.sparse import SparseTensor, VoxelSet, sample
 
 
 class Backbone(nn.Module, ABC):
@@ -34,7 +34,7 @@ class LinearHead(nn.Module):
         super().__init__()
         self.interpolate = interpolate
         self.layers = nn.ModuleDict(
-            {str(s): nn.Linear(widths[s], num_classes, bias=s == min(widths)) for s in widths}
+            {str(s): Linear(widths[s], num_classes, bias=s == min(widths)) for s in widths}
         )
 
     @uncompiled
@@ -43,15 +43,17 @@ class LinearHead(nn.Module):
         if not self.interpolate:
             return self._from_ancestors(features, voxels, 1)
         parts, level, stride = [], voxels, 1
-        ancestor = torch.arange(len(voxels), device=voxels.keys.device)
         for wanted in sorted(features):
             while stride < wanted:
-                level, parent = level.coarser((2, 2, 2))
-                ancestor, stride = parent[ancestor], 2 * stride
+                level, stride = level.coarser((2, 2, 2))[0], 2 * stride
             logits = self.layers[str(stride)](features[stride]).float()
             if stride > 1:
-                corners = level.around(level.frame, level.coords, (2, 2, 2)).T[ancestor]
-                logits = _trilinear(logits, corners, voxels.coords % stride / stride)
+                logits = sample(
+                    SparseTensor(logits, level),
+                    voxels.frame,
+                    voxels.coords / stride,
+                    normalised=True,
+                )
             parts.append(logits)
         return sum(parts[1:], parts[0])
 
@@ -67,11 +69,3 @@ class LinearHead(nn.Module):
         if stride in features:
             parts.append(self.layers[str(stride)](features[stride]))
         return sum(parts[1:], parts[0])
-
-
-def _trilinear(table: Tensor, corners: Tensor, fractions: Tensor) -> Tensor:
-    """(V, C) from the table's rows at (V, 8) `corners`; those of -1 are empty and do not count."""
-    x, y, z = torch.stack([1 - fractions, fractions], 2).unbind(1)
-    weights = (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None]).flatten(1)
-    weights = weights * (corners >= 0)
-    return blend_rows(table, corners, weights / weights.sum(1, keepdim=True))

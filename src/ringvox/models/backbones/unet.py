@@ -1,6 +1,7 @@
 """The Minkowski U-Net backbone. Its default sizes are those of OpenPCSeg's U-Net 34."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,13 @@ from torch import Tensor, nn
 from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
 from ringvox.models.backbones import Backbone
-from ringvox.nn.sparse_layers import SparseNorm, SparseResidual, TransposedConv, conv_norm
+from ringvox.nn.sparse_layers import (
+    SparseNorm,
+    SparseResidual,
+    TransposedConv,
+    conv_norm,
+    with_norm,
+)
 from ringvox.sparse import SparseTensor
 from ringvox.sparse.trimmed import TrimmedVoxels
 
@@ -68,7 +75,7 @@ class UpStage(nn.Module):
         self.blocks = _residual_blocks(channels + skip_channels, channels, blocks)
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
-        x = self.norm(self.upsample(x, skip.voxels))
+        x = with_norm(partial(self.upsample, x, skip.voxels), self.norm.norm, relu=True)
         return self.blocks(x.with_features(torch.cat([x.features, skip.features], 1)))
 
 

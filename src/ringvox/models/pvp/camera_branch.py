@@ -45,19 +45,19 @@ class CameraBranch(nn.Module):
         self.depth_net = DepthNet(4 * options.neck_width, options.depth_width, channels)
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The (B, C, R, A, Z) volume and, in training, the depth loss."""
+        """The (B, R, A, Z, C) volume and, in training, the depth loss."""
         if batch.cameras is None:
             if self.training:
                 raise ConfigError(
                     "The network has a camera branch, but no images are read. "
                     "Name the cameras with --data.cameras, as occ/openoccupancy-fusion does."
                 )
-            return batch.points.xyz.new_zeros(len(batch), self.channels, *self.grid.shape), {}
+            return batch.points.xyz.new_zeros(len(batch), *self.grid.shape, self.channels), {}
         joined, counts = Cameras.concatenate(batch.cameras), [len(rig) for rig in batch.cameras]
         logits, context = self.depth_net(self.image_encoder(joined.images), joined)
         depth = logits.float().softmax(1)
         frames = zip(depth.split(counts), context.split(counts), batch.cameras, strict=True)
-        volume = torch.stack([lift(*frame, self.grid) for frame in frames]).movedim(-1, 1)
+        volume = torch.stack([lift(*frame, self.grid) for frame in frames])
         if not self.training:
             return volume, {}
         targets = [

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ringvox.devices import constant
-from ringvox.sparse import Shape, SparseTensor, blend_rows
+from ringvox.sparse import Shape, SparseTensor, VoxelSet, sample
 
 
 @dataclass(frozen=True)
@@ -62,30 +62,27 @@ class CellGrid(ABC):
         return ((position >= 0) & (position < constant(self.shape, position))).all(1)
 
 
-def sample_dense(volume: Tensor, frame: Tensor, position: Tensor, wraps: bool) -> Tensor:
-    """Trilinear samples (Q, C) of a (B, C, R, A, Z) volume at (Q, 3) positions in its cells.
+def sample_sparse(x: SparseTensor, frame: Tensor, position: Tensor) -> Tensor:
+    """Trilinear samples (Q, C) at (Q, 3) positions in cells. An empty cell counts as zero."""
+    return sample(x, frame, position - 0.5)
+
+
+def sample_dense(volume: Tensor, position: Tensor, wraps: bool) -> Tensor:
+    """The same for one frame's (R, A, Z, C) volume.
 
     Beyond the outermost centres of an axis that does not wrap, the border's value holds.
     """
-    _, channels, n_r, n_a, n_z = volume.shape
-    anchors, weights = _corners(position)
-    r, a, z = (anchors[:, axis, None] + torch.arange(2, device=frame.device) for axis in range(3))
-    r, a, z = r.clamp(0, n_r - 1), a % n_a if wraps else a.clamp(0, n_a - 1), z.clamp(0, n_z - 1)
-    r = r + frame[:, None] * n_r
-    rows = (r[:, :, None, None] * n_a + a[:, None, :, None]) * n_z + z[:, None, None, :]
-    return blend_rows(volume.movedim(1, -1).reshape(-1, channels).float(), rows.flatten(1), weights)
+    r, a, z, _ = volume.shape
+    low, high = (
+        constant((0, -wraps, 0), position),
+        constant((r - 1, a - (not wraps), z - 1), position),
+    )
+    frame = torch.zeros_like(position[:, 0], dtype=torch.long)
+    return sample(as_cells(volume[None], wraps), frame, (position - 0.5).clamp_(low, high))
 
 
-def sample_sparse(x: SparseTensor, frame: Tensor, position: Tensor) -> Tensor:
-    """The same for sparse cells, where an empty cell counts as zero."""
-    anchors, weights = _corners(position)
-    rows = x.voxels.around(frame, anchors, (2, 2, 2)).T
-    return blend_rows(x.features.float(), rows, weights)
-
-
-def _corners(position: Tensor) -> tuple[Tensor, Tensor]:
-    """The lowest of the eight cells around each position (Q, 3), and all their weights (Q, 8)."""
-    low = (position - 0.5).floor()
-    upper = position - 0.5 - low
-    r, a, z = (torch.stack([1 - upper[:, axis], upper[:, axis]], 1) for axis in range(3))
-    return low.long(), (r[:, :, None, None] * a[:, None, :, None] * z[:, None, None, :]).flatten(1)
+def as_cells(volume: Tensor, wraps: bool) -> SparseTensor:
+    """A (B, R, A, Z, C) volume as rows, so that one convolution serves both backbones."""
+    frames, r, a, z, channels = volume.shape
+    cells = VoxelSet.full(frames, (r, a, z), (0, a * wraps, 0), volume.device)
+    return SparseTensor(volume.reshape(-1, channels), cells)

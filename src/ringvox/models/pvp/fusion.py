@@ -1,23 +1,29 @@
 """Gated fusion of the camera's volume with the LiDAR's."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ringvox.models.pvp.pd_conv import Layer, PDConv, Stacking
+from ringvox.models.pvp.pd_conv import DenseLayer, PDConv, Stacking
+from ringvox.sparse import SparseTensor
 
 
 class GatedFusion(nn.Module):
-    """w * camera + (1 - w) * LiDAR, with a learned w for each cell. All are (B, C, R, A, Z)."""
+    """w * camera + (1 - w) * LiDAR, with a learned w for each cell. Both have the same cells."""
 
-    def __init__(self, layer: Layer, channels: int, stacking: Stacking) -> None:
+    def __init__(self, channels: int, stacking: Stacking) -> None:
         super().__init__()
-        self.camera = PDConv(layer, channels, channels, stacking)
-        self.lidar = PDConv(layer, channels, channels, stacking)
-        self.gate = nn.Sequential(
-            layer(2 * channels, channels, (1, 1, 1)), nn.Conv3d(channels, 1, 1), nn.Sigmoid()
+        self.camera = PDConv(DenseLayer, channels, channels, stacking)
+        self.lidar = PDConv(DenseLayer, channels, channels, stacking)
+        self.gate = nn.ModuleList(
+            [DenseLayer(2 * channels, channels, (1, 1, 1)), nn.Conv3d(channels, 1, 1)]
         )
 
-    def forward(self, camera: Tensor, lidar: Tensor) -> Tensor:
-        camera, lidar = self.camera(camera), self.lidar(lidar)
-        weight = self.gate(torch.cat([camera, lidar], 1))
-        return weight * camera + (1 - weight) * lidar
+    def forward(self, camera: SparseTensor, lidar: SparseTensor) -> SparseTensor:
+        seen, scanned, (hidden, last) = (
+            self.camera(camera).features,
+            self.lidar(lidar).features,
+            self.gate,
+        )
+        mixed = hidden(lidar.with_features(torch.cat([seen, scanned], 1))).features
+        weight = nn.functional.linear(mixed, last.weight.flatten(1), last.bias).sigmoid()
+        return lidar.with_features(scanned.lerp(seen, weight))

@@ -1,6 +1,6 @@
 """Global Represent Propagation, which brings scene-wide context into the dense polar volume.
 
-Volumes here are channels-last, (B, R, A, Z, C). Position enters only as offsets between cells.
+Volumes are (B, R, A, Z, C). Position enters only as offsets between cells.
 """
 
 import torch
@@ -59,11 +59,13 @@ class GRP(nn.Module):
         )
 
     def forward(self, volume: Tensor) -> Tensor:
-        """(B, C, R, A, Z) to the same. It is cheap to redo in backward, and 1 GB to keep."""
+        """It is cheap to redo in backward, and 1 GB to keep."""
+        if not torch.is_grad_enabled():
+            return self._attend(volume)
         return checkpoint(self._attend, volume, use_reentrant=False, preserve_rng_state=False)
 
     def _attend(self, volume: Tensor) -> Tensor:
-        cells = self._to_windows(volume.movedim(1, -1))  # (B, R', A', Z', W, C)
+        cells = self._to_windows(volume)  # (B, R', A', Z', W, C)
         centres = self._to_windows(self._centres(volume.device)[None])  # (1, R', A', Z', W, 3)
         window_centres = centres.mean(-2)
 
@@ -77,7 +79,7 @@ class GRP(nn.Module):
             representatives = line.movedim(-2, axis)
 
         cells = cells + self._propagate(cells, centres[:, :, :1], representatives)
-        return self._from_windows(cells + self.mlp(cells)).movedim(-1, 1)
+        return self._from_windows(cells + self.mlp(cells))
 
     def _condense(self, cells: Tensor, centres: Tensor) -> Tensor:
         """The cell with the highest channel mean represents its window, and attends over it."""

@@ -12,6 +12,7 @@ from ringvox.geometry import planar_range
 from ringvox.models.pvp.cell_grid import CellGrid, sample_dense, sample_sparse
 from ringvox.models.pvp.returns import LAYERS, Returns
 from ringvox.models.pvp.track import Track
+from ringvox.nn.linear import Linear, Perceptron
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Batch, Grid, Occupancy
 
@@ -23,12 +24,12 @@ _HOST_CHUNK, _DEVICE_CHUNK = 256, 16384
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the head knows of one frame. The features are the whole batch's."""
+    """What the head knows of one frame."""
 
     index: int  # in the batch
-    volume: Tensor  # (B, C, R, A, Z), the dense backbone's output
-    layers: Tensor  # (B, C', R, A, Z'), the same unfolded in z to the label grid's layers
-    lidar: Sequence[SparseTensor]  # the sparse backbone's first three levels
+    volume: Tensor  # (R, A, Z, C), the dense backbone's output
+    layers: Tensor  # (R, A, Z', C'), the same unfolded in z to the label grid's layers
+    lidar: Sequence[SparseTensor]  # the sparse backbone's first three levels, of the whole batch
     returns: Returns
     track: Track
 
@@ -59,7 +60,7 @@ class CartesianHead(nn.Module):
         self.cells, self.grid, self.blocks = cells, grid, grid.coarsened(BLOCK)
         # A road is one voxel thick, which interpolating between tall cells cannot place.
         self.layers_per_cell = -(-grid.shape[2] * strides[-1][2] // cells.shape[2])
-        self.unfold = nn.Linear(volume_channels, self.layers_per_cell * _LAYER_CHANNELS)
+        self.unfold = Linear(volume_channels, self.layers_per_cell * _LAYER_CHANNELS)
         context = volume_channels + _LAYER_CHANNELS + 2
         scanned = Track.CHANNELS + (1 + LAYERS * len(spreads) if spreads else 0)
         self.coarse = _classifier(context + scanned, [hidden // 2], num_classes, free_logit=5.0)
@@ -71,12 +72,13 @@ class CartesianHead(nn.Module):
     def evidence(
         self, volume: Tensor, lidar: Sequence[SparseTensor], batch: Batch
     ) -> list[Evidence]:
-        layers = self.unfold(volume.movedim(1, -1))
-        layers = layers.reshape(*layers.shape[:3], -1, _LAYER_CHANNELS).movedim(-1, 1)
+        """From the dense backbone's (B, R, A, Z, C)."""
+        layers = self.unfold(volume).reshape(*volume.shape[:3], -1, _LAYER_CHANNELS)
+        dense = list(zip(volume.unbind(), layers.unbind(), strict=True))
         scans = [frame.scan for frame in batch.frames()]
         returns = [Returns(scan.xyz, self.grid, self.spreads) for scan in scans]
         return [
-            Evidence(index, volume, layers, lidar, returns[index], Track(scan))
+            Evidence(index, *dense[index], lidar, returns[index], Track(scan))
             for index, scan in enumerate(scans)
         ]
 
@@ -93,20 +95,20 @@ class CartesianHead(nn.Module):
         parts = self._context(frame, centres, position)
         for level, stride in zip(frame.lidar, self.strides[:-1], strict=True):
             parts.append(sample_sparse(level, index, position / constant(stride, position)))
-        in_cell = position / constant(self.strides[-1], position) % 1 * 2 - 1
+        in_volume = position / constant(self.strides[-1], position)
+        in_cell = (in_volume - in_volume.floor()) * 2 - 1
         parts += [in_cell, *self._scanned(frame, centres), frame.returns.around(voxels)]
         return self.fine(torch.cat(parts, 1))
 
     def _context(self, frame: Evidence, centres: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
-        index = torch.full_like(position[:, 0], frame.index, dtype=torch.long)
         in_volume = position / constant(self.strides[-1], position)
         in_layers = in_volume * constant([1, 1, self.layers_per_cell], in_volume)
         shares = [planar_range(centres) / self.grid.radius, position[:, 2] / self.cells.shape[2]]
         return [
-            sample_dense(frame.volume, index, in_volume, self.cells.wraps),
-            sample_dense(frame.layers, index, in_layers, self.cells.wraps),
-            torch.stack(shares, 1) * 4 - 2,
+            sample_dense(frame.volume, in_volume, self.cells.wraps),
+            sample_dense(frame.layers, in_layers, self.cells.wraps),
+            torch.stack(shares).T * 4 - 2,
         ]
 
     def _scanned(self, frame: Evidence, centres: Tensor) -> list[Tensor]:
@@ -115,7 +117,7 @@ class CartesianHead(nn.Module):
             return [frame.track.describe(centres)]
         rise = frame.track.rise(centres)[:, None]
         columns = frame.returns.columns(centres + nn.functional.pad(rise, (2, 0)))
-        return [frame.track.describe(centres), rise, *(3 * column for column in columns)]
+        return [frame.track.describe(centres), rise, columns.mul_(3)]
 
     def all_blocks(self, device: torch.device) -> Tensor:
         return self.blocks.unflatten(torch.arange(self.blocks.size, device=device))
@@ -148,8 +150,13 @@ class CartesianHead(nn.Module):
         return (logits[:, 1:].argmax(1) + 1) * (_occupied(logits) > self.occupied_threshold)
 
     def _children(self, blocks: Tensor) -> Tensor:
+        """(64 Q, 3) with each column contiguous, on which a CPU's arithmetic is vectorised."""
         offsets = torch.cartesian_prod(*[constant(range(BLOCK), blocks)] * 3)
-        return (blocks[:, None] * BLOCK + offsets).flatten(0, 1)
+        return (
+            (blocks.T.contiguous()[:, :, None] * BLOCK + offsets.T.contiguous()[:, None])
+            .flatten(1)
+            .T
+        )
 
 
 def _occupied(logits: Tensor) -> Tensor:
@@ -159,11 +166,7 @@ def _occupied(logits: Tensor) -> Tensor:
 def _classifier(
     in_channels: int, hidden: Sequence[int], num_classes: int, free_logit: float
 ) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for width in hidden:
-        layers += [nn.Linear(in_channels, width), nn.ReLU(inplace=True)]
-        in_channels = width
-    last = nn.Linear(in_channels, 1 + num_classes)
+    layers = Perceptron(in_channels, *hidden, 1 + num_classes)
     with torch.no_grad():
-        last.bias[FREE] = free_logit  # start from the prior: most of space is free
-    return nn.Sequential(*layers, last)
+        layers[-1].bias[FREE] = free_logit  # start from the prior: most of space is free
+    return layers

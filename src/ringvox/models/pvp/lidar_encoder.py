@@ -10,6 +10,7 @@ from ringvox.devices import tally, uncompiled
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_layer
+from ringvox.nn.linear import Perceptron
 from ringvox.nn.pooling import group_mean
 from ringvox.nn.sparse_layers import RowNorm, conv_norm
 from ringvox.sparse import Shape, SparseTensor, VoxelSet
@@ -22,23 +23,24 @@ class CellEncoder(nn.Module):
     def __init__(self, grid: CellGrid, channels: int) -> None:
         super().__init__()
         self.grid = grid
-        self.point = nn.Sequential(nn.Linear(9, channels), nn.ReLU(inplace=True))
+        self.point = Perceptron(9, channels, rectified=True)
         self.cell = nn.Sequential(nn.Linear(channels + 1, channels, bias=False), RowNorm(channels))
 
     def forward(self, batch: Batch) -> SparseTensor:
         position = self.grid.position(batch.points.xyz)
         inside = self.grid.contains(position).nonzero()[:, 0]
-        points = batch.points.map(lambda column: column.index_select(0, inside))
+        given = batch.points.xyz, batch.points.reflectivity, batch.points.lag
+        xyz, reflectivity, lag = (column.index_select(0, inside) for column in given)
         position = position[inside]
         corner = position.floor()
         cells, cell = VoxelSet.of(batch.frame_index[inside], corner.long(), self.grid.periods)
         features = [
             2 * (position - corner) - 1,
-            planar_range(points.xyz) / 20 - 1,
-            points.xyz[:, :2] / 50,
-            points.xyz[:, 2] + 1,
-            4 * points.reflectivity.sqrt() - 1,  # most returns are dim
-            points.lag / 2,
+            planar_range(xyz) / 20 - 1,
+            xyz[:, :2] / 50,
+            xyz[:, 2] + 1,
+            4 * reflectivity.sqrt() - 1,  # most returns are dim
+            lag / 2,
         ]
         pooled = group_mean(self.point(torch.column_stack(features)), cell, len(cells))
         crowd = tally(cell, len(cells)).log()
@@ -76,7 +78,7 @@ class LidarEncoder(nn.Module):
 
 
 def make_dense(cells: SparseTensor, num_frames: int, grid: CellGrid) -> Tensor:
-    """(B, C, R, A, Z), zero where there is no cell."""
+    """(B, R, A, Z, C), zero where there is no cell."""
     volume = cells.features.new_zeros(num_frames, *grid.shape, cells.features.shape[1])
     volume[cells.voxels.frame, *cells.voxels.coords.unbind(1)] = cells.features
-    return volume.movedim(-1, 1)
+    return volume

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Literal
 
 import torch
@@ -13,13 +12,13 @@ from ringvox.errors import ConfigError
 from ringvox.models.network import OccupancyNetwork
 from ringvox.models.pvp.camera_branch import CameraBranch, CameraOptions
 from ringvox.models.pvp.cartesian_grid import CartesianGrid
-from ringvox.models.pvp.cell_grid import CellGrid
+from ringvox.models.pvp.cell_grid import CellGrid, as_cells
 from ringvox.models.pvp.dense_encoder import DenseEncoder
 from ringvox.models.pvp.fusion import GatedFusion
 from ringvox.models.pvp.grp import GRP
 from ringvox.models.pvp.head import BLOCK, CartesianHead, Evidence
 from ringvox.models.pvp.lidar_encoder import CellEncoder, LidarEncoder, make_dense
-from ringvox.models.pvp.pd_conv import DenseLayer, Stacking
+from ringvox.models.pvp.pd_conv import Stacking
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.models.pvp.targets import coarse_labels, draw, occupancy_losses
 from ringvox.sparse import Shape
@@ -93,19 +92,17 @@ class PVP(OccupancyNetwork):
         self.cell_encoder = CellEncoder(self.cells, lidar_widths[0])
         self.lidar_encoder = LidarEncoder(lidar_widths, z_strides, blocks, block_depth, stacking)
 
-        channels, strides, wraps = dense_widths[0], self.lidar_encoder.strides, self.cells.wraps
+        channels, strides = dense_widths[0], self.lidar_encoder.strides
         self.volume_grid = self.cells.coarsened(strides[-1])
         self.to_volume = nn.Linear(lidar_widths[-1], channels)
         self.camera, self.backbone_rate = None, camera.backbone_rate
         if camera.backbone.lower() != "none":
             self.camera = CameraBranch(camera, self.volume_grid, channels)
-            self.fusion = GatedFusion(partial(DenseLayer, wraps=wraps), channels, stacking)
+            self.fusion = GatedFusion(channels, stacking)
         self.grp = nn.Sequential(
             *(GRP(channels, self.volume_grid, grp_window) for _ in range(grp_blocks))
         )
-        self.dense_encoder = DenseEncoder(
-            dense_widths, channels, blocks, block_depth, stacking, wraps
-        )
+        self.dense_encoder = DenseEncoder(dense_widths, channels, blocks, block_depth, stacking)
         self.head = CartesianHead(
             self.cells,
             label_space.grid,
@@ -137,10 +134,13 @@ class PVP(OccupancyNetwork):
         *finer, last = self.lidar_encoder(self.cell_encoder(batch))
         last = last.with_features(self.to_volume(last.features))
         volume, losses = make_dense(last, len(batch), self.volume_grid), {}
+        wraps = self.cells.wraps
         if self.camera is not None:
             lifted, losses = self.camera(batch)
-            volume = self.fusion(lifted, volume)
-        return self.head.evidence(self.dense_encoder(self.grp(volume)), finer, batch), losses
+            fused = self.fusion(as_cells(lifted, wraps), as_cells(volume, wraps))
+            volume = fused.features.view_as(volume)
+        volume = self.dense_encoder(as_cells(self.grp(volume), wraps)).features.view_as(volume)
+        return self.head.evidence(volume, finer, batch), losses
 
     def forward(self, batch: Batch) -> list[Occupancy]:
         return [self.head.predict(frame) for frame in self.encode(batch)[0]]

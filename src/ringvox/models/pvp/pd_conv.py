@@ -1,19 +1,16 @@
 """Plane Decomposed Convolution: three 2D kernels in place of one 3D kernel, sparse and dense."""
 
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from functools import partial
+from typing import Literal
 
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import conv3d, pad
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
-from ringvox.nn.sparse_layers import conv_norm
+from ringvox.nn.sparse_layers import conv_norm, with_norm
 from ringvox.sparse import Shape, SparseTensor
 
 Stacking = Literal["serial", "parallel", "3d"]
 Layer = Callable[[int, int, Shape], nn.Module]
-Volume = TypeVar("Volume", Tensor, SparseTensor)
 
 # Kernels are in (r, theta, z) order, and named by the plane that they span.
 PLANES: dict[str, Shape] = {"theta_z": (1, 3, 3), "r_z": (3, 1, 3), "r_theta": (3, 3, 1)}
@@ -43,7 +40,7 @@ class PDConv(nn.Module):
                 in_channels if reads_input else out_channels, out_channels, kernel
             )
 
-    def forward(self, x: Volume) -> Volume:
+    def forward(self, x: SparseTensor) -> SparseTensor:
         if not self.parallel:
             for plane in self.planes.values():
                 x = plane(x)
@@ -61,40 +58,26 @@ class PDResidual(nn.Module):
             *(PDConv(layer, channels, channels, stacking) for _ in range(depth))
         )
 
-    def forward(self, x: Volume) -> Volume:
+    def forward(self, x: SparseTensor) -> SparseTensor:
         return x + self.body(x)
 
 
 def sparse_layer(in_channels: int, out_channels: int, kernel: Shape) -> nn.Module:
-    """On a `SparseTensor`, whose voxel set says whether theta wraps."""
+    """Convolution, norm and ReLU. The voxel set says whether theta wraps."""
     return conv_norm(in_channels, out_channels, kernel)
 
 
 class DenseLayer(nn.Module):
-    """Convolution, norm and ReLU on a (B, C, R, A, Z) volume, padded with 0 unless theta wraps."""
+    """The same on every cell of a volume, with the weight laid out as `nn.Conv3d`'s."""
 
-    def __init__(
-        self, in_channels: int, out_channels: int, kernel: Shape, stride: int = 1, *, wraps: bool
-    ) -> None:
+    def __init__(self, in_channels: int, out_channels: int, kernel: Shape, stride: int = 1) -> None:
         super().__init__()
-        self.wraps = wraps and kernel[1] == 3
-        self.padding = (kernel[0] // 2, 0 if wraps else kernel[1] // 2, kernel[2] // 2)
-        self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, self.padding, bias=False)
+        self.kernel, self.stride = kernel, (stride, stride, stride)
+        self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, bias=False)
         self.norm = nn.BatchNorm3d(out_channels)
 
-    def forward(self, volume: Tensor) -> Tensor:
-        if not self.wraps:
-            return self.norm(self._convolve(volume)).relu_()
-        # Backward pads again rather than keep the copy; it does not repeat the convolution.
-        result = checkpoint(self._wrapped, volume, use_reentrant=False, preserve_rng_state=False)
-        return self.norm(result).relu_()
-
-    def _wrapped(self, volume: Tensor) -> Tensor:
-        return self._convolve(torch.cat([volume[:, :, :, -1:], volume, volume[:, :, :, :1]], 3))
-
-    def _convolve(self, volume: Tensor) -> Tensor:
-        if not (volume.is_cpu and torch.is_autocast_enabled("cpu") and min(volume.shape[2:]) < 3):
-            return self.conv(volume)
-        # Where oneDNN pads an axis shorter than the kernel, its bf16 gradient reads stray memory.
-        sides = [size for size in reversed(self.padding) for _ in range(2)]
-        return conv3d(pad(volume, sides), self.conv.weight, stride=self.conv.stride)
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        weight = self.conv.weight.flatten(2).permute(2, 1, 0)
+        return with_norm(
+            partial(x.convolved, weight, self.kernel, self.stride), self.norm, relu=True
+        )

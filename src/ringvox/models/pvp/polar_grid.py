@@ -28,7 +28,7 @@ class PolarGrid(CellGrid):
         return self.high[1] == math.pi
 
     def coordinates(self, xyz: Tensor) -> Tensor:
-        return torch.stack([planar_range(xyz), azimuth(xyz), xyz[:, 2]], 1)
+        return torch.stack([planar_range(xyz), azimuth(xyz), xyz[:, 2]]).T  # each column contiguous
 
     def offsets(self, origins: Tensor, others: Tensor) -> list[Tensor]:
         """Along and across the origin's own ray, so that they rotate with the scene."""

@@ -5,10 +5,14 @@ Polar cells straddle the label grid's voxels, so their features alone blur what 
 
 from collections.abc import Sequence
 
+import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.devices import constant
+from ringvox.devices import constant, in_threads, on_host
+from ringvox.sparse.simd import copy
 from ringvox.structures import Grid
 
 LAYERS = 13  # of a column of densities, centred on the voxel
@@ -42,14 +46,29 @@ class Returns:
 
     def around(self, voxels: Tensor) -> Tensor:
         """(Q, 27) for (Q, 3) voxels: 0 for no return, 1 for one, then up with the fourth root."""
-        return self.counts[self.padded.flatten(voxels)[:, None] + self.steps].float().sqrt().sqrt()
+        corners = self.padded.flatten(voxels)
+        if on_host(voxels):
+            result = torch.empty(len(voxels), self.CHANNELS)
+            arrays = [part.numpy() for part in (self.counts, corners, self.steps, result)]
+            in_threads(_look_around, *arrays, most=len(voxels) // 1024)
+            return result
+        return self.counts[corners[:, None] + self.steps].float().sqrt_().sqrt_()
 
-    def columns(self, xyz: Tensor) -> list[Tensor]:
-        """For each spread, (Q, LAYERS): the root of the share of voxels with a return, within
+    def columns(self, xyz: Tensor) -> Tensor:
+        """(Q, LAYERS for each spread): the root of the share of voxels with a return, within
         about that many voxels of (Q, 3) positions, in each layer from below them to above."""
         position = (xyz - constant(self.grid.origin, xyz)) / self.grid.voxel_size
         reach = LAYERS // 2 + 1
         lowest = position[:, 2].floor().long().clamp(-reach, self.grid.shape[2] - 1 + reach) + reach
+        if on_host(xyz):
+            result, places = (
+                xyz.new_empty(len(xyz), len(self.densities), LAYERS),
+                position.T.contiguous(),
+            )
+            for index, (spread, density) in enumerate(self.densities.items()):
+                arrays = [part.numpy() for part in (density, places, lowest, result)]
+                in_threads(_interpolate, *arrays, spread, index, most=len(xyz) // 1024)
+            return result.flatten(1)
         columns = []
         for spread, density in self.densities.items():
             between = position[:, :2] / spread + 0.5  # the first square is the margin
@@ -61,7 +80,7 @@ class Returns:
                 for first in (start, start + width * height)
             )
             columns.append(near.lerp_(far, right).sqrt_())
-        return columns
+        return torch.cat(columns, 1)
 
     def _density(self, spread: int) -> Tensor:
         """The share of voxels hit in each square of each layer, inside a margin of zeros."""
@@ -71,3 +90,41 @@ class Returns:
         offsets = squares.flatten(self.hit // scale + margin)
         shares = torch.full_like(offsets, spread**-2, dtype=torch.float32)
         return shares.new_zeros(squares.size).index_add_(0, offsets, shares).view(squares.shape)
+
+
+@numba.njit(cache=True, nogil=True)
+def _look_around(
+    counts: NDArray, corners: NDArray, steps: NDArray, result: NDArray, thread: int, threads: int
+) -> None:
+    roots = np.sqrt(np.sqrt(np.arange(256).astype(np.float32)))
+    for row in range(thread * len(result) // threads, (thread + 1) * len(result) // threads):
+        for column in range(0, 27, 3):
+            lowest = corners[row] + steps[column]
+            for z in range(3):
+                result[np.uint64(row), column + z] = roots[counts[np.uint64(lowest + z)]]
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _interpolate(
+    density: NDArray, position: NDArray, lowest: NDArray, result: NDArray, spread: int, index: int, thread: int, threads: int
+) -> None:  # fmt: skip
+    """A voxel above the last one needs only one more layer."""
+    (_, width, height), squares, flat = density.shape, density.reshape(-1), result.reshape(-1)
+    step, last = result.shape[1] * LAYERS, (np.float32(-1), np.float32(-1), -1)
+    for row in range(thread * len(result) // threads, (thread + 1) * len(result) // threads):
+        x, y = (
+            position[0, row] / np.float32(spread) + np.float32(0.5),
+            position[1, row] / np.float32(spread) + np.float32(0.5),
+        )
+        target, known = row * step + index * LAYERS, 0
+        if (x, y, lowest[row] - 1) == last:
+            known = LAYERS - 1
+            copy(flat, target, flat, target - step + 1, LAYERS - 1)
+        last, right, up = (x, y, lowest[row]), x - np.floor(x), y - np.floor(y)
+        start = (int(x) * width + int(y)) * height + lowest[row]
+        for layer in range(known, LAYERS):
+            a, b = squares[np.uint64(start + layer)], squares[np.uint64(start + layer + height)]
+            c = squares[np.uint64(start + layer + width * height)]
+            d = squares[np.uint64(start + layer + (width + 1) * height)]
+            near, far = a + up * (b - a), c + up * (d - c)
+            flat[np.uint64(target + layer)] = np.sqrt(near + right * (far - near))

@@ -37,9 +37,9 @@ class Track:
         """(Q, 10) for (Q, 3) positions: how far along, beside and above the line they are."""
         along, beside, above = self._relative(xyz)
         # Waves, so that a small MLP can tell one layer from the next.
-        phases = above[:, None] * math.tau / constant((1, 2, 4), above)
+        phases = above * math.tau / constant((1, 2, 4), above)[:, None]
         coarse = [along / 25, (along / 5).tanh(), (-beside / 8).exp() * 2, above / 2 + 1]
-        return torch.column_stack([*coarse, phases.sin(), phases.cos()])
+        return torch.vstack([*coarse, phases.sin(), phases.cos()]).T
 
     def rise(self, xyz: Tensor) -> Tensor:
         """(Q,) metres by which the scanned road has left the line, abreast of (Q, 3) positions.
@@ -48,7 +48,10 @@ class Track:
         made of them, therefore lie lower by this much than the same things seen from here.
         """
         stretch = (self._relative(xyz)[0] / _STRETCH + _STRETCHES).clamp(0, 2 * _STRETCHES)
-        before, after = self._profile[stretch.long()], self._profile[stretch.ceil().long()]
+        before, after = (
+            self._profile.take(stretch.long()),
+            self._profile.take(stretch.ceil().long()),
+        )
         return before.lerp(after, stretch.frac())
 
     def _relative(self, xyz: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,8 +1,7 @@
 """Channel attention, which fuses the coordinate, reflectivity and RAPiD features."""
 
+import torch
 from torch import Tensor, nn
-
-from ringvox.nn.pooling import group_mean
 
 
 class ChannelAttention(nn.Module):
@@ -18,4 +17,10 @@ class ChannelAttention(nn.Module):
 
     def forward(self, features: Tensor, frame: Tensor, num_frames: int) -> Tensor:
         """(V, C) to (V, C); `frame` (V,) says which scan each voxel is in."""
-        return features * self.gate(group_mean(features, frame, num_frames)).index_select(0, frame)
+        # The sums over a scan, here and in the gradient, are too long for half precision.
+        with torch.autocast(features.device.type, enabled=False):
+            member = (frame[:, None] == torch.arange(num_frames, device=frame.device)).float()
+            features = features.float()
+            means = member.T @ features / member.sum(0).clamp(min=1)[:, None]
+            gates = self.gate(means)
+            return features * (gates if num_frames == 1 else member @ gates)

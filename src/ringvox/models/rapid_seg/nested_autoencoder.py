@@ -12,8 +12,9 @@ from torch.nn import functional as F
 
 from ringvox.models.rapid_seg.class_aware_loss import class_aware_contrast
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention, VoxelSetDecoder
+from ringvox.nn.linear import Linear
 from ringvox.nn.sparse_layers import DepthwiseConv
-from ringvox.sparse import SparseTensor, VoxelSet
+from ringvox.sparse import Epilogue, SparseTensor, VoxelSet
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class NestedAutoencoder(nn.Module):
         wide, middle, narrow = options.widths
         self.outer_encoder = VoxelSetAttention(k, wide, options.slots)
         self.narrow_first = nn.Linear(wide, middle)
-        self.narrow_second = nn.Linear(middle, narrow)
+        self.narrow_second = Linear(middle, narrow)
         self.exchange_first = DepthwiseConv(options.slots * narrow)
         self.exchange_second = DepthwiseConv(options.slots * narrow)
         self.widen = nn.Sequential(nn.Linear(narrow, middle), nn.ReLU(), nn.Linear(middle, wide))
@@ -59,9 +60,9 @@ class NestedAutoencoder(nn.Module):
         )
         slots = self.narrow_second(slots.relu_())
         # The feed-forward block, which passes information between neighbouring voxels.
-        hidden = self.exchange_first(SparseTensor(slots.flatten(1), voxels))
-        exchanged = self.exchange_second(hidden.with_features(hidden.features.relu()))
-        return slots + exchanged.features.view_as(slots)
+        hidden = self.exchange_first(SparseTensor(slots.flatten(1), voxels), Epilogue(relu=True))
+        exchanged = self.exchange_second(hidden, Epilogue(residual=slots.flatten(1)))
+        return exchanged.features.view_as(slots)
 
     def forward(self, rows: Tensor, voxel: Tensor, voxels: VoxelSet) -> Tensor:
         """The voxel feature, (V, d')."""
@@ -70,7 +71,8 @@ class NestedAutoencoder(nn.Module):
     def losses(
         self, rows: Tensor, voxel: Tensor, voxels: VoxelSet, voxel_labels: Tensor
     ) -> dict[str, Tensor]:
-        bottleneck = self.bottleneck(rows, voxel, voxels)
+        # Many points may share a voxel, whose gradient is a long sum.
+        bottleneck = self.bottleneck(rows, voxel, voxels).float()
         sampled = torch.randperm(len(rows), device=rows.device)[: self.options.decoded_points]
         wanted = _centred(rows[sampled])
         restored = self.outer_decoder(

@@ -191,10 +191,11 @@ class RapidSeg(SegmentationNetwork):
         return self._rows(batch, torch.zeros_like(ring) if self.variant == "pdd" else ring)
 
     def _rows(self, batch: Batch, region: Tensor) -> Tensor:
-        """(N, k) RAPiD rows, made scan by scan."""
-        columns = (batch.points.xyz, batch.points.reflectivity, region)
-        scans = zip(*(column.split(list(batch.sizes)) for column in columns), strict=True)
-        return torch.cat([self.descriptor.rows(*scan) for scan in scans])
+        """(N, k) RAPiD rows."""
+        points = batch.points
+        return self.descriptor.rows(
+            points.xyz, points.reflectivity, region, batch.frame_index, len(batch)
+        )
 
     def _embed(self, rows: Tensor, x: Voxelised) -> Tensor:
         if self.autoencoder is None:

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ringvox.nn.pooling import group_softmax, group_sum
+from ringvox.nn.attention_pooling import attention_pool
+from ringvox.nn.linear import Linear, Perceptron, linear
+from ringvox.sparse import Epilogue
 
 
 class VoxelSetAttention(nn.Module):
@@ -15,30 +17,30 @@ class VoxelSetAttention(nn.Module):
 
     def __init__(self, in_channels: int, width: int, slots: int) -> None:
         super().__init__()
-        self.embed = nn.Sequential(nn.Linear(in_channels, width), nn.ReLU(inplace=True))
+        self.embed = Perceptron(in_channels, width, rectified=True)
         self.key = nn.Linear(width, width, bias=False)
-        self.value = nn.Linear(width, width)
+        self.value = Linear(width, width)
         self.codes = nn.Parameter(torch.randn(slots, width))
 
-    def attend(self, points: Tensor, voxel: Tensor, num_voxels: int) -> tuple[Tensor, Tensor]:
-        """The points' embeddings (N, width), and their weights in each slot (N, slots)."""
+    def score(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The points' scores in each slot (N, slots), and their embeddings (N, width)."""
         embedded = self.embed(points)
         probes = self.codes @ self.key.weight * embedded.shape[1] ** -0.5
-        return embedded, group_softmax(embedded @ probes.T, voxel, num_voxels)
+        return linear(embedded, probes), embedded
 
     def forward(self, points: Tensor, voxel: Tensor, num_voxels: int) -> Tensor:
         """(N, in_channels) to the mean of each voxel's slots, (V, width)."""
-        embedded, weights = self.attend(points, voxel, num_voxels)
-        return self.value(group_sum(embedded * weights.mean(1, keepdim=True), voxel, num_voxels))
+        return self.value(
+            attention_pool(*self.score(points), voxel, num_voxels, mean=True).flatten(1)
+        )
 
     def projected_slots(
         self, points: Tensor, voxel: Tensor, num_voxels: int, projection: nn.Linear
     ) -> Tensor:
         """projection(slots): (V, slots, the projection's width)."""
-        embedded, weights = self.attend(points, voxel, num_voxels)
-        values = projection(self.value(embedded))
-        slots = [group_sum(values * weight[:, None], voxel, num_voxels) for weight in weights.T]
-        return torch.stack(slots, 1)
+        scores, embedded = self.score(points)
+        both = projection.weight @ self.value.weight, Epilogue(projection(self.value.bias))
+        return attention_pool(scores, linear(embedded, *both), voxel, num_voxels)
 
 
 class VoxelSetDecoder(nn.Module):

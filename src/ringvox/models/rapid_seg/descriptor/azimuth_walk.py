@@ -1,20 +1,23 @@
 """Nearest neighbours in a laser ring, by walking outward both ways round it.
 
 A point at planar range r is at least r sin(gap) from any point a gap further round, so a walk ends
-when that exceeds the k-th best distance. Adjacent points walk together, in lanes, through loops
-without branches, which the compiler vectorises.
+when that exceeds the k-th best distance. Adjacent points walk together, in lanes.
 """
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-_LANES = 16
+from ringvox.models.rapid_seg.descriptor.lanes import (
+    LANES,
+    buffers,
+    candidate,
+    gather,
+    insert,
+    write,
+)
+
 _STRIDE = 4  # steps between checks of whether to go on
-_SLOTS = 5  # sorted at once, in registers
-# A candidate is one float64: its squared distance, with the step in intensity as the lowest bits.
-# That breaks ties, and leaves the distance more precise than a float32.
-_LEVELS = (1 << 24) - 1
 
 
 def walk_by_azimuth(
@@ -27,13 +30,12 @@ def walk_by_azimuth(
     at: int,
 ) -> None:
     """Sort `rows` in place, and fill their columns of `neighbours.Gaps`, from `at` on."""
-    # Were the lanes a constant, their loops would be unrolled and not vectorised.
-    _walk(*_sorted_ring(xyz, intensity, rows), reach, squared, contrast, at, _LANES)
+    _walk(*_sorted_ring(xyz, intensity, rows), reach, squared, contrast, at, LANES)
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _sorted_ring(xyz: NDArray, intensity: NDArray, rows: NDArray) -> tuple[NDArray, NDArray]:
-    """(3, n + _LANES) points that go round again at the end, and their levels as integers."""
+    """The `points` and `levels` by azimuth."""
     count, unsorted = len(rows), rows.copy()
     bearings = np.empty(count)  # rises with the azimuth from 0 to 1, without an arctangent
     for i, row in enumerate(rows):
@@ -54,12 +56,7 @@ def _sorted_ring(xyz: NDArray, intensity: NDArray, rows: NDArray) -> tuple[NDArr
         while i and keys[i - 1] > keys[i]:
             keys[i - 1], keys[i], rows[i - 1], rows[i] = keys[i], keys[i - 1], rows[i], rows[i - 1]
             i -= 1
-    ring, levels = np.empty((3, count + _LANES)), np.empty(count + _LANES, np.int64)
-    for i in range(count + _LANES):
-        row = rows[i if i < count else i % count]
-        ring[0, i], ring[1, i], ring[2, i] = xyz[row, 0], xyz[row, 1], xyz[row, 2]
-        levels[i] = intensity[row] * _LEVELS + 0.5
-    return ring, levels
+    return gather(xyz, intensity, rows)
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -74,8 +71,7 @@ def _walk(
 ) -> None:
     k, count = len(squared), len(levels) - lanes
     xs, ys, zs, limit = ring[0], ring[1], ring[2], reach * reach
-    best, new = np.empty(-(-k // _SLOTS) * _SLOTS * _LANES), np.empty(lanes)
-    worst, ends, going = best[(k - 1) * _LANES :], np.empty(2, np.int64), np.empty(2, np.bool_)
+    (best, worst, new), ends, going = buffers(k), np.empty(2, np.int64), np.empty(2, np.bool_)
     for first in range(0, count, lanes):
         best[:] = limit
         ends[:], going[:], side, seen = first, True, 0, 0
@@ -88,35 +84,13 @@ def _walk(
                 nearer = 0
                 for lane in range(lanes):
                     i, j = np.uint64(first + lane), np.uint64(other + lane)
-                    # The last term keeps a duplicate's zero from being a denormal.
-                    gap = (xs[i] - xs[j]) ** 2 + (ys[i] - ys[j]) ** 2 + (zs[i] - zs[j]) ** 2 + 1e-99
-                    bits = np.float64(gap).view(np.int64) & ~_LEVELS | abs(levels[i] - levels[j])
-                    new[lane] = candidate = np.int64(bits).view(np.float64)
-                    nearer += candidate < worst[lane]
-                for slot in range(0, min(k, seen) if nearer else 0, _SLOTS):
-                    _sink(new, best, slot, lanes)
+                    new[lane] = near = candidate(
+                        xs[i] - xs[j], ys[i] - ys[j], zs[i] - zs[j], levels[i] - levels[j]
+                    )
+                    nearer += near < worst[lane]
+                insert(new, best, min(k, seen) if nearer else 0, lanes)
             ends[side], going[side] = other, _may_find_nearer(xs, ys, worst, first, other, lanes)
-        for slot in range(k):
-            for lane in range(min(lanes, count - first)):
-                found, column = best[np.uint64(slot * _LANES + lane)], np.uint64(at + first + lane)
-                bits = np.float64(found).view(np.int64)
-                gap = np.int64(bits & ~_LEVELS).view(np.float64)
-                squared[slot, column] = gap if found < limit else np.inf
-                contrast[slot, column] = (
-                    np.float32(np.int32(bits & _LEVELS)) * np.float32(1 / _LEVELS)
-                ) ** 2
-
-
-@numba.njit(inline="always")
-def _sink(new: NDArray, best: NDArray, first_slot: int, lanes: int) -> None:
-    """Insert each lane's candidate among _SLOTS sorted ones, and leave the largest in its place."""
-    for lane in range(lanes):
-        b = new[lane]
-        for slot in range(_SLOTS):
-            place = np.uint64((first_slot + slot) * _LANES + lane)
-            a = best[place]
-            best[place], b = (b if b < a else a), (a if a > b else b)
-        new[lane] = b
+        write(best, limit, squared, contrast, at + first, min(lanes, count - first))
 
 
 @numba.njit(inline="always")

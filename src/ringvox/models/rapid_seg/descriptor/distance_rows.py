@@ -11,18 +11,35 @@ from torch import Tensor
 _COLUMNS = 256  # points at once, in loops that the compiler vectorises
 
 
+def scan_range(lows: Tensor, highs: Tensor, frame: Tensor, frames: int) -> tuple[Tensor, Tensor]:
+    """(N,) each: the least of the `lows` in a point's scan, and the greatest of the `highs`."""
+    if frames == 1:
+        return lows.min(), highs.max()
+    offsets = torch.searchsorted(frame, torch.arange(frames + 1, device=frame.device))
+    least = torch.segment_reduce(lows, "min", offsets=offsets, unsafe=True)
+    return least[frame], torch.segment_reduce(highs, "max", offsets=offsets, unsafe=True)[frame]
+
+
 def rows_on_device(
-    squared: Tensor, contrast: Tensor, counts: Tensor, reach: float, geometry: bool
+    squared: Tensor,
+    contrast: Tensor,
+    counts: Tensor,
+    frame: Tensor,
+    frames: int,
+    reach: float,
+    geometry: bool,
 ) -> Tensor:
     """(N, k) from (N, k) squared gaps in space and in intensity, and each point's own k (N,)."""
     slots = torch.arange(squared.shape[1], device=squared.device)
     wanted = slots < counts[:, None]
-    found = wanted & squared.isfinite()
-    slope_of_g = squared.where(found, 0).max().sqrt() - squared.where(found, torch.inf).min().sqrt()
-    rho = (
-        (squared * geometry + slope_of_g**2 * contrast).sqrt().where(found, reach).clamp(max=reach)
+    found = wanted & (squared < torch.inf)
+    least, greatest = scan_range(
+        squared[:, 0], (squared * found).nan_to_num(0).amax(1), frame, frames
     )
-    rho = rho.where(wanted, torch.inf).sort(1).values
+    slope_of_g = (greatest.sqrt() - least.sqrt())[..., None]
+    rho = (slope_of_g.square() * contrast).add_(squared, alpha=int(geometry))
+    rho = rho.sqrt_().masked_fill_(~found, reach).clamp_(max=reach)
+    rho = rho.masked_fill_(~wanted, torch.inf).sort(1).values
     return rho.gather(1, slots.minimum(counts[:, None] - 1))
 
 

@@ -19,7 +19,11 @@ from torch import Tensor
 from ringvox.devices import constant, on_host, uncompiled
 from ringvox.errors import ConfigError
 from ringvox.models.rapid_seg.descriptor.device_neighbours import nearest_on_device
-from ringvox.models.rapid_seg.descriptor.distance_rows import rows_on_device, rows_on_host
+from ringvox.models.rapid_seg.descriptor.distance_rows import (
+    rows_on_device,
+    rows_on_host,
+    scan_range,
+)
 from ringvox.models.rapid_seg.descriptor.neighbours import nearest_in_region
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -64,7 +68,8 @@ def rapid(
         raise ConfigError("rapid wants finite points. Drop the rows that hold NaN or infinity.")
     by_band = np.broadcast_to(k, len(band_edges) + 1) if np.ndim(k) == 0 else np.asarray(k)
     intensity, regions = intensity.to(points.device), regions.to(points.device)
-    rows = _rows(points, intensity, regions, by_band.tolist(), band_edges, max_distance, geometry)
+    scan = points, intensity, regions, regions.new_zeros(len(points), dtype=torch.long), 1
+    rows = _rows(*scan, by_band.tolist(), band_edges, max_distance, geometry)
     if sort_rows:
         for column in reversed(range(rows.shape[1])):
             rows = rows[rows[:, column].argsort(stable=True)]
@@ -85,6 +90,8 @@ def _rows(
     xyz: Tensor,
     intensity: Tensor,
     region: Tensor,
+    frame: Tensor,
+    frames: int,
     by_band: Sequence[int],
     band_edges: Sequence[float],
     max_distance: float | None,
@@ -92,21 +99,24 @@ def _rows(
 ) -> Tensor:
     if len(by_band) != len(band_edges) + 1 or min(by_band) < 1:
         raise ConfigError(f"k is {by_band}. Give one positive count, or {len(band_edges) + 1}.")
+    xyz, intensity, k = xyz.double().contiguous(), intensity.double(), max(by_band)
     if not len(xyz):
-        return xyz.new_zeros(0, max(by_band), dtype=torch.float32)
-    xyz, intensity = xyz.double().contiguous(), intensity.double()
-    least, greatest = intensity.aminmax()
+        return xyz.new_zeros(0, k, dtype=torch.float32)
+    least, greatest = scan_range(intensity, intensity, frame, frames)
     intensity = (intensity - least) / (greatest - least).clamp(min=1e-300)
     reach = math.inf if max_distance is None else float(max_distance)
-    band = torch.bucketize(
-        xyz.square() @ xyz.new_ones(3), constant(band_edges, xyz) ** 2, right=True
-    )
-    counts = constant(by_band, band)[band]
+    x, y, z = xyz.unbind(1)
+    edges = constant([edge**2 for edge in band_edges], xyz)
+    band = torch.bucketize((x * x).addcmul_(y, y).addcmul_(z, z), edges, right=True)
+    counts = constant(by_band, band).take(band)
     if not on_host(xyz):
-        squared, contrast = nearest_on_device(xyz, intensity, region, max(by_band), reach)
-        return rows_on_device(squared, contrast, counts, reach, geometry)
-    gaps = nearest_in_region(xyz.numpy(), intensity.numpy(), region.numpy(), max(by_band), reach)
-    return torch.from_numpy(rows_on_host(*gaps, counts.numpy(), reach, geometry))
+        squared, contrast = nearest_on_device(xyz, intensity, region, frame, k, reach)
+        return rows_on_device(squared, contrast, counts, frame, frames, reach, geometry)
+    ends, rows = np.searchsorted(frame.numpy(), range(1, frames)), []
+    columns = (np.split(column.numpy(), ends) for column in (xyz, intensity, region, counts))
+    for *scan, own_counts in zip(*columns, strict=True):
+        rows.append(rows_on_host(*nearest_in_region(*scan, k, reach), own_counts, reach, geometry))
+    return torch.from_numpy(np.concatenate(rows) if rows[1:] else rows[0])
 
 
 @dataclass(frozen=True)
@@ -131,16 +141,27 @@ class Descriptor:
     geometry: bool = True
     reflectivity: bool = True
 
-    def rows(self, xyz: Tensor, reflectivity: Tensor, region: Tensor) -> Tensor:
-        """(N, largest k) for one scan."""
+    def rows(
+        self,
+        xyz: Tensor,
+        reflectivity: Tensor,
+        region: Tensor,
+        frame: Tensor | None = None,
+        frames: int = 1,
+    ) -> Tensor:
+        """(N, largest k) for one scan; or for so many `frames`, with each point's (N,), ascending."""
+        frame = torch.zeros_like(region, dtype=torch.long) if frame is None else frame
         intensity = reflectivity if self.reflectivity else torch.zeros_like(reflectivity)
         cut = None if self.normalisation == "scan_max" else self.max_distance
-        rho = _rows(xyz, intensity, region, self.k, self.band_edges, cut, self.geometry)
+        rho = _rows(
+            xyz, intensity, region, frame, frames, self.k, self.band_edges, cut, self.geometry
+        )
         if self.normalisation == "log":
             # Most neighbours are centimetres away; a linear scale would crowd them near 0.
-            return (rho / 0.01).log1p() / math.log1p(self.max_distance / 0.01)
+            return rho.div_(0.01).add_(1).log_().div_(math.log1p(self.max_distance / 0.01))
         if self.normalisation == "linear" or not len(rho):
             return rho / self.max_distance
-        rho = rho / rho.nan_to_num(posinf=0).max().clamp(min=1e-9)
+        largest = rho.nan_to_num(posinf=0).amax(1)
+        rho = rho / scan_range(largest, largest, frame, frames)[1].clamp(min=1e-9)[..., None]
         survivors = rho.masked_fill(rho > 0.9, 0)
         return torch.where(rho > 0.9, survivors.amax(1, keepdim=True), rho)

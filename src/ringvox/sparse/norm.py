@@ -1,0 +1,138 @@
+"""Batch norm of (V, C) rows, with the residual and the ReLU that follow it.
+
+A synchronised norm adds float32 sums over the ranks. So it never waits for the device, and a rank
+without rows takes part like any other.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.autograd.function import once_differentiable
+
+from ringvox.devices import uncompiled
+from ringvox.sparse.autograd import Epilogue
+from ringvox.sparse.choice import uses_triton
+
+Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+
+
+def folded(norm: Norm, residual: Tensor | None = None, relu: bool = False) -> Epilogue:
+    """What the norm does outside training, for a convolution to do as it stores its rows."""
+    statistics = norm.running_mean, norm.running_var, norm.eps
+    return Epilogue(norm.bias, norm.weight, *statistics, residual, relu)
+
+
+@uncompiled
+def normalise(
+    norm: Norm, rows: Tensor, residual: Tensor | None = None, relu: bool = False
+) -> Tensor:
+    """relu(norm(rows) + residual). A lone rank with fewer than two rows uses the running statistics."""
+    steps, group = folded(norm, residual, relu), _group(norm)
+    if not norm.training or (group is None and len(rows) < 2):
+        return steps(rows)
+    if group is None and not uses_triton(rows):
+        assert norm.momentum is not None and norm.num_batches_tracked is not None
+        norm.num_batches_tracked.add_(1)
+        given = steps.mean, steps.variance, steps.gain, steps.bias, True, norm.momentum, norm.eps
+        return steps.after_norm(nn.functional.batch_norm(rows, *given))
+    steps.require_fit(*rows.shape)
+    return _Norm.apply(rows.contiguous(), steps.bias, steps.gain, residual, steps, norm, group)
+
+
+class SummedNorm(nn.SyncBatchNorm):
+    """`SyncBatchNorm` by those sums, for (B, C, ...) inputs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(input)
+        last = input.movedim(1, -1)
+        return normalise(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
+
+
+def _group(norm: Norm) -> Any:
+    if not (isinstance(norm, nn.SyncBatchNorm) and distributed.is_initialized()):
+        return None
+    group = norm.process_group or distributed.group.WORLD
+    return group if distributed.get_world_size(group) > 1 else None
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, *arguments: Any) -> Tensor:
+        *tensors, steps, norm, ctx.group = arguments
+        ctx.kernels, ctx.steps = sys.modules[__name__], steps._replace(residual=None)
+        if uses_triton(rows):
+            from ringvox.sparse.fused import norm as fused
+
+            ctx.kernels = fused
+        sums = ctx.kernels.moments(rows)
+        if ctx.group is not None:
+            distributed.all_reduce(sums, group=ctx.group)
+        ctx.save_for_backward(rows, sums, tensors[-1])
+        return ctx.kernels.normalise_by(rows, sums, steps, norm.momentum, norm.num_batches_tracked)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, sums, residual = ctx.saved_tensors
+        given = grad.contiguous(), rows, sums, ctx.steps._replace(residual=residual)
+        totals = own = ctx.kernels.gradient_sums(*given)
+        if ctx.group is not None:  # DDP averages the weights' gradients, so those stay this rank's
+            distributed.all_reduce(totals := own.clone(), group=ctx.group)
+        to_rows, to_residual = ctx.kernels.input_gradients(*given, totals)
+        return to_rows, *own, to_residual, None, None, None
+
+
+def moments(rows: Tensor) -> Tensor:
+    """(3, C) float32 `sums`: of the rows, of their squares, and their count."""
+    rows = rows.float()
+    return torch.stack(
+        [rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))]
+    )
+
+
+def normalise_by(
+    rows: Tensor, sums: Tensor, steps: Epilogue, momentum: float, batches: Tensor
+) -> Tensor:
+    """It also moves the running statistics in `steps`, and counts the batch."""
+    assert steps.mean is not None and steps.variance is not None
+    mean, variance, count = _statistics(sums)
+    share = (count > 1) * momentum
+    steps.mean.lerp_(mean, share)
+    steps.variance.lerp_(variance * count / (count - 1).clamp(min=1), share)
+    batches.add_(1)
+    return steps._replace(mean=mean, variance=variance)(rows)
+
+
+def gradient_sums(grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue) -> Tensor:
+    """(2, C): this rank's gradients of the bias and of the gain."""
+    passed, standard, _ = _through_relu(grad, rows, sums, steps)
+    return torch.stack([passed.sum(0), (passed * standard).sum(0)])
+
+
+def input_gradients(
+    grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue, totals: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Of the rows and of the residual, from all ranks' `gradient_sums`."""
+    passed, standard, scale = _through_relu(grad, rows, sums, steps)
+    level, slope = totals / sums[2]
+    return (passed - level - standard * slope) * scale, None if steps.residual is None else passed
+
+
+def _statistics(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    mean, squares = sums[:2] / sums[2].clamp(min=1)
+    return mean, (squares - mean.square()).clamp(min=0), sums[2]
+
+
+def _through_relu(
+    grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue
+) -> tuple[Tensor, Tensor, Tensor]:
+    """In float32: the gradient before the ReLU, the standardised rows, and (C,) gain / spread."""
+    assert steps.gain is not None
+    mean, variance, _ = _statistics(sums)
+    inverse = (variance + steps.eps).rsqrt()
+    if steps.relu:
+        grad = grad * (steps._replace(mean=mean, variance=variance)(rows) > 0)
+    return grad.float(), (rows - mean) * inverse, steps.gain * inverse

@@ -1,0 +1,172 @@
+"""How `auto` chooses on a GPU: each back end runs a small network there, and the fastest that
+agrees with `torch` wins. The verdict is kept for that GPU and those versions."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ringvox.errors import WriteError
+from ringvox.io.files import cache_folder, write_file
+from ringvox.sparse import Backend, SparseTensor, VoxelSet, convolve, sample
+from ringvox.sparse.choice import using_backend
+from ringvox.sparse.norm import folded, normalise
+
+_CHANNELS = 64
+_SIDE = 48  # of the cube that holds the voxels
+_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # TF32 passes
+
+
+def fastest_that_agrees(device: torch.device) -> Backend:
+    """It says which, and why."""
+    names: list[Backend] = ["torch"]
+    names += [name for name in ("triton", "torchsparse") if find_spec(name)]
+    path = _verdict_file(device, names)
+    try:
+        outcomes = {name: json.loads(path.read_bytes())[name] for name in names}
+    except (OSError, ValueError, LookupError, TypeError):
+        _say(f"Checking the sparse back ends on {torch.cuda.get_device_name(device)}, once.")
+        outcomes, lasting = _outcomes(device, names)
+        with suppress(WriteError):  # a home that cannot be written only costs the check again
+            if lasting:
+                write_file(path, json.dumps(outcomes))
+    seconds = {name: each for name, each in outcomes.items() if isinstance(each, float)}
+    best = min(seconds, key=seconds.__getitem__)
+    reasons = (
+        f"{name} {f'took {seconds[name] / seconds[best]:.1f}x as long' if name in seconds else outcome}"
+        for name, outcome in outcomes.items()
+        if name != best
+    )
+    _say(f"Sparse back end: {best} ({'; '.join(reasons) or 'no other is installed'}).")
+    return best
+
+
+def _verdict_file(device: torch.device, names: list[Backend]) -> Path:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # Triton's
+    facts = [torch.cuda.get_device_name(device), compiler, torch.__version__, version("ringvox")]
+    for spec in map(find_spec, names):
+        facts += (
+            [spec.origin, str(Path(spec.origin).stat().st_mtime)] if spec and spec.origin else []
+        )
+    return (
+        cache_folder()
+        / "backends"
+        / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
+    )
+
+
+def _outcomes(
+    device: torch.device, names: list[Backend]
+) -> tuple[dict[Backend, float | str], bool]:
+    """Each one's seconds, or what was wrong; and whether that would be so again."""
+    half = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    outcomes: dict[Backend, float | str] = {}
+    expected, lasting = None, True
+    # The first use may be anywhere, even in a recomputed forward pass.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        unhooked,
+    ):
+        jobs = {dtype: _job(device, dtype) for dtype in (torch.float32, half)}
+        for name in names:
+            try:
+                with using_backend(name):
+                    results = {dtype: job() for dtype, job in jobs.items()}
+                    expected = expected or results[torch.float32]
+                    agrees = all(
+                        _agree(each, expected, _TOLERANCES[dtype])
+                        for dtype, each in results.items()
+                    )
+                    agrees = agrees and (name != "triton" or _finds_neighbours(device))
+                    outcomes[name] = (
+                        _seconds(jobs[half], device)
+                        if agrees or name == "torch"
+                        else "gave wrong results"
+                    )
+            except Exception as error:  # a compiler can raise anything
+                if name == "torch":
+                    raise
+                cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+                outcomes[name], lasting = f"failed: {cause[:200]}", False
+    return outcomes, lasting
+
+
+def _job(device: torch.device, dtype: torch.dtype) -> Callable[[], list[Tensor]]:
+    """One that uses each kind of kernel, forward and backward, and gives all that they made."""
+    generator = torch.Generator().manual_seed(0)  # so that a run's own draws stay the same
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device)
+
+    cells = (draw(2, _SIDE, _SIDE, _SIDE) > 1).nonzero()
+    features, position = draw(len(cells), _CHANNELS).to(dtype), cells[:, 1:] + draw(len(cells), 3)
+    leaves = (
+        features,
+        draw(27, _CHANNELS, _CHANNELS) / 16,
+        draw(27, _CHANNELS),
+        draw(8, _CHANNELS, _CHANNELS) / 8,
+    )
+    for leaf in leaves:
+        leaf.requires_grad_()
+
+    def run() -> list[Tensor]:
+        voxels, _ = VoxelSet.of(cells[:, 0], cells[:, 1:], (0, _SIDE, 0))
+        norm, same = nn.BatchNorm1d(_CHANNELS, device=device), voxels.kernel_map((3, 3, 3))
+        rows = normalise(norm, convolve(features, leaves[1], same), features, relu=True)
+        x = SparseTensor(convolve(rows, leaves[2], same), voxels).convolved(
+            leaves[3], (2, 2, 2), (2, 2, 2)
+        )
+        samples = sample(x, cells[:, 0], position / 2)
+        gradients = torch.autograd.grad(samples, [*leaves, *norm.parameters()], features.float())
+        with torch.no_grad():
+            inferred = convolve(features, leaves[1], same, folded(norm, features, relu=True))
+        return [samples, *gradients, inferred]
+
+    return run
+
+
+def _agree(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> bool:
+    return all(
+        (a - b).norm() <= tolerance * b.norm() for a, b in zip(actual, expected, strict=True)
+    )
+
+
+def _finds_neighbours(device: torch.device) -> bool:
+    from ringvox.sparse.fused.neighbours import nearest
+
+    points = torch.rand(200, 4, generator=torch.Generator().manual_seed(0)).to(
+        device, torch.float64
+    )
+    order, limit = torch.arange(200, device=device), points.new_full((1,), torch.inf)
+    nearest_ten = torch.cdist(points[:, :3], points[:, :3]).sort().values[:, 1:11].square()
+    return _agree([nearest(points, 0 * order, order, 10, limit)[0]], [nearest_ten], 1e-5)
+
+
+def _seconds(job: Callable[[], object], device: torch.device) -> float:
+    times, wait = [], partial(torch.cuda.synchronize, device)
+    for _ in range(3):
+        wait()
+        start = time.perf_counter()
+        job()
+        wait()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _say(line: str) -> None:
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        print(line, file=sys.stderr)
