@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from ringvox.losses import cross_entropy, geometric_affinity, lovasz_softmax, semantic_affinity
+from ringvox.losses import affinities, cross_entropy, lovasz_softmax
+
+
+def geometric_affinity(*given):
+    return affinities(*given)[0]
+
+
+def semantic_affinity(*given):
+    return affinities(*given)[1]
 
 
 def lovasz_by_definition(probabilities, target):

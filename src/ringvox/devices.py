@@ -1,9 +1,8 @@
 """What differs between a CPU and a GPU, where each value that the host waits for stalls a step."""
 
-import os
+import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,6 +13,7 @@ HOST_DEVICES = {"cpu"}  # tests empty it, to run on a CPU what a GPU would
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -50,16 +50,32 @@ def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.devic
 
 
 def in_threads(kernel: Callable[..., _Result], *args: Any, most: int) -> list[_Result]:
-    """`kernel(*args, thread, threads)` on as many threads as torch may use, and at `most` so many."""
-    threads = max(min(torch.get_num_threads(), most), 1)
-    others = [_pool(os.getpid()).submit(kernel, *args, n, threads) for n in range(1, threads)]
-    return [kernel(*args, 0, threads), *(other.result() for other in others)]
+    """`kernel(*args, thread, threads)` on as many threads as torch may use, and at `most` so many.
+
+    They are torch's own OpenMP threads. Those spin between its operations, so any others would
+    have to fight them for the cores.
+    """
+    threads = min(torch.get_num_threads(), most)
+    if threads <= 1 or _openmp_parallel() is None:
+        return [kernel(*args, 0, 1)]
+    remaining, results, errors = iter(range(threads)), {}, []
+
+    def work(_: object) -> None:
+        try:
+            for thread in remaining:
+                results[thread] = kernel(*args, thread, threads)
+        except BaseException as error:  # it cannot pass through C
+            errors.append(error)
+
+    _openmp_parallel()(_Work(work), None, torch.get_num_threads(), 0)
+    if errors:
+        raise errors[0]
+    return [results[thread] for thread in range(threads)]
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count())
+def _openmp_parallel() -> Any:
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 def tally(values: Tensor, bins: int) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ringvox.devices import on_host, tally, uncompiled
+from ringvox.devices import on_host, uncompiled
 
 
 def cross_entropy(logits: Tensor, target: Tensor, class_weights: Tensor | None = None) -> Tensor:
@@ -50,27 +50,21 @@ def _jaccard_slopes(errors: Tensor, truth: Tensor) -> Tensor:
     return torch.empty_like(steps).scatter_(-1, order, steps)
 
 
-def semantic_affinity(probabilities: Tensor, target: Tensor) -> Tensor:
-    """-ln precision - ln recall - ln specificity of soft predictions, over the classes present."""
-    counts = tally(target, probabilities.shape[1])
-    right = probabilities.gather(1, target[:, None])[:, 0]
-    hits = right.new_zeros(len(counts)).index_add(0, target, right)
-    terms = _affinity(hits, probabilities.sum(0), counts, len(target))
-    return terms.sum() / (counts > 0).sum().clamp(min=1)
-
-
-def geometric_affinity(probabilities: Tensor, target: Tensor) -> Tensor:
-    """The same three terms for occupied against free, which is class 0."""
-    occupied, truth = 1 - probabilities[:, 0], target > 0
-    return _affinity((occupied * truth).sum(), occupied.sum(), truth.sum(), len(target))
-
-
-def _affinity(hits: Tensor, predicted: Tensor, actual: Tensor, total: int) -> Tensor:
-    def log_loss(part: Tensor, whole: Tensor) -> Tensor:
-        # The constant makes 0 / 0 cost nothing.
-        return (whole + 1e-6).log() - (part.clamp(min=0) + 1e-6).log()
-
+def affinities(probabilities: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """-ln precision - ln recall - ln specificity of soft predictions: for occupied against free,
+    which is class 0; and the mean over the classes present."""
+    total, is_class = (
+        len(target),
+        target[:, None] == torch.arange(probabilities.shape[1], device=target.device),
+    )
+    # A column for each class, and a last one for occupied.
+    soft = torch.cat([probabilities, 1 - probabilities[:, :1]], 1)
+    truth = torch.cat([is_class, ~is_class[:, :1]], 1)
+    hits, predicted, actual = (soft * truth).sum(0), soft.sum(0), truth.sum(0)
     others = total - actual
-    rejected = others - (predicted - hits)
-    specificity = log_loss(rejected, others) * (others > 0)
-    return (log_loss(hits, predicted) + log_loss(hits, actual) + specificity) * (actual > 0)
+    parts = torch.stack([hits, hits, others - (predicted - hits)])
+    wholes, present = torch.stack([predicted, actual, others]), actual > 0
+    # The constant makes 0 / 0 cost nothing.
+    losses = (wholes + 1e-6).log() - (parts.clamp(min=0) + 1e-6).log()
+    classes, occupied = (losses * (present & (wholes > 0))).sum(0).split([len(actual) - 1, 1])
+    return occupied.sum(), classes.sum() / present[:-1].sum().clamp(min=1)

@@ -211,7 +211,7 @@ def test_images_change_the_output_and_any_camera_may_be_off(frame):
     ]
     assert all(v.isfinite().all() and not torch.equal(v, volumes[0]) for v in volumes[1:])
     together = network.encode(Batch.collate([replace(frame, cameras=rigs[2]), frame]))[0][1].volume
-    torch.testing.assert_close(together[1:], volumes[0])
+    torch.testing.assert_close(together, volumes[0])
     with pytest.raises(ConfigError, match=r"--data\.cameras"):
         network.train().losses(Batch.collate([replace(frame, cameras=None)]))
 

@@ -34,11 +34,13 @@ steps = Epilogue(*torch.ones(4, 256), 1e-5, rows, True)
 maps.find_around(voxels.keys, voxels.periods, voxels.frame, voxels.coords, (3, 3, 3), 18)
 for weight in (rows.new_ones(27, 256, 256), rows.new_ones(27, 256)):
     convolution.convolve(rows, weight, kernel_map, steps)
-    convolution.correlate(rows, rows, kernel_map, weight.dim() == 2)
+    convolution.correlate(rows, weight, rows, kernel_map)
 sums = norm.moments(rows)
 norm.normalise_by(rows, sums, steps, 0.1, torch.tensor(0))
-norm.input_gradients(rows, rows, sums, steps, norm.gradient_sums(rows, rows, sums, steps))
-blend.Blend.apply(rows.requires_grad_(), kernel_map.sources[:8], torch.ones(8, 64)).sum().backward()
+norm.input_gradients(rows, rows, sums, steps, 1, norm.gradient_sums(rows, rows, sums, steps, 1))
+blend.Blend.apply(
+    rows.requires_grad_(), kernel_map.sources[:8], torch.ones(64, 3), True
+).sum().backward()
 neighbours.nearest(
     torch.ones(64, 4).double(), voxels.frame, voxels.frame, 10, torch.ones(1).double()
 )

@@ -1,6 +1,8 @@
 """Linear layers on many narrow rows. A CPU's BLAS is slow at those, and fuses no bias or ReLU."""
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,22 +12,31 @@ from ringvox.sparse import Epilogue
 from ringvox.sparse.choice import uses_numba
 
 
+Rows = Tensor | Sequence[Tensor]
+"""(..., C); or several (V, C) that stand side by side."""
+
+
 @uncompiled
-def linear(rows: Tensor, weight: Tensor, epilogue: Epilogue = Epilogue()) -> Tensor:
-    """(..., C_in) rows by a (C_out, C_in) weight."""
-    if not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")) and uses_numba(rows):
+def linear(rows: Rows, weight: Tensor, epilogue: Epilogue = Epilogue()) -> Tensor:
+    """By a (C_out, C_in) weight."""
+    parts = [rows] if isinstance(rows, Tensor) else rows
+    shape = parts[0].shape[:-1]
+    plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    if plain and shape and all(uses_numba(part) and part.shape[:-1] == shape for part in parts):
         from ringvox.sparse import numba_backend
 
-        if rows.shape[-1] == weight.shape[1]:  # or else torch raises
-            epilogue.require_fit(len(flat := rows.flatten(0, -2)), len(weight))
-            return numba_backend.linear(flat, weight.T, epilogue).unflatten(0, rows.shape[:-1])
+        if sum(part.shape[-1] for part in parts) == weight.shape[1]:  # or else torch raises
+            epilogue.require_fit(shape.numel(), len(weight))
+            flat = [part.flatten(0, -2) for part in parts]
+            return numba_backend.linear(flat, weight.T, epilogue).unflatten(0, shape)
+    joined = torch.cat(list(parts), 1) if parts[1:] else parts[0]
     if epilogue.gain is None:
-        return epilogue.after_norm(nn.functional.linear(rows, weight, epilogue.bias))
-    return epilogue(nn.functional.linear(rows, weight))
+        return epilogue.after_norm(nn.functional.linear(joined, weight, epilogue.bias))
+    return epilogue(nn.functional.linear(joined, weight))
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Tensor, relu: bool = False) -> Tensor:
+    def forward(self, input: Rows, relu: bool = False) -> Tensor:
         return linear(input, self.weight, Epilogue(self.bias, relu=relu))
 
 
@@ -36,8 +47,8 @@ class Perceptron(nn.Sequential):
         layers = (layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.ReLU()))
         super().__init__(*list(layers)[: None if rectified else -1])
 
-    def forward(self, input: Tensor) -> Tensor:
-        layers = list(self)
+    def forward(self, input: Rows) -> Tensor:
+        layers, rows = list(self), cast(Tensor, input)
         for index in range(0, len(layers), 2):
-            input = layers[index](input, relu=index + 1 < len(layers))
-        return input
+            rows = layers[index](rows, relu=index + 1 < len(layers))
+        return rows

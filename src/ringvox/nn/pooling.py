@@ -1,5 +1,6 @@
 """Reductions of (N, C) rows over groups, such as the points of a voxel. `group` is (N,)."""
 
+import torch
 from torch import Tensor
 
 from ringvox.devices import tally
@@ -18,10 +19,12 @@ def group_mean(rows: Tensor, group: Tensor, num_groups: int) -> Tensor:
 
 def group_softmax(scores: Tensor, group: Tensor, num_groups: int) -> Tensor:
     """(N, C) weights that sum to 1 over each group, column by column."""
-    scores = scores.float()
-    peaks = group_max(scores.detach(), group, num_groups)
-    weights = (scores - peaks.index_select(0, group)).exp()
-    return weights / group_sum(weights, group, num_groups).index_select(0, group)
+    # With the groups along the last axis, since a GPU is slow at gathering short rows.
+    scores = scores.T.to(torch.float32, memory_format=torch.contiguous_format)
+    index, zeros = group.expand_as(scores), scores.new_zeros(len(scores), num_groups)
+    peaks = zeros.scatter_reduce(1, index, scores.detach(), "amax", include_self=False)
+    weights = (scores - peaks.gather(1, index)).exp()
+    return (weights / zeros.scatter_add(1, index, weights).gather(1, index)).T
 
 
 def group_majority(labels: Tensor, group: Tensor, num_groups: int, num_classes: int) -> Tensor:

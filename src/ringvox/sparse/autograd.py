@@ -59,7 +59,7 @@ class Kernels(NamedTuple):
         """In the features' dtype. Without gradients, the epilogue is part of the kernel."""
         if torch.is_grad_enabled():
             return epilogue(_Convolution.apply(features, weight, kernel_map, self))
-        return self.convolve(features, _cast(weight, features), kernel_map, epilogue)
+        return self.convolve(features, weight.to(features.dtype), kernel_map, epilogue)
 
 
 class _Convolution(torch.autograd.Function):
@@ -69,7 +69,7 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap, kernels: Kernels
     ) -> Tensor:
-        weight = _cast(weight, features)
+        weight = weight.to(features.dtype)
         ctx.save_for_backward(features, weight)
         ctx.kernel_map, ctx.kernels = kernel_map, kernels
         return kernels.convolve(features, weight, kernel_map, Epilogue())
@@ -79,9 +79,3 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         gradients = ctx.kernels.gradients(*ctx.saved_tensors, grad.contiguous(), ctx.kernel_map)
         return *gradients, None, None
-
-
-def _cast(weight: Tensor, like: Tensor) -> Tensor:
-    if weight.dtype == like.dtype:
-        return weight
-    return weight.to(like.dtype, memory_format=torch.contiguous_format)

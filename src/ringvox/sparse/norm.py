@@ -78,11 +78,13 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, sums, residual = ctx.saved_tensors
         given = grad.contiguous(), rows, sums, ctx.steps._replace(residual=residual)
-        totals = own = ctx.kernels.gradient_sums(*given)
-        if ctx.group is not None:  # DDP averages the weights' gradients, so those stay this rank's
-            distributed.all_reduce(totals := own.clone(), group=ctx.group)
-        to_rows, to_residual = ctx.kernels.input_gradients(*given, totals)
-        return to_rows, *own, to_residual, None, None, None
+        ranks = 1 if ctx.group is None else distributed.get_world_size(ctx.group)
+        # DDP averages the weights' gradients, so each rank may give it that mean already.
+        means = ctx.kernels.gradient_sums(*given, ranks)
+        if ctx.group is not None:
+            distributed.all_reduce(means, group=ctx.group)
+        to_rows, to_residual = ctx.kernels.input_gradients(*given, ranks, means)
+        return to_rows, *means, to_residual, None, None, None
 
 
 def moments(rows: Tensor) -> Tensor:
@@ -106,18 +108,18 @@ def normalise_by(
     return steps._replace(mean=mean, variance=variance)(rows)
 
 
-def gradient_sums(grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue) -> Tensor:
-    """(2, C): this rank's gradients of the bias and of the gain."""
+def gradient_sums(grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue, ranks: int) -> Tensor:
+    """(2, C): this rank's gradients of the bias and of the gain, over the number of `ranks`."""
     passed, standard, _ = _through_relu(grad, rows, sums, steps)
-    return torch.stack([passed.sum(0), (passed * standard).sum(0)])
+    return torch.stack([passed.sum(0), (passed * standard).sum(0)]) / ranks
 
 
 def input_gradients(
-    grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue, totals: Tensor
+    grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue, ranks: int, totals: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """Of the rows and of the residual, from all ranks' `gradient_sums`."""
     passed, standard, scale = _through_relu(grad, rows, sums, steps)
-    level, slope = totals / sums[2]
+    level, slope = totals * ranks / sums[2]
     return (passed - level - standard * slope) * scale, None if steps.residual is None else passed
 
 

@@ -4,7 +4,7 @@ The products are made of tiles that stay in 12 registers: 6 rows of two, or 4 ro
 rows are taken a block at a time through all the taps and the epilogue, so that they stay in cache.
 """
 
-from functools import cache
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -42,27 +42,32 @@ def _blocks(kernel_map: KernelMap) -> _Blocks:
     return _Blocks(inputs.numpy(), outputs.numpy(), starts, size)
 
 
-def linear(rows: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
-    """(V, C_in) by (C_in, C_out), without gradients: a convolution with one tap."""
-    every, size = _counting(len(rows).bit_length()), 2 * _CHUNK
-    starts = np.arange(0, len(rows) + size, size).clip(max=len(rows))[:, None].copy()
-    return _apply(rows, weight[None], _Blocks(every, every, starts, size), len(rows), epilogue)
-
-
-@cache
-def _counting(bits: int) -> NDArray[np.int32]:
-    return np.arange(1 << bits, dtype=np.int32)
+def linear(parts: Sequence[Tensor], weight: Tensor, epilogue: Epilogue) -> Tensor:
+    """(V, C) `parts` side by side, by a (C_in, C_out) weight, without gradients."""
+    count = len(parts[0])
+    result, arrays = _operands(weight[None], count, epilogue)
+    # Each is read as it lies in memory: by rows, or by columns.
+    flipped = np.array([not part.is_contiguous() for part in parts])
+    flat = tuple(
+        _floats(part.T if flip else part).ravel() for part, flip in zip(parts, flipped, strict=True)
+    )
+    widths = np.array([part.shape[1] for part in parts])
+    in_threads(_linear_blocks, flat, widths, flipped, *arrays, most=count // _BLOCK)
+    return result
 
 
 def _convolve(
     features: Tensor, weight: Tensor, kernel_map: KernelMap, epilogue: Epilogue
 ) -> Tensor:
-    return _apply(features, weight, kernel_map.layout(_blocks), kernel_map.num_outputs, epilogue)
+    blocks, depthwise = kernel_map.layout(_blocks), weight.dim() == 2
+    result, arrays = _operands(weight, kernel_map.num_outputs, epilogue)
+    given = _floats(features), *arrays, depthwise, *blocks
+    in_threads(_convolve_blocks, *given, most=len(blocks.starts) - 1)
+    return result.to(features.dtype)
 
 
-def _apply(
-    features: Tensor, weight: Tensor, blocks: _Blocks, count: int, epilogue: Epilogue
-) -> Tensor:
+def _operands(weight: Tensor, count: int, epilogue: Epilogue) -> tuple[Tensor, tuple]:
+    """The result's tensor; and the kernels' `panels`, `result`, and folded epilogue."""
     channels = weight.shape[-1]
     if weight.dim() == 2:
         panels = _floats(weight[:, None, None])
@@ -77,10 +82,8 @@ def _apply(
         shift = shift - _floats(epilogue.mean) * scale
     result = torch.empty(count, channels, dtype=torch.float32)
     residual = result[:0] if epilogue.residual is None else epilogue.residual
-    steps = scale, shift, _floats(residual), 0.0 if epilogue.relu else -np.inf
-    arrays = _floats(features), panels, weight.dim() == 2, result.numpy()
-    in_threads(_convolve_blocks, *arrays, *steps, *blocks, most=len(blocks.starts) - 1)
-    return result.to(features.dtype)
+    floor = 0.0 if epilogue.relu else -np.inf
+    return result, (panels, result.numpy(), scale, shift, _floats(residual), floor)
 
 
 def _gradients(
@@ -113,8 +116,8 @@ def _whole(values: Tensor, width: int) -> Tensor:
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _convolve_blocks(
-    features: NDArray, panels: NDArray, depthwise: bool, result: NDArray,
-    scale: NDArray, shift: NDArray, residual: NDArray, floor: float,
+    features: NDArray, panels: NDArray, result: NDArray,
+    scale: NDArray, shift: NDArray, residual: NDArray, floor: float, depthwise: bool,
     inputs: NDArray, outputs: NDArray, starts: NDArray, size: int, thread: int, threads: int,
 ) -> None:  # fmt: skip
     (taps, count, depth, width), channels = panels.shape, result.shape[1]
@@ -190,6 +193,38 @@ def _convolve_blocks(
             block_rows = result[top : top + size].reshape(-1)
             for i in range(len(block_rows)):
                 block_rows[i] = floor if block_rows[i] < floor else block_rows[i]
+
+
+@numba.njit(cache=True, nogil=True)
+def _linear_blocks(
+    parts: tuple[NDArray, ...], widths: NDArray, flipped: NDArray, panels: NDArray, result: NDArray,
+    scale: NDArray, shift: NDArray, residual: NDArray, floor: float, thread: int, threads: int,
+) -> None:  # fmt: skip
+    """The parts are joined a few rows at a time, in the cache, for a convolution with one tap."""
+    count, depth, size = len(result), widths.sum(), 2 * _CHUNK
+    joined, every = np.empty((size, depth), np.float32), np.arange(size).astype(np.int32)
+    starts = np.zeros((2, 1), np.int64)
+    for top in range(thread * count // threads, (thread + 1) * count // threads, size):
+        stop = min(top + size, (thread + 1) * count // threads)
+        rows, column, starts[1, 0] = joined, 0, stop - top
+        for index in range(len(parts)):
+            part, width = parts[index], widths[index]
+            if flipped[index]:
+                for j in range(width):
+                    for row in range(stop - top):
+                        joined[np.uint64(row), np.uint64(column + j)] = part[
+                            np.uint64(j * count + top + row)
+                        ]
+            elif len(parts) == 1:
+                rows = part[top * width : stop * width].reshape(stop - top, width)
+            else:
+                for row in range(top, stop):
+                    copy(joined, (row - top) * depth + column, part, row * width, width)
+            column += width
+        steps = scale, shift, residual[top:stop], floor
+        _convolve_blocks(
+            rows, panels, result[top:stop], *steps, False, every, every, starts, size, 0, 1
+        )
 
 
 @numba.njit(cache=True, nogil=True)

@@ -32,19 +32,18 @@ def sample(x: SparseTensor, frame: Tensor, position: Tensor, normalised: bool = 
         arrays = [*(part.contiguous().numpy() for part in where), x.voxels.periods, normalised]
         return _Sample.apply(table, len(frame), arrays)
     low = position.floor()
-    rows, upper = x.voxels.around(frame, low.long(), (2, 2, 2)), (position - low).T
-    along_x, along_y, along_z = torch.stack([1 - upper, upper], 1)
-    weights = (along_x[:, None, None] * along_y[:, None] * along_z).flatten(0, 2)
+    rows = x.voxels.around(
+        frame, low.to(torch.long, memory_format=torch.contiguous_format), (2, 2, 2)
+    )
     # Triton's gradient is summed in no fixed order.
-    fused = uses_triton(table) and not torch.are_deterministic_algorithms_enabled()
-    if normalised or not fused:
-        weights = weights * (rows >= 0)
-    if normalised:
-        weights = weights / weights.sum(0)
-    if fused:
+    if uses_triton(table) and not torch.are_deterministic_algorithms_enabled():
         from ringvox.sparse.fused.blend import Blend
 
-        return Blend.apply(table, rows, weights.contiguous())
+        return Blend.apply(table, rows, position, normalised)
+    upper = (position - low).T
+    along_x, along_y, along_z = torch.stack([1 - upper, upper], 1)
+    weights = (along_x[:, None, None] * along_y[:, None] * along_z).flatten(0, 2) * (rows >= 0)
+    weights = weights / weights.sum(0) if normalised else weights
     return embedding_bag(
         rows.T.clamp(min=0), table.float(), per_sample_weights=weights.T, mode="sum"
     )
@@ -91,8 +90,9 @@ def _blend(
                     cell[0], cell[1] + side // 2, cell[2] + side % 2, periods
                 )
                 starts[side] = seek(keys, columns[side], starts[side])
-                stops[side] = seek(keys, columns[side] + 2 * biased(0, 0), starts[side])
-                filled |= stops[side] > starts[side]
+                stops[side], beyond = starts[side], columns[side] + 2 * biased(0, 0)
+                if starts[side] < len(keys) and keys[np.uint64(starts[side])] < beyond:
+                    stops[side], filled = seek(keys, beyond, starts[side]), True
         if not filled:
             continue
         found, total = 0, np.float32(0)

@@ -102,6 +102,18 @@ def copy(_: Any, result: Any, target: Any, values: Any, source: Any, count: Any)
 
 
 @intrinsic
+def raise_to(_: Any, result: Any, target: Any, values: Any, source: Any, count: Any) -> Any:
+    """result[target + j] = max(result[target + j], values[source + j]), for j below `count`."""
+
+    def step(code: "_Vectors", j: Any) -> None:
+        own, other = ((code.args[n], code.builder.add(code.args[n + 1], j)) for n in (0, 2))
+        code.store(*own, code.at_least(code.load(*own), code.load(*other)))
+
+    index = types.intp
+    return types.void(result, index, values, index, index), _along_a_row(step)
+
+
+@intrinsic
 def move_out(
     _: Any,
     result: Any,
@@ -123,9 +135,7 @@ def move_out(
         builder, least = code.builder, code.splat(floor)
         target, source = builder.add(target, j), builder.add(source, j)
         value = code.multiply_add(code.load(sums, source), code.load(scale, j), code.load(shift, j))
-        code.store(
-            result, target, builder.select(builder.fcmp_ordered("<", value, least), least, value)
-        )
+        code.store(result, target, code.at_least(value, least))
         code.store(sums, source, code.vector(None))
 
     index = types.intp
@@ -182,6 +192,9 @@ class _Vectors:
         )
         fused = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(fused, [self.splat(factor), vector, total])
+
+    def at_least(self, value: Any, least: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered("<", value, least), least, value)
 
     def _address(self, array: Any, offset: Any) -> Any:
         return self.builder.bitcast(

@@ -23,7 +23,7 @@ from ringvox.sparse import Backend, SparseTensor, VoxelSet, convolve, sample
 from ringvox.sparse.choice import using_backend
 from ringvox.sparse.norm import folded, normalise
 
-_CHANNELS = 64
+_CHANNELS = 128  # which takes the largest tiles
 _SIDE = 48  # of the cube that holds the voxels
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # TF32 passes
 

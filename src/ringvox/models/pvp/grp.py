@@ -3,12 +3,16 @@
 Volumes are (B, R, A, Z, C). Position enters only as offsets between cells.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ringvox.devices import constant
+from ringvox.devices import constant, on_host, uncompiled
 from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.sparse import Shape
 
@@ -16,9 +20,9 @@ from ringvox.sparse import Shape
 class OffsetAttention(nn.Module):
     """Pre-norm multi-head attention with a learned bias for each offset between cell centres."""
 
-    def __init__(self, channels: int, heads: int, grid: CellGrid) -> None:
+    def __init__(self, channels: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.grid = heads, grid
+        self.heads = heads
         self.norm = nn.LayerNorm(channels)
         self.query = nn.Linear(channels, channels)
         self.key = nn.Linear(channels, channels, bias=False)
@@ -26,20 +30,38 @@ class OffsetAttention(nn.Module):
         self.output = nn.Linear(channels, channels)
         self.bias = nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, heads, bias=False))
 
-    def offset_bias(self, origins: Tensor, others: Tensor) -> Tensor:
-        """(..., heads, Q, K) from centres (..., Q, 3) and (..., K, 3) in the grid's coordinates."""
-        offsets = self.grid.offsets(origins[..., :, None, :], others[..., None, :, :])
-        return self.bias(torch.stack(torch.broadcast_tensors(*offsets), -1)).movedim(-1, -3)
+    def forward(
+        self,
+        queries: Tensor,
+        context: Tensor,
+        offsets: Tensor,
+        spread: Callable[[Tensor], Tensor] = lambda rows: rows,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """What (..., Q, C) `queries` take from the (..., K, C) `spread(context)`.
 
-    def forward(self, queries: Tensor, context: Tensor, bias: Tensor) -> Tensor:
-        """What (..., Q, C) `queries` take from (..., K, C) `context`."""
-        queries, context = self.norm(queries), self.norm(context)
+        `offsets` are (..., Q, K, 5), and a `mask` is added to the scores.
+        """
+        normed = self.norm(context)
+        queries = normed if queries is context else self.norm(queries)
         q, k, v = (
             part.unflatten(-1, (self.heads, -1)).transpose(-2, -3)
-            for part in (self.query(queries), self.key(context), self.value(context))
+            for part in (self.query(queries), spread(self.key(normed)), spread(self.value(normed)))
         )
-        weights = (q @ k.mT * q.shape[-1] ** -0.5 + bias).softmax(-1)
-        return self.output((weights @ v).transpose(-2, -3).flatten(-2))
+        bias = self.bias(offsets).movedim(-1, -3)
+        scores = torch.add(
+            bias if mask is None else bias + mask, q @ k.mT, alpha=q.shape[-1] ** -0.5
+        )
+        return self.output((scores.softmax(-1) @ v).transpose(-2, -3).flatten(-2))
+
+
+class Geometry(NamedTuple):
+    """What follows from the grid and the window alone."""
+
+    within: Tensor  # (1, R', 1, Z', W, W, 5): the offsets between a window's cells
+    lines: list[Tensor]  # between the windows of a line along each axis
+    around: Tensor  # from each cell to the 27 windows around its own
+    beyond: Tensor  # -inf for those of the 27 that lie outside the grid
 
 
 class GRP(nn.Module):
@@ -48,9 +70,9 @@ class GRP(nn.Module):
     def __init__(self, channels: int, grid: CellGrid, window: Shape, heads: int = 4) -> None:
         super().__init__()
         self.grid, self.window = grid, window
-        self.condense = OffsetAttention(channels, heads, grid)
-        self.lines = nn.ModuleList(OffsetAttention(channels, heads, grid) for _ in range(3))
-        self.propagate = OffsetAttention(channels, heads, grid)
+        self.condense = OffsetAttention(channels, heads)
+        self.lines = nn.ModuleList(OffsetAttention(channels, heads) for _ in range(3))
+        self.propagate = OffsetAttention(channels, heads)
         self.mlp = nn.Sequential(
             nn.LayerNorm(channels),
             nn.Linear(channels, 2 * channels),
@@ -59,64 +81,72 @@ class GRP(nn.Module):
         )
 
     def forward(self, volume: Tensor) -> Tensor:
-        """It is cheap to redo in backward, and 1 GB to keep."""
-        if not torch.is_grad_enabled():
-            return self._attend(volume)
-        return checkpoint(self._attend, volume, use_reentrant=False, preserve_rng_state=False)
+        if torch.is_grad_enabled() and on_host(volume):  # it is cheap to redo, and 1 GB to keep
+            return checkpoint(self._attend, volume, use_reentrant=False, preserve_rng_state=False)
+        return self._attend(volume)
 
     def _attend(self, volume: Tensor) -> Tensor:
-        cells = self._to_windows(volume)  # (B, R', A', Z', W, C)
-        centres = self._to_windows(self._centres(volume.device)[None])  # (1, R', A', Z', W, 3)
-        window_centres = centres.mean(-2)
+        geometry = _geometry(self.grid, self.window, volume.device)
+        cells = _to_windows(volume, self.window)  # (B, R', A', Z', W, C)
 
-        representatives = self._condense(cells, centres)  # (B, R', A', Z', C)
-        for axis, attention in enumerate(self.lines, start=1):
-            assert isinstance(attention, OffsetAttention)
-            line = representatives.movedim(axis, -2)
-            # Offsets are the same at every azimuth, so one column of windows gives them all.
-            places = (window_centres if axis == 2 else window_centres[:, :, :1]).movedim(axis, -2)
-            line = line + attention(line, line, attention.offset_bias(places, places))
-            representatives = line.movedim(-2, axis)
-
-        cells = cells + self._propagate(cells, centres[:, :, :1], representatives)
-        return self._from_windows(cells + self.mlp(cells))
-
-    def _condense(self, cells: Tensor, centres: Tensor) -> Tensor:
-        """The cell with the highest channel mean represents its window, and attends over it."""
+        # The cell with the highest channel mean represents its window, and attends over it.
         chosen = cells.mean(-1, keepdim=True).argmax(-2, keepdim=True)
-        representative = cells.take_along_dim(chosen, -2)
-        bias = self.condense.offset_bias(centres.take_along_dim(chosen, -2), centres)
-        return (representative + self.condense(representative, cells, bias)).squeeze(-2)
+        first = cells.take_along_dim(chosen, -2)
+        offsets = geometry.within.take_along_dim(chosen[..., None], -3)
+        representatives = (first + self.condense(first, cells, offsets)).squeeze(-2)
 
-    def _propagate(self, cells: Tensor, centres: Tensor, representatives: Tensor) -> Tensor:
-        """Each cell attends over the 3 x 3 x 3 representatives around its window."""
-        steps = torch.cartesian_prod(*[constant((-1, 0, 1), centres)] * 3)
-        stride = constant(self.grid.cell, centres) * constant(self.window, centres)
-        bias = self.propagate.offset_bias(centres, centres.mean(-2, keepdim=True) + steps * stride)
-        exists = self._neighbours(torch.ones_like(representatives[:1, ..., :1]))
-        bias = bias.masked_fill(exists[..., None, None, :, 0] == 0, -torch.inf)
-        return self.propagate(cells, self._neighbours(representatives), bias)
+        for axis, (attention, offsets) in enumerate(
+            zip(self.lines, geometry.lines, strict=True), 1
+        ):
+            line = representatives.movedim(axis, -2)
+            representatives = (line + attention(line, line, offsets)).movedim(-2, axis)
 
-    def _neighbours(self, volume: Tensor) -> Tensor:
-        """(B, R, A, Z, C) to (B, R, A, Z, 27, C), which is zero beyond the grid."""
-        if self.grid.wraps:
-            volume = torch.cat([volume[:, :, -1:], volume, volume[:, :, :1]], 2)
-        sides = 0 if self.grid.wraps else 1
-        padded = F.pad(volume, (0, 0, 1, 1, sides, sides, 1, 1))
-        return padded.unfold(1, 3, 1).unfold(2, 3, 1).unfold(3, 3, 1).flatten(-3).mT
+        # Each cell attends over the 3 x 3 x 3 representatives around its window.
+        around = partial(_neighbours, wraps=self.grid.wraps)
+        cells = cells + self.propagate(
+            cells, representatives, geometry.around, around, geometry.beyond
+        )
+        split = (cells + self.mlp(cells)).unflatten(4, self.window).permute(0, 1, 4, 2, 5, 3, 6, 7)
+        return split.reshape(volume.shape)
 
-    def _centres(self, device: torch.device) -> Tensor:
-        """(R, A, Z, 3) in the grid's coordinates, each from its lower edge."""
-        sizes = zip(self.grid.shape, self.grid.cell, strict=True)
-        axes = [(torch.arange(count, device=device) + 0.5) * size for count, size in sizes]
-        return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)
 
-    def _to_windows(self, volume: Tensor) -> Tensor:
-        batch, r, a, z, channels = volume.shape
-        wr, wa, wz = self.window
-        split = volume.reshape(batch, r // wr, wr, a // wa, wa, z // wz, wz, channels)
-        return split.permute(0, 1, 3, 5, 2, 4, 6, 7).flatten(4, 6)
+@uncompiled
+@cache
+@torch.inference_mode(False)  # it may be used in training later
+def _geometry(grid: CellGrid, window: Shape, device: torch.device) -> Geometry:
+    def offsets(origins: Tensor, others: Tensor) -> Tensor:
+        """(..., Q, K, 5) from centres (..., Q, 3) and (..., K, 3)."""
+        measures = grid.offsets(origins[..., :, None, :], others[..., None, :, :])
+        return torch.stack(torch.broadcast_tensors(*measures), -1)
 
-    def _from_windows(self, cells: Tensor) -> Tensor:
-        split = cells.unflatten(4, self.window).permute(0, 1, 4, 2, 5, 3, 6, 7)
-        return split.reshape(len(cells), *self.grid.shape, -1)
+    sizes = zip(grid.shape, grid.cell, strict=True)
+    axes = [(torch.arange(count, device=device) + 0.5) * size for count, size in sizes]
+    centres = _to_windows(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)[None], window)
+    # Offsets are the same at every azimuth, so one column of windows gives them all.
+    middles, column = centres.mean(-2), centres[:, :, :1]
+    lines = [(middles if axis == 2 else middles[:, :, :1]).movedim(axis, -2) for axis in (1, 2, 3)]
+    steps = torch.cartesian_prod(*[constant((-1, 0, 1), centres)] * 3)
+    steps = steps * (constant(grid.cell, centres) * constant(window, centres))
+    exists = _neighbours(torch.ones_like(middles[..., :1]), grid.wraps)[..., None, None, :, 0]
+    return Geometry(
+        offsets(column, column),
+        [offsets(line, line) for line in lines],
+        offsets(column, column.mean(-2, keepdim=True) + steps),
+        (exists[:, :, :1] if grid.wraps else exists).log(),
+    )
+
+
+def _neighbours(volume: Tensor, wraps: bool) -> Tensor:
+    """(B, R, A, Z, C) to (B, R, A, Z, 27, C), which is zero beyond the grid."""
+    if wraps:
+        volume = torch.cat([volume[:, :, -1:], volume, volume[:, :, :1]], 2)
+    sides = 0 if wraps else 1
+    padded = F.pad(volume, (0, 0, 1, 1, sides, sides, 1, 1))
+    cubes = padded.unfold(1, 3, 1).unfold(2, 3, 1).unfold(3, 3, 1)
+    return cubes.movedim(4, -1).flatten(4, 6)
+
+
+def _to_windows(volume: Tensor, window: Shape) -> Tensor:
+    (batch, r, a, z, channels), (wr, wa, wz) = volume.shape, window
+    split = volume.reshape(batch, r // wr, wr, a // wa, wa, z // wz, wz, channels)
+    return split.permute(0, 1, 3, 5, 2, 4, 6, 7).flatten(4, 6)

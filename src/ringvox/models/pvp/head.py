@@ -19,7 +19,7 @@ from ringvox.structures import FREE, Batch, Grid, Occupancy
 BLOCK = 4  # voxels along each edge of a coarse block
 _LAYER_CHANNELS = 8
 # Blocks refined at once in prediction: what suits a CPU's cache, and enough to fill a GPU.
-_HOST_CHUNK, _DEVICE_CHUNK = 256, 16384
+_HOST_CHUNK, _DEVICE_CHUNK = 1024, 16384
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class CartesianHead(nn.Module):
         """(Q, 1 + classes) for (Q, 3) block indices."""
         centres = self.blocks.centres(blocks)
         parts = self._context(frame, centres, self.cells.position(centres))
-        return self.coarse(torch.cat([*parts, *self._scanned(frame, centres)], 1))
+        return self.coarse([*parts, *self._scanned(frame, centres)])
 
     def voxel_logits(self, frame: Evidence, voxels: Tensor) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) voxel indices."""
@@ -98,7 +98,7 @@ class CartesianHead(nn.Module):
         in_volume = position / constant(self.strides[-1], position)
         in_cell = (in_volume - in_volume.floor()) * 2 - 1
         parts += [in_cell, *self._scanned(frame, centres), frame.returns.around(voxels)]
-        return self.fine(torch.cat(parts, 1))
+        return self.fine(parts)
 
     def _context(self, frame: Evidence, centres: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
@@ -147,7 +147,9 @@ class CartesianHead(nn.Module):
     def _decide(self, logits: Tensor) -> Tensor:
         if self.occupied_threshold == "argmax":
             return logits.argmax(1)
-        return (logits[:, 1:].argmax(1) + 1) * (_occupied(logits) > self.occupied_threshold)
+        rows = (_occupied(logits) > self.occupied_threshold).nonzero()[:, 0]
+        classes = logits.index_select(0, rows)[:, 1:].argmax(1) + 1
+        return rows.new_zeros(len(logits)).index_copy_(0, rows, classes)
 
     def _children(self, blocks: Tensor) -> Tensor:
         """(64 Q, 3) with each column contiguous, on which a CPU's arithmetic is vectorised."""
@@ -160,7 +162,9 @@ class CartesianHead(nn.Module):
 
 
 def _occupied(logits: Tensor) -> Tensor:
-    return 1 - logits.detach().float().softmax(1)[:, FREE]
+    """1 - softmax[:, FREE], which a CPU is slow at on short rows."""
+    logits = logits.detach().float()
+    return 1 - 1 / (logits - logits[:, FREE, None]).exp_().sum(1)
 
 
 def _classifier(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ringvox.losses import cross_entropy, geometric_affinity, lovasz_softmax, semantic_affinity
+from ringvox.losses import affinities, cross_entropy, lovasz_softmax
 from ringvox.structures import NOISE, Occupancy
 
 
@@ -23,11 +23,12 @@ def occupancy_losses(logits: Tensor, target: Tensor, class_weights: Tensor) -> d
     scored = (target != NOISE).nonzero()[:, 0]
     logits, target = logits.index_select(0, scored).float(), target[scored].long()
     probabilities = logits.softmax(1)
+    geometric, semantic = affinities(probabilities, target)
     return {
         "cross_entropy": cross_entropy(logits, target, class_weights),
         "lovasz": lovasz_softmax(probabilities, target),
-        "geometric_affinity": geometric_affinity(probabilities, target),
-        "semantic_affinity": semantic_affinity(probabilities, target),
+        "geometric_affinity": geometric,
+        "semantic_affinity": semantic,
     }
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **fixed: Any) -> None:
     """On the device of the `first` argument, which need not be the current one."""
-    with torch.cuda.device_of(first):
-        kernel[grid](first, *args, **fixed)
+    with torch.cuda.device(first.get_device()):
+        kernel.run(first, *args, grid=grid, warmup=False, **fixed)
 
 
 # Triton's own two are meant for kernels, and take microseconds when Python calls them.

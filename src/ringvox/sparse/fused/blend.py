@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""Weighted sums of a table's rows, in one launch each way."""
+"""Trilinear sums of a table's rows, in one launch each way."""
 
 from typing import Any
 
@@ -14,50 +14,70 @@ from ringvox.sparse.fused import ceil_div, launch, power_of_two
 
 
 class Blend(torch.autograd.Function):
-    """(Q, C) = sum over k of weights[k, q] * table[rows[k, q]], skipping rows of -1."""
+    """`sampling.sample`, from the (8, Q) `rows` of the corners around each position."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weights)
-        ctx.shape, result = table.shape, weights.new_empty(rows.shape[1], table.shape[1])
-        _launch(table.contiguous(), result, rows, weights, backward=False)
+    def forward(
+        ctx: Any, table: Tensor, rows: Tensor, position: Tensor, normalised: bool
+    ) -> Tensor:
+        ctx.save_for_backward(rows, position)
+        ctx.shape, ctx.normalised = table.shape, normalised
+        result = position.new_empty(len(position), table.shape[1])
+        _launch(table.contiguous(), result, rows, position, normalised, backward=False)
         return result
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         to_table = grad.new_zeros(ctx.shape)
-        _launch(to_table, grad.contiguous(), *ctx.saved_tensors, backward=True)
-        return to_table, None, None
+        _launch(to_table, grad.contiguous(), *ctx.saved_tensors, ctx.normalised, backward=True)
+        return to_table, None, None, None
 
 
-def _launch(table: Tensor, blended: Tensor, rows: Tensor, weights: Tensor, backward: bool) -> None:
-    (corners, count), channels = rows.shape, table.shape[1]
+def _launch(
+    table: Tensor, samples: Tensor, rows: Tensor, position: Tensor, normalised: bool, backward: bool
+) -> None:
+    count, channels = samples.shape
     width = min(power_of_two(channels), 32)
     grid = ceil_div(count, 1024 // width), ceil_div(channels, width)
     launch(
-        _blend, grid, table, blended, rows, weights, count,
-        corners, channels, 1024 // width, width, backward,
+        _blend, grid, table, samples, rows, position, count, *position.stride(),
+        channels, 1024 // width, width, normalised, backward,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "query_step", "axis_step"])
 def _blend(
-    table, blended, rows, weights, count,
-    CORNERS: tl.constexpr, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    BACKWARD: tl.constexpr,
+    table, samples, rows, position, count, query_step, axis_step, C: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, NORMALISED: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    query = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
+    query = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
     channel = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
-    own, asked = blended + query[:, None] * C + channel, (query < count)[:, None] & (channel < C)
+    own, asked = samples + query * C + channel, (query < count) & (channel < C)
+    x = tl.load(position + query * query_step, query < count, 0.0)
+    y = tl.load(position + query * query_step + axis_step, query < count, 0.0)
+    z = tl.load(position + query * query_step + 2 * axis_step, query < count, 0.0)
+    x, y, z = x - tl.floor(x), y - tl.floor(y), z - tl.floor(z)
+    whole = tl.full((HEIGHT, 1), 0 if NORMALISED else 1, tl.float32)
+    for corner in tl.static_range(8 if NORMALISED else 0):
+        row = tl.load(rows + corner * count + query, query < count, 0)
+        whole += tl.where(row >= 0, _share(x, y, z, corner), 0.0)
     total = tl.load(own, asked, 0.0) if BACKWARD else tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for corner in tl.static_range(CORNERS):
+    for corner in tl.static_range(8):
         row = tl.load(rows + corner * count + query, query < count, -1)
-        share = tl.load(weights + corner * count + query, row >= 0, 0.0)
-        places, found = table + row.to(tl.int64)[:, None] * C + channel, asked & (row >= 0)[:, None]
+        places, share = table + row.to(tl.int64) * C + channel, _share(x, y, z, corner) / whole
         if BACKWARD:
-            tl.atomic_add(places, total * share[:, None], found, sem="relaxed")
+            tl.atomic_add(places, total * share, asked & (row >= 0), sem="relaxed")
         else:
-            total += tl.load(places, found, 0.0) * share[:, None]
+            total += tl.load(places, asked & (row >= 0), 0.0) * share
     if not BACKWARD:
         tl.store(own, total, asked)
+
+
+@triton.jit
+def _share(x, y, z, CORNER: tl.constexpr):
+    return (
+        (x if CORNER // 4 else 1 - x)
+        * (y if CORNER // 2 % 2 else 1 - y)
+        * (z if CORNER % 2 else 1 - z)
+    )

@@ -33,20 +33,19 @@ def convolve(
     result = features.new_empty(kernel_map.num_outputs, outs)
     if not depthwise and (features.shape[1] % 4 or outs % 4):
         features, weight = _aligned(features), _aligned(_aligned(weight.mT).mT)
-    steps = (weight.stride(0), 0, weight.stride(1)) if depthwise else weight.stride()
     sizes = convolve_sizes(features.shape[1], outs, features.itemsize, depthwise)
     launch(
         _convolve, (len(tiles) * ceil_div(outs, sizes["OUTS"]),),
-        features, weight, result, tiles, *epilogue, tiles.shape[1], len(weight), mirrored, *steps,
+        features, weight, result, tiles, *epilogue, tiles.shape[1], len(weight), mirrored, *_steps(weight),
         features.shape[1], weight.shape[-1], outs, maps.TILE, _precision(), **sizes,
     )  # fmt: skip
     return result
 
 
-def correlate(features: Tensor, grad: Tensor, kernel_map: KernelMap, depthwise: bool) -> Tensor:
-    """The weight's gradient, in float32. Its sums have a fixed order."""
-    pairs, given = kernel_map.layout(maps.pair_list), (features.shape[1], grad.shape[1])
-    if unaligned := not depthwise and (given[0] % 4 or given[1] % 4):
+def correlate(features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap) -> Tensor:
+    """The weight's gradient, in float32 and with its strides. The sums have a fixed order."""
+    pairs, depthwise = kernel_map.layout(maps.pair_list), weight.dim() == 2
+    if not depthwise and (features.shape[1] % 4 or grad.shape[1] % 4):
         features, grad = _aligned(features), _aligned(grad)
     taps, ins, outs = len(pairs.ends), 1 if depthwise else features.shape[1], grad.shape[1]
     sizes = correlate_sizes(ins, outs, grad.itemsize, depthwise)
@@ -57,10 +56,27 @@ def correlate(features: Tensor, grad: Tensor, kernel_map: KernelMap, depthwise: 
         _correlate, (patches, shares),
         features, grad, parts, *pairs, taps, power_of_two(taps), ins, outs, _precision(), **sizes,
     )  # fmt: skip
-    result = parts.new_empty((taps, outs) if depthwise else (taps, ins, outs))
-    grid = ceil_div(ins * outs, 256), taps
-    launch(_sum_parts, grid, parts, pairs.ends, result, shares, ins * outs, taps, 256)
-    return result[:, : given[0], : given[1]] if unaligned else result
+    result, rows = (
+        torch.empty_like(weight, dtype=torch.float32),
+        1 if depthwise else weight.shape[1],
+    )
+    grid = ceil_div(rows, 8), ceil_div(weight.shape[-1], 32), taps
+    launch(
+        _sum_parts,
+        grid,
+        parts,
+        pairs.ends,
+        result,
+        shares,
+        ins,
+        outs,
+        rows,
+        weight.shape[-1],
+        *_steps(result),
+        8,
+        32,
+    )
+    return result
 
 
 def _gradients(
@@ -69,12 +85,13 @@ def _gradients(
     depthwise, centred = weight.dim() == 2, kernel_map.centred
     backward = weight if depthwise else weight.mT, kernel_map if centred else kernel_map.transposed
     to_features = convolve(grad, *backward, mirrored=centred)
-    return to_features, correlate(features, grad, kernel_map, depthwise)
+    return to_features, correlate(features, weight, grad, kernel_map)
 
 
 KERNELS = Kernels(convolve, _gradients)
 
 
+# These were the fastest on an H100 of those that fit the 99 kB of shared memory that a GeForce has.
 @cache
 def convolve_sizes(ins: int, outs: int, itemsize: int, depthwise: bool) -> dict[str, Any]:
     if depthwise:
@@ -82,19 +99,26 @@ def convolve_sizes(ins: int, outs: int, itemsize: int, depthwise: bool) -> dict[
     if itemsize > 2:
         return {"INS": 16, "OUTS": _span(outs, 64), "num_warps": 8, "num_stages": 3}
     depth = 64 if ins % 64 == 0 else _span(ins, 32)
-    return {"INS": depth, "OUTS": _span(outs, 128), "num_warps": 4, "num_stages": 3}
+    return {"INS": depth, "OUTS": _span(outs, 128), "num_warps": 4, "num_stages": 5}
 
 
 @cache
 def correlate_sizes(ins: int, outs: int, itemsize: int, depthwise: bool) -> dict[str, Any]:
     most = 128 if itemsize == 2 and not depthwise else 64
     spans = {"INS": 1 if depthwise else _span(ins, most), "OUTS": _span(outs, most)}
-    return spans | {"PAIRS": 64 if itemsize == 2 else 16, "num_warps": 4, "num_stages": 3}
+    if itemsize > 2 or depthwise:
+        return spans | {"PAIRS": 32, "num_warps": 4, "num_stages": 3}
+    return spans | {"PAIRS": min(4096 // max(spans.values()), 128), "num_warps": 4, "num_stages": 5}
 
 
 def _span(channels: int, most: int) -> int:
     """A side of a product's tile: a power of two, and at least 16."""
     return min(max(power_of_two(channels), 16), most)
+
+
+def _steps(weight: Tensor) -> tuple[int, ...]:
+    """Its strides by tap, input and output."""
+    return weight.stride() if weight.dim() == 3 else (weight.stride(0), 0, weight.stride(1))
 
 
 def _aligned(rows: Tensor) -> Tensor:
@@ -192,12 +216,16 @@ def _correlate(
         tl.store(parts + cells, total, (ins < C_IN)[:, None] & (outs < C_OUT)[None, :])
 
 
-@triton.jit(do_not_specialize=["shares", "taps"])
-def _sum_parts(parts, ends, result, shares, cells, taps, BLOCK: tl.constexpr):
-    cell, tap = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
-    length = tl.load(ends + taps - 1) // shares + 1
+@triton.jit(do_not_specialize=["shares"])
+def _sum_parts(
+    parts, ends, result, shares, part_ins, part_outs, c_in, c_out, tap_step, in_step, out_step,
+    INS: tl.constexpr, OUTS: tl.constexpr,
+):  # fmt: skip
+    ins = (tl.program_id(0) * INS + tl.arange(0, INS))[:, None]
+    outs, tap = (tl.program_id(1) * OUTS + tl.arange(0, OUTS))[None, :], tl.program_id(2)
+    length = tl.load(ends + tl.num_programs(2) - 1) // shares + 1
     start, stop = tl.load(ends + tap - 1, tap > 0, 0), tl.load(ends + tap)
-    total = tl.zeros((BLOCK,), tl.float32)
+    total, real = tl.zeros((INS, OUTS), tl.float32), (ins < c_in) & (outs < c_out)
     for share in range(start // length, tl.where(stop > start, (stop - 1) // length + 1, 0)):
-        total += tl.load(parts + (share + tap) * cells + cell, cell < cells, 0.0)
-    tl.store(result + tap * cells + cell, total, cell < cells)
+        total += tl.load(parts + ((share + tap) * part_ins + ins) * part_outs + outs, real, 0.0)
+    tl.store(result + tap * tap_step + ins * in_step + outs * out_step, total, real)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ringvox.sparse.fused import ceil_div, launch, power_of_two
 
 _RUN = 32  # points
-_BOXES = 128  # looked at together
+_BOXES = 64  # looked at together
 # A candidate is one int64: its squared distance's bits, with the step in intensity as the lowest.
 _LEVELS = tl.constexpr((1 << 24) - 1)
 _TAKEN = tl.constexpr((1 << 63) - 1)
@@ -58,27 +58,24 @@ def _search(
     point = tl.minimum(run * RUN + lane, count - 1)
     x, y, z, level = _point(points, point)
     start, stop = tl.load(starts + point).to(tl.int32), tl.load(stops + point).to(tl.int32)
-    reach = tl.load(limit).to(tl.int64, bitcast=True) & ~_LEVELS
+    reach = _bits(tl.load(limit))
     best = tl.where(slot < K, tl.full((RUN, SLOTS), 0, tl.int64) + reach, -1)
     worst = tl.max(best, 1)
 
     first, last = tl.min(start, 0) // RUN, (tl.max(stop, 0) - 1) // RUN
     spanned = last - first + 1
+    left, right, back, front, bottom, top = _sides(boxes, run, runs)
     # The first look is centred on this run, which soon gives a tight bound.
     home = tl.maximum(run - first - BOXES // 2, 0)
     for looked in range(0, spanned, BOXES):
         others = first + (home + looked + place) % spanned
-        apart = tl.zeros((BOXES,), tl.float64)
-        for axis in tl.static_range(3):
-            lows, highs = boxes + 2 * axis * runs, boxes + (2 * axis + 1) * runs
-            below = tl.load(lows + run) - tl.load(highs + others)
-            gap = tl.maximum(tl.maximum(below, tl.load(lows + others) - tl.load(highs + run)), 0.0)
-            apart += gap * gap
-        # As a candidate, with a rank in its lowest bits: runs nearer in the order come first.
+        x0, x1, y0, y1, z0, z1 = _sides(boxes, others, runs)
+        apart = _outside(left, right, x0, x1) + _outside(back, front, y0, y1)
+        apart += _outside(bottom, top, z0, z1)
+        # Like a candidate, with a rank in its lowest bits: runs nearer in the order come first.
         rank = tl.minimum(tl.abs(others - run), 4095) * BOXES + place
-        queue = apart.to(tl.int64, bitcast=True) & ~_LEVELS | rank
-        queue = tl.where(looked + place < spanned, queue, _TAKEN)
-        head = tl.min(queue, 0)
+        queue = tl.where(looked + place < spanned, _bits(apart) | rank, _TAKEN)
+        head, visits = tl.min(queue, 0), 0
         while (head & ~_LEVELS) <= tl.max(worst, 0):
             chosen = first + (home + looked + (head % BOXES).to(tl.int32)) % spanned
             other = chosen * RUN + lane
@@ -88,7 +85,7 @@ def _search(
                 y[:, None] - oy[None, :],
                 z[:, None] - oz[None, :],
             )
-            found = (dx * dx + dy * dy + dz * dz).to(tl.int64, bitcast=True) & ~_LEVELS
+            found = _bits(dx * dx + dy * dy + dz * dz)
             found |= tl.abs(level[:, None] - other_level[None, :])
             fellow = (other[None, :] >= start[:, None]) & (other[None, :] < stop[:, None])
             found = tl.where(fellow & (other[None, :] != point[:, None]), found, _TAKEN)
@@ -99,7 +96,18 @@ def _search(
                 worst = tl.max(best, 1)
                 found = tl.where(lane[None, :] == column[:, None], _TAKEN, found)
                 least, column = tl.min(found, 1, return_indices=True)
-            queue = tl.where(queue == head, _TAKEN, queue)
+            queue, visits = tl.where(queue == head, _TAKEN, queue), visits + 1
+            if (visits & (visits - 1)) == 0:  # now and then, drop the boxes that no one point needs
+                each = _outside(x[:, None], x[:, None], x0[None, :], x1[None, :])
+                each += _outside(y[:, None], y[:, None], y0[None, :], y1[None, :])
+                each += _outside(z[:, None], z[:, None], z0[None, :], z1[None, :])
+                ours = (others[None, :] >= start[:, None] // RUN) & (
+                    others[None, :] * RUN < stop[:, None]
+                )
+                needed = tl.min(
+                    tl.where(ours & (_bits(each) < worst[:, None]), _bits(each), _TAKEN), 0
+                )
+                queue = tl.where(queue == _TAKEN, _TAKEN, needed | rank)
             head = tl.min(queue, 0)
 
     best, row, real = (
@@ -121,3 +129,28 @@ def _point(points, index):
     own = points + 4 * index
     level = (tl.load(own + 3) * _LEVELS + 0.5).to(tl.int32)
     return tl.load(own), tl.load(own + 1), tl.load(own + 2), level
+
+
+@triton.jit
+def _sides(boxes, run, runs):
+    x, y, z = boxes + run, boxes + 2 * runs + run, boxes + 4 * runs + run
+    return (
+        tl.load(x),
+        tl.load(x + runs),
+        tl.load(y),
+        tl.load(y + runs),
+        tl.load(z),
+        tl.load(z + runs),
+    )
+
+
+@triton.jit
+def _outside(low, high, other_low, other_high):
+    """The gap between two ranges, squared."""
+    gap = tl.maximum(tl.maximum(low - other_high, other_low - high), 0.0)
+    return gap * gap
+
+
+@triton.jit
+def _bits(squared):
+    return squared.to(tl.int64, bitcast=True) & ~_LEVELS

@@ -30,19 +30,34 @@ def normalise_by(
     return result
 
 
-def gradient_sums(grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue) -> Tensor:
+def gradient_sums(grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue, ranks: int) -> Tensor:
     grid, sizes = _plan(rows, _PROGRAMS)
     parts = sums.new_empty(grid[1], 2, rows.shape[1])
-    launch(_backward, grid, grad, rows, sums, parts, None, None, *steps, len(rows), *sizes)
+    launch(
+        _backward,
+        grid,
+        grad,
+        rows,
+        sums,
+        parts,
+        None,
+        None,
+        float(ranks),
+        *steps,
+        len(rows),
+        *sizes,
+    )
     return parts.sum(0)
 
 
 def input_gradients(
-    grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue, totals: Tensor
+    grad: Tensor, rows: Tensor, sums: Tensor, steps: Epilogue, ranks: int, totals: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     (grid, sizes), residual = _plan(rows, 8 * _PROGRAMS), steps.residual
     results = torch.empty_like(rows), None if residual is None else torch.empty_like(residual)
-    launch(_backward, grid, grad, rows, sums, totals, *results, *steps, len(rows), *sizes)
+    launch(
+        _backward, grid, grad, rows, sums, totals, *results, float(ranks), *steps, len(rows), *sizes
+    )
     return results
 
 
@@ -107,7 +122,7 @@ def _normalise(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    grad, rows, sums, totals, to_rows, to_residual,
+    grad, rows, sums, totals, to_rows, to_residual, ranks,
     bias, gain, running_mean, running_variance, eps, residual, RELU: tl.constexpr,  # an `Epilogue`
     count, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -120,8 +135,8 @@ def _backward(
     if to_rows is None:
         total, moment = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     else:
-        level = tl.load(totals + channel, real, 0.0) / everyone
-        slope = tl.load(totals + C + channel, real, 0.0) / everyone * inverse
+        level = tl.load(totals + channel, real, 0.0) * ranks / everyone
+        slope = tl.load(totals + C + channel, real, 0.0) * ranks / everyone * inverse
     for first in range(share * HEIGHT, count, tl.num_programs(1) * HEIGHT):
         places, inside = _places(first, count, channel, C, HEIGHT)
         centred = tl.load(rows + places, inside, 0.0) - mean[None, :]
@@ -140,8 +155,8 @@ def _backward(
             if residual is not None:
                 tl.store(to_residual + places, passed, inside)
     if to_rows is None:
-        tl.store(totals + share * 2 * C + channel, tl.sum(total, 0), real)
-        tl.store(totals + share * 2 * C + C + channel, tl.sum(moment, 0) * inverse, real)
+        tl.store(totals + share * 2 * C + channel, tl.sum(total, 0) / ranks, real)
+        tl.store(totals + share * 2 * C + C + channel, tl.sum(moment, 0) * inverse / ranks, real)
 
 
 @triton.jit

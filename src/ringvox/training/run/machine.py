@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ringvox.errors import ConfigError
+from ringvox.sparse.norm import SummedNorm
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -29,7 +30,9 @@ class PlainNormsOnly(TorchSyncBatchNorm):
         for parent in list(model.modules()):
             for name, child in parent.named_children():
                 if type(child) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
-                    setattr(parent, name, super().apply(child))
+                    synchronised = super().apply(child)
+                    synchronised.__class__ = SummedNorm
+                    setattr(parent, name, synchronised)
         return model
 
     def revert(self, model: nn.Module) -> nn.Module:

@@ -1,0 +1,115 @@
+"""Runs each case on the pretend device, and prints what came of it: passes.py NO_STREAMS.so"""
+
+import ctypes
+import sys
+
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+
+import json
+import traceback
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from helpers import SMALL_OCCUPANCY, occupancy_frame, small_pvp, small_rapid_seg
+from pretend_device import DEVICE
+
+from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
+from ringvox.metrics import BenchmarkConfusion
+from ringvox.models import PVP, LitePT, RapidSeg
+from ringvox.models.pvp.camera_branch import CameraOptions
+from ringvox.sparse import norm, use_backend
+from ringvox.sparse.fused import blend, convolution, maps, neighbours
+from ringvox.sparse.fused import norm as fused_norm
+from ringvox.structures import Batch, Cameras
+from ringvox.training.run.machine import PlainNormsOnly
+
+
+def batch_of(frames, points, cameras):
+    """With a crowded voxel, as there is beside a real sensor."""
+    frame = occupancy_frame(points)
+    frame.scan.xyz[:100] = 1.01 + torch.rand(100, 3) / 100
+    lens = torch.tensor([[[30.0, 0, 32], [0, 30, 16], [0, 0, 1]]])
+    pose = torch.tensor([[[0.0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0]]])
+    rig = Cameras(torch.zeros(1, 3, 32, 64).byte(), lens, pose) if cameras else None
+    frame = replace(frame, scan=replace(frame.scan, origin=frame.scan.xyz * 0), cameras=rig)
+    return Batch.collate([frame] * frames).to("cuda")
+
+
+def train(network, batch):
+    network.zero_grad()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = sum(network.losses(batch).values())
+    loss.backward()
+    return loss
+
+
+def whole(build, stage):
+    """Training, evaluation and the score, with real arithmetic."""
+    use_backend("torch")
+    network = build().to("cuda")
+    network.begin_stage(stage)
+    batch = batch_of(2, 800, getattr(network, "camera", None))
+    assert train(network, batch).isfinite()
+    assert all(w.grad.isfinite().all() for w in network.parameters() if w.grad is not None)
+    confusion, task = BenchmarkConfusion(network.label_space).to("cuda"), network.label_space.task
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+        predictions = network.eval().predictions(batch.without_labels())[task]
+    confusion.update(predictions[0], batch.frames()[0].labels[task])
+    return {"frames": confusion.scores().frames}
+
+
+def counted(build, stage, frames):
+    """A pass on one of several ranks, in which each of Triton's launches is only counted."""
+    use_backend("triton")
+    network = PlainNormsOnly().apply(build()).to("cuda")
+    network.stage, batch = stage, batch_of(frames, 400, cameras=False)
+    with ExitStack() as patches:
+        for module in (blend, convolution, maps, neighbours, fused_norm):
+            patches.enter_context(patch.object(module, "launch", partial(note, "triton")))
+        patches.enter_context(patch.object(norm, "_group", lambda _: "world"))
+        patches.enter_context(patch.object(torch.distributed, "all_reduce", partial(note, "nccl")))
+        patches.enter_context(patch.object(torch.distributed, "get_world_size", lambda _: 2))
+        for _ in range(2):  # the first fills the caches
+            DEVICE.operations.clear(), DEVICE.waits.clear()
+            train(network, batch)
+    return {"operations": +DEVICE.operations, "waits": +DEVICE.waits}
+
+
+def note(name, *_, **__):
+    DEVICE.operations[name] += 1
+
+
+def half_sum():
+    gates = torch.ones(1, 4, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    gates.index_select(0, torch.zeros(1000, dtype=torch.long, device="cuda")).sum().backward()
+
+
+litept = partial(LitePT, down=(8, 18), depths=(1, 1), up=(8,), conv_stages=1, patch=64)
+CASES = {
+    **{stage: partial(whole, small_rapid_seg, stage) for stage in ("autoencoder", "ring", "class")},
+    "litept": partial(whole, partial(small_rapid_seg, backbone=litept, raw_input="floor"), "ring"),
+    "ancestors": partial(
+        whole, partial(small_rapid_seg, variant="unet", interpolate=False), "ring"
+    ),
+    "pvp": partial(whole, partial(small_pvp, return_spreads=(2,)), "all"),
+    "fusion": partial(
+        whole, partial(small_pvp, camera=CameraOptions("test_resnet", "random")), "all"
+    ),
+    "paper-size ring": partial(counted, partial(RapidSeg, SEMANTICKITTI, "ring"), "ring", 2),
+    "paper-size pvp": partial(counted, partial(PVP, SMALL_OCCUPANCY, (64, 64, 16)), "all", 1),
+    "half sum": half_sum,
+    "mixed devices": lambda: torch.ones(2, device="cuda") + torch.ones(2),
+}
+
+DEVICE.switch_on()
+outcomes = {}
+for name, case in CASES.items():
+    torch.manual_seed(0)
+    try:
+        outcomes[name] = case()
+    except Exception:
+        outcomes[name] = {"error": traceback.format_exc()}
+print(json.dumps(outcomes))

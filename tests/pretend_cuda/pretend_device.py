@@ -1,0 +1,122 @@
+"""A CUDA device that is really the CPU, so that CUDA's autocast and our GPU branches apply.
+
+It refuses mixed devices and long sums in half precision, and counts operations and waits. It runs
+no CUDA kernel. It changes torch's private state for good, so it needs a process of its own.
+"""
+
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+CUDA, HALVES = torch.device("cuda", 0), (torch.bfloat16, torch.float16)
+LONG_SUM = 32  # terms; bfloat16 has 8 bits
+WAITS = {"nonzero", "_unique2", "unique_consecutive", "masked_select", "_local_scalar_dense"}
+WAITS |= {"bincount", "equal", "is_nonzero"}
+UNLAUNCHED = {"_unsafe_view", "lift_fresh", "_local_scalar_dense"}
+PRODUCTS = {"mm", "bmm", "addmm", "convolution", "convolution_backward"}  # summed in float32
+
+
+class OnGpu(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        self = cls._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device=CUDA, **layout
+        )
+        self.values_ = values
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, *call):
+        return DEVICE.__torch_dispatch__(*call)
+
+    def tolist(self):
+        DEVICE.waits["tolist"] += 1
+        return self.values_.tolist()
+
+    def __repr__(self):
+        return f"OnGpu({self.values_})"
+
+
+class Device(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.waits = Counter(), Counter()
+
+    def switch_on(self):
+        torch._C._ensureCUDADeviceGuardSet()
+        torch._C._set_only_lift_cpu_tensors(True)
+        torch.cuda._lazy_init, torch.cuda.current_device = lambda: None, lambda: 0
+        torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+        torch.cuda.is_bf16_supported = lambda *_, **__: True
+        torch.backends.cudnn.enabled = False
+        torch.autograd.set_multithreading_enabled(False)
+        torch.__future__.set_overwrite_module_params_on_conversion(True)
+        self.__enter__()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "prim":
+            return CUDA
+        name, kwargs = function.overloadpacket.__name__, dict(kwargs or {})
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        from_gpu = any(isinstance(each, OnGpu) for each in tensors)
+        to_gpu = kwargs["device"].type == "cuda" if kwargs.get("device") else from_gpu
+        if not (from_gpu or to_gpu):
+            return function(*args, **kwargs)
+        self._count(function, name, args, tensors, to_gpu)
+
+        plain, options = tree_map_only(OnGpu, lambda each: each.values_, (args, kwargs))
+        options |= {"device": torch.device("cpu")} if "device" in options else {}
+        _refuse_long_half_sums(name.strip("_"), plain)
+        if name in PRODUCTS and not options and tensors[0].dtype in HALVES:
+            assert len({each.dtype for each in tensors}) == 1, f"{name} of mixed dtypes"
+            result = function(*tree_map_only(torch.Tensor, torch.Tensor.float, plain))
+            result = tree_map_only(torch.Tensor, lambda each: each.to(tensors[0].dtype), result)
+        else:
+            result = function(*plain, **options)
+        if "empty" in name:  # a kernel that is left out then gives valid rows
+            result.zero_()
+        if "out" in kwargs:
+            return kwargs["out"]
+        if function._schema.is_mutable and name.endswith("_") and torch.is_tensor(args[0]):
+            if (args[0].shape, args[0].stride()) == (plain[0].shape, plain[0].stride()):
+                return args[0]
+            return return_and_correct_aliasing(function, args, kwargs, OnGpu(plain[0]))
+        return tree_map_only(torch.Tensor, OnGpu, result) if to_gpu else result
+
+    def _count(self, function, name, args, tensors, to_gpu):
+        on_host = any(each.dim() and not isinstance(each, OnGpu) for each in tensors)
+        indexing = name.strip("_") in ("index", "index_put", "index_put_impl")
+        if name in ("_to_copy", "copy_"):
+            self.waits["copy"] += on_host or not to_gpu
+        elif indexing and isinstance(args[0], OnGpu):
+            masks = any(each is not None and each.dtype == torch.bool for each in args[1])
+            self.waits[name] += on_host or masks
+        elif on_host:
+            raise RuntimeError(f"{function} has tensors on both cuda:0 and the CPU.")
+        self.waits[name] += name in WAITS
+        self.operations[name] += not (function.is_view or name in UNLAUNCHED or "empty" in name)
+
+
+def _refuse_long_half_sums(name, args):
+    """These add to their output term by term, in its own dtype."""
+    if name == "index_add":
+        places = args[2]
+    elif name == "scatter_add" or (name == "scatter_reduce" and args[4] in ("sum", "mean")):
+        places = args[2].movedim(args[1], 0).flatten(1)[:, :1] if args[2].dim() > 1 else args[2]
+    elif name in ("index_put", "index_put_impl") and args[3:] and args[3]:
+        given = [each for each in args[1] if each is not None and each.dtype != torch.bool]
+        places = torch.stack(torch.broadcast_tensors(*given), -1).flatten(0, -2) if given else None
+    elif name == "cumsum":
+        places = torch.zeros(args[0].shape[args[1]])
+    else:
+        return
+    if args[0].dtype in HALVES and places is not None and places.numel():
+        longest = int(places.unique(dim=0, return_counts=True)[1].max())
+        assert longest <= LONG_SUM, f"{name} adds {longest} terms in {args[0].dtype}."
+
+
+DEVICE = Device()
