@@ -9,15 +9,22 @@
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=6
+#SBATCH --mem=96G
 #SBATCH --time=12:00:00
-#SBATCH --signal=TERM@180
+#SBATCH --signal=USR1@180
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# A requeued job keeps its id, so it finds its own directory and resumes.
-srun ringvox fit --run_dir "runs/slurm-$SLURM_JOB_ID" "$@"
+# Pre-emption signals this shell too, which must live to requeue the job. The warning before the
+# time limit is USR1, since W&B's service outlives that, and no trap saves it from TERM.
+trap : TERM
+
+# A requeued job keeps its id, so it finds its own directory and resumes. --wait ends the job if
+# one task has died, and srun does not always inherit --cpus-per-task.
+srun --wait=30 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    ringvox fit --run_dir "runs/slurm-$SLURM_JOB_ID" "$@"
 status=$?
-if ((status == 143)); then  # it saved and stopped for SIGTERM
+if ((status == 143)); then  # it saved and stopped for the signal
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -9,6 +9,7 @@ import torch
 from ringvox.datasets import recognise
 from ringvox.datasets.reader import existing_folder
 from ringvox.errors import ConfigError, RingvoxError
+from ringvox.hardware import require_usable_gpu
 
 
 def choose_recipe(task: str, data: str, gpu: bool) -> str:
@@ -17,6 +18,7 @@ def choose_recipe(task: str, data: str, gpu: bool) -> str:
     if not data:
         print("No DATA was given, so this trains on a generated sample. Its scores are synthetic.")
         return f"{task}/sample"
+    require_usable_gpu()
     root, dataset = existing_folder(data), next(iter(recognise(data))).name
     dataset = "openoccupancy" if (task, dataset) == ("occ", "nuscenes") else dataset
     print(f"Found {dataset} in {root}, and {'a' if gpu else 'no'} GPU.")

@@ -19,9 +19,10 @@ from torch import Tensor
 
 from ringvox.datasets import READERS, SAMPLE, Reader, resolve_root
 from ringvox.errors import RingvoxError
+from ringvox.hardware import keep_freed_memory
 from ringvox.sparse import Backend, VoxelSet, use_backend
 from ringvox.structures import Scan
-from ringvox.training.run.machine import cpu_has_bf16, keep_freed_memory
+from ringvox.training.run.machine import cpu_has_bf16
 
 Row = dict[str, str]
 

@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
+import scipy  # which imports a part on its first use
 import torch
 from numpy.typing import ArrayLike, NDArray
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from ringvox.structures import Cameras
@@ -13,7 +13,9 @@ from ringvox.structures import Cameras
 
 def pose_matrices(translations: ArrayLike, quaternions: ArrayLike) -> NDArray[np.float64]:
     """(N, 3) translations and (N, 4) quaternions, w first, to (N, 4, 4) poses."""
-    rotations = Rotation.from_quat(np.roll(quaternions, -1, axis=1)).as_matrix()
+    rotations = scipy.spatial.transform.Rotation.from_quat(
+        np.roll(quaternions, -1, axis=1)
+    ).as_matrix()
     poses = np.tile(np.eye(4), (len(rotations), 1, 1))
     poses[:, :3, :3] = rotations
     poses[:, :3, 3] = translations

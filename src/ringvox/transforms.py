@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.nn import functional as F
 
 from ringvox.errors import ConfigError
 from ringvox.geometry import azimuth, elevation, rotate_z
@@ -160,11 +159,17 @@ class Augmentation:
 
 def warp_images(cameras: Cameras, warps: Tensor) -> Cameras:
     """Move the pixels by (K, 3, 3) affine maps. The intrinsics follow, so lifting undoes it."""
-    height, width = cameras.images.shape[2:]
-    to_unit = torch.tensor([[2 / width, 0, -1], [0, 2 / height, -1], [0, 0, 1]])
-    old_from_new = (to_unit @ warps.inverse() @ to_unit.inverse())[:, :2]
-    sources = F.affine_grid(old_from_new, list(cameras.images.shape), align_corners=False)
-    images = F.grid_sample(cameras.images.float(), sources, align_corners=False).round_().byte()
+    import cv2
+
+    cv2.setNumThreads(torch.get_num_threads())  # which is 1 in a loader's worker
+    # OpenCV's pixel i has its centre at i.
+    from_centres = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
+    maps = (np.linalg.inv(from_centres) @ warps.numpy() @ from_centres)[:, :2]
+    given = cameras.images.movedim(1, -1).contiguous()
+    warped = torch.zeros_like(given)
+    for image, matrix, result in zip(given.numpy(), maps, warped.numpy(), strict=True):
+        cv2.warpAffine(image, matrix, image.shape[1::-1], result)
+    images = warped.movedim(-1, 1)
     return replace(cameras, images=images, intrinsics=warps @ cameras.intrinsics)
 
 

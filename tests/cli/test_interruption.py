@@ -239,12 +239,17 @@ def test_two_runs_cannot_write_to_one_directory(fit, ringvox, monkeypatch):
 @pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (143, True)])
 def test_the_slurm_template_requeues_only_after_sigterm(status, requeued, tmp_path):
     for name, code in (("srun", status), ("scontrol", 0)):
-        (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s|" {name} "$@"\nexit {code}\n')
+        preempt = "kill -TERM $PPID" * (code == 143)  # the batch shell gets it too
+        script = f'#!/bin/sh\nprintf "%s|" {name} "$@"\n{preempt}\nexit {code}\n'
+        (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    environment["SLURM_CPUS_PER_TASK"] = "6"
     command = ["bash", Path(__file__).parents[2] / "scripts/slurm.sbatch", "--data.root", "a $b"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    expected = "srun|ringvox|fit|--run_dir|runs/slurm-7|--data.root|a $b|"
+    expected = (
+        "srun|--wait=30|--cpus-per-task=6|ringvox|fit|--run_dir|runs/slurm-7|--data.root|a $b|"
+    )
     assert (result.stdout, result.returncode) == (
         expected + "scontrol|requeue|7|" * requeued,
         status,

@@ -152,7 +152,7 @@ def test_under_slurm_each_frame_is_predicted_once(trained, ringvox):
     ]
     job = {
         "SLURM_NTASKS": "2",
-        "SLURM_NTASKS_PER_NODE": "2",
+        "SLURM_STEP_ID": "0",
         "SLURM_NNODES": "1",
         "SLURM_NODEID": "0",
         "SLURM_JOB_NAME": "test",

@@ -39,7 +39,7 @@ def test_training_evaluation_and_scoring_stay_on_the_device_and_sum_in_float32(o
 def test_a_pass_on_several_ranks_has_few_operations_and_waits(outcomes, case, operations, waits):
     counts = outcomes[f"paper-size {case}"]
     assert "error" not in counts, counts["error"]
-    assert counts["operations"]["nccl"] > 100
+    assert counts["operations"].pop("nccl") > 100  # the norms are synchronised
     assert sum(counts["operations"].values()) <= operations, counts
     assert sum(counts["waits"].values()) <= waits, counts
 

@@ -1,8 +1,10 @@
 """The `ringvox` command. Heavy imports wait until a command runs."""
 
+import gc
 import sys
 from importlib import import_module
 from io import TextIOWrapper
+from types import ModuleType
 
 from ringvox import __version__
 from ringvox.cli.recipes import recipe_names
@@ -31,6 +33,18 @@ def usage() -> str:
     return f"usage: ringvox COMMAND [--help]\n\ncommands:\n{commands}\n\nrecipes:\n{recipes}"
 
 
+def _imported(name: str) -> ModuleType:
+    """Importing torch makes many lasting objects, which the collector would scan many times."""
+    if "torch" in sys.modules:
+        return import_module(f"ringvox.cli.{name}")
+    gc.disable()
+    try:
+        return import_module(f"ringvox.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: list[str] | None = None) -> None:
     command, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
@@ -41,6 +55,6 @@ def main(argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be UTF-8
     try:
-        import_module(f"ringvox.cli.{COMMANDS[command][0]}").run(command, args)
+        _imported(COMMANDS[command][0]).run(command, args)
     except RingvoxError as error:
         sys.exit(f"error: {error}")

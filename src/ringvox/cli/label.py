@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from ringvox.checkpoint.published.downloads import MODELS
 from ringvox.errors import DataError, RingvoxError
+from ringvox.hardware import keep_freed_memory
 from ringvox.inference.labelling import Labeller, list_inputs
 from ringvox.inference.predictor import load
 from ringvox.io.clouds import is_bag, left_out_notes, open_clouds
@@ -23,6 +24,7 @@ _FAULTS_SHOWN = 3  # of one bag's messages
 
 def run(command: str, args: list[str]) -> None:
     options = _parser(command).parse_args(_with_axes_joined(args))
+    keep_freed_memory()
     out = options.out.expanduser()
     inputs, left_out = list_inputs([path.expanduser() for path in options.inputs], out)
     predictor = load(options.checkpoint, options.device, options.trust_checkpoint)

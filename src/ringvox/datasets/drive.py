@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from ringvox.datasets.plausibility import require_intensity, require_one_scan, varies
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose
-from ringvox.io.binary import count_points, read_points, require_width
+from ringvox.io.binary import UNPACK_SCANS, count_points, read_points, require_width
 from ringvox.sensors import Sensor
 from ringvox.structures import Scan
 
@@ -45,9 +46,15 @@ class Drive(ABC, Generic[Key]):
     def poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:
         """(N, 4, 4) from the LiDAR to a frame that these scans, of one recording, share."""
 
-    def count_points(self, key: Key) -> int:
-        """From the file's size. It raises if the file is missing or cut short."""
-        return count_points(self.scan_path(key), len(self.fields))
+    def count_points(self, key: Key, remedy: str = UNPACK_SCANS) -> int:
+        """From the file's size, asked for once. It raises if the file is missing or cut short."""
+        if key not in self._counts:
+            self._counts[key] = count_points(self.scan_path(key), len(self.fields), remedy)
+        return self._counts[key]
+
+    @cached_property
+    def _counts(self) -> dict[Key, int]:
+        return {}
 
     def xyz(self, key: Key) -> Tensor:
         """(N, 3), for what needs no intensity and feeds no model."""

@@ -3,9 +3,9 @@
 from itertools import product
 
 import numpy as np
+import scipy  # which imports a part on its first use
 import torch
 from numpy.typing import NDArray
-from scipy.ndimage import affine_transform
 
 from ringvox.structures import Grid, Occupancy
 
@@ -28,7 +28,7 @@ def placed(occupancy: Occupancy, file_from_model: NDArray[np.float64]) -> Occupa
         voxels = occupancy.voxels.numpy() @ rotation.T + offset
         return Occupancy(new, torch.from_numpy(voxels.round()).long(), occupancy.labels)
     dense, back = occupancy.dense().numpy(), rotation.T
-    resampled = affine_transform(
+    resampled = scipy.ndimage.affine_transform(
         dense, back, -back @ offset, new.shape, order=0, mode="grid-constant"
     )
     return Occupancy.from_dense(new, torch.from_numpy(resampled))

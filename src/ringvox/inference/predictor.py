@@ -1,5 +1,7 @@
 """A checkpoint's network, ready for scans in any sensor's conventions."""
 
+import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.checkpoint.file import read_checkpoint
+from ringvox.checkpoint.file import NETWORKS, read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets import SemanticKittiReader
 from ringvox.datasets.own.conventions import adapt, options_spelled
 from ringvox.errors import ConfigError, DataError
+from ringvox.hardware import gpu_fault
 from ringvox.inference.placement import placed
 from ringvox.io.clouds import Cloud
 from ringvox.io.clouds.arrays import cloud_of
@@ -89,13 +92,26 @@ class Predictor:
         scan = scan.beyond(self.spec.inputs.min_distance)
         batch = Batch.collate([Frame(cloud.source, scan)]).to(self.device)
         if self.label_space.task == "occ":
-            return VoxelLabels(placed(self.network(batch)[0].to("cpu"), file_from_model), notes)
-        logits = self.network(batch)
-        probability, best = logits.softmax(1).cpu().max(1)
+            return VoxelLabels(placed(self._forward(batch)[0].to("cpu"), file_from_model), notes)
+        probability, best = (each.cpu() for each in self._forward(batch).float().softmax(1).max(1))
         count, rows = len(cloud), scan.source_index.numpy()
         result = PointLabels(np.zeros(count, np.uint8), np.zeros(count, np.float32), notes)
         result.labels[rows], result.confidence[rows] = best.numpy() + 1, probability.numpy()
         return result
+
+    def _forward(self, batch: Batch) -> Any:
+        """On a GPU, our own networks run in float16; and again in float32 if that overflowed."""
+        if not batch.points.xyz.is_cuda or type(self.network) not in NETWORKS:
+            return self.network(batch)
+        totals = [batch.points.xyz.new_zeros(())]
+        with ExitStack() as hooks, torch.autocast("cuda", torch.float16):
+            for layer in self.network.class_layers():
+                hook = layer.register_forward_hook(
+                    lambda _, __, y: totals.append(y.sum(dtype=torch.float32))
+                )
+                hooks.enter_context(hook)
+            result = self.network(batch)
+        return result if torch.stack(totals).sum().isfinite() else self.network(batch)
 
     def _sensor(self, conventions: Conventions) -> Sensor:
         """Without one, scans stay as they are, and only recovering rings needs a stand-in."""
@@ -121,6 +137,9 @@ def load(checkpoint: str | Path, device: str | None = None, trust: bool = False)
     if len(saved.spec.label_spaces) > 1:
         raise DataError(f"{checkpoint} has several tasks. Use `Task.load_from_checkpoint`.")
     saved.load_into(network := saved.new_network(trust), prefix="network.")
+    if device is None and (fault := gpu_fault()):
+        warnings.warn(fault, stacklevel=2)
+        device = "cpu"
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return Predictor(network, saved.spec, device)

@@ -1,5 +1,6 @@
 """The headerless scan and label files of KITTI and nuScenes."""
 
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from ringvox.errors import DataError
 from ringvox.io.widths import are_other_numbers, in_words, likely_width
 from ringvox.structures import MAX_POINTS, LabelSpace
 
+UNPACK_SCANS = "Unpack the dataset's LiDAR download into the root."
+
 
 def require_scan_size(source: object, points: int) -> None:
     if points > MAX_POINTS:
@@ -19,10 +22,9 @@ def require_scan_size(source: object, points: int) -> None:
         )
 
 
-def count_points(path: Path, columns: int) -> int:
+def count_points(path: Path, columns: int, remedy: str = UNPACK_SCANS) -> int:
     """How many float32 rows a scan file holds."""
-    require_file(path, "Unpack the dataset's LiDAR download into the root.")
-    size = path.stat().st_size
+    size = require_file(path, remedy)
     require_scan_size(path, size // (4 * columns))
     if size % (4 * columns):
         require_width(path, columns)
@@ -65,14 +67,21 @@ def read_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: str)
     return np.fromfile(path, dtype)
 
 
-def require_file(path: Path, remedy: str) -> None:
-    if not path.is_file():
+def require_file(path: Path, remedy: str) -> int:
+    """Its size in bytes, from one question to the file system."""
+    try:
+        status = path.stat()
+    except PermissionError:
+        raise DataError(f"{path} cannot be read. Check its folders' permissions.") from None
+    except (OSError, ValueError):
+        status = None
+    if status is None or not stat.S_ISREG(status.st_mode):
         raise DataError(f"{path} is missing. {remedy}")
+    return status.st_size
 
 
 def require_ids(path: Path, dtype: DTypeLike, scan: Path, points: int, remedy: str) -> None:
-    require_file(path, remedy)
-    size, dtype = path.stat().st_size, np.dtype(dtype)
+    size, dtype = require_file(path, remedy), np.dtype(dtype)
     if size == points * dtype.itemsize:
         return
     if points and scan.suffix == ".bin":

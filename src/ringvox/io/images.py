@@ -32,10 +32,14 @@ def read_image(
                     f"{path} is {image.width} x {image.height}, but its calibration is for "
                     f"{width} x {height}. Use the original; --data.image_size scales it."
                 )
-            box = (0, top, width, height)
-            pixels = image.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR, box)
+            pixels = image if image.mode == "RGB" else image.convert("RGB")
+            if (height - top, width) == size:  # only cut
+                array = np.asarray(pixels)[int(top) :]
+            else:
+                box = (0, top, width, height)
+                array = np.asarray(pixels.resize(size[::-1], Image.Resampling.BILINEAR, box))
     except OSError:
         raise DataError(f"The image {path} is damaged. Unpack or download it again.") from None
     across, down = size[1] / width, size[0] / (height - top)
     resized_from_file = np.array([[across, 0, 0], [0, down, -top * down], [0, 0, 1]])
-    return np.asarray(pixels).transpose(2, 0, 1), resized_from_file
+    return array.transpose(2, 0, 1), resized_from_file

@@ -1,32 +1,13 @@
 """One confusion matrix over a split, reduced by the benchmark's own rule."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from ringvox.devices import uncompiled
+from ringvox.metrics.report import Scores
 from ringvox.metrics.voxel_counts import BANDS, count_listed
 from ringvox.structures import FREE, Labels, LabelSpace, Occupancy
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Fractions; None where there is nothing to divide by."""
-
-    summary: dict[str, float | None]  # "miou", and the benchmark's other figures
-    per_class: dict[str, float | None]
-    frames: int
-    by_range: dict[str, dict[str, float | None]]  # occupancy only: each band's "iou" and "miou"
-    absent: list[str]  # the classes that the labels lack
-
-    def by_key(self) -> dict[str, float]:
-        """Each figure that there is, by its key in a logger."""
-        values = self.summary | {f"class_iou/{name}": iou for name, iou in self.per_class.items()}
-        for band, figures in self.by_range.items():
-            values |= {f"range_{key}/{band}": value for key, value in figures.items()}
-        return {key: value for key, value in values.items() if value is not None}
 
 
 class BenchmarkConfusion(MulticlassConfusionMatrix):

@@ -10,9 +10,26 @@ from rich.table import Column, Table
 
 from ringvox.errors import DataError
 from ringvox.io.documents import read_json
-from ringvox.metrics.confusion import Scores
 
 TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Fractions; None where there is nothing to divide by."""
+
+    summary: dict[str, float | None]  # "miou", and the benchmark's other figures
+    per_class: dict[str, float | None]
+    frames: int
+    by_range: dict[str, dict[str, float | None]]  # occupancy only: each band's "iou" and "miou"
+    absent: list[str]  # the classes that the labels lack
+
+    def by_key(self) -> dict[str, float]:
+        """Each figure that there is, by its key in a logger."""
+        values = self.summary | {f"class_iou/{name}": iou for name, iou in self.per_class.items()}
+        for band, figures in self.by_range.items():
+            values |= {f"range_{key}/{band}": value for key, value in figures.items()}
+        return {key: value for key, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,10 @@ class Network(nn.Module, Configurable, ABC):
         """For `--init_from`: another network's `weights`, with any that this one adds to them."""
         return weights
 
+    def idle_parts(self) -> Sequence[nn.Module]:
+        """The parts that the current stage does not train, whose gradients DDP need not send."""
+        return []
+
     def slow_parts(self) -> Mapping[nn.Module, float]:
         """The parts that learn at a share of the optimiser's rate, such as a pretrained one."""
         return {}

@@ -11,7 +11,6 @@ from ringvox.devices import uncompiled
 from ringvox.sparse import Epilogue
 from ringvox.sparse.choice import uses_numba
 
-
 Rows = Tensor | Sequence[Tensor]
 """(..., C); or several (V, C) that stand side by side."""
 
@@ -41,7 +40,7 @@ class Linear(nn.Linear):
 
 
 class Perceptron(nn.Sequential):
-    """`Linear` layers between these `widths`, each with a ReLU; the last only if it is `rectified`."""
+    """`Linear` layers between these `widths`, each with a ReLU; the last only if `rectified`."""
 
     def __init__(self, *widths: int, rectified: bool = False) -> None:
         layers = (layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.ReLU()))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from math import prod
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +100,7 @@ class SparseNorm(RowNorm):
 def with_norm(
     convolution: Callable[..., SparseTensor], norm: Norm, relu: bool, residual: Tensor | None = None
 ) -> SparseTensor:
-    """relu(norm(convolution()) + residual). Outside training, the convolution's kernel does it all."""
+    """relu(norm(convolution()) + residual). Outside training, one kernel does it all."""
     if not norm.training:
         return convolution(epilogue=folded(norm, residual, relu))
     x = convolution()
@@ -109,7 +110,7 @@ def with_norm(
 class ConvNorm(nn.Sequential):
     def forward(self, x: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
         """With a (V, C) `residual`, which the ReLU always follows."""
-        conv, last = self
+        conv, last = cast(tuple[SparseConv, SparseNorm], self)
         return with_norm(partial(conv, x), last.norm, last.relu or residual is not None, residual)
 
 
@@ -147,7 +148,7 @@ class SparseResidual(nn.Module):
     def _shortcut(self, rows: Tensor) -> Tensor:
         if self.shortcut is None:
             return rows
-        projection, last = self.shortcut
+        projection, last = cast(tuple[nn.Linear, RowNorm], self.shortcut)
         if last.norm.training:
             return last(projection(rows))
         return linear(rows, projection.weight, folded(last.norm))

@@ -76,6 +76,6 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.kernels.gradients(*ctx.saved_tensors, grad.contiguous(), ctx.kernel_map)
         return *gradients, None, None

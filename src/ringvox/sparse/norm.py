@@ -28,7 +28,7 @@ def folded(norm: Norm, residual: Tensor | None = None, relu: bool = False) -> Ep
 def normalise(
     norm: Norm, rows: Tensor, residual: Tensor | None = None, relu: bool = False
 ) -> Tensor:
-    """relu(norm(rows) + residual). A lone rank with fewer than two rows uses the running statistics."""
+    """relu(norm(rows) + residual). A lone rank with under two rows uses the running statistics."""
     steps, group = folded(norm, residual, relu), _group(norm)
     if not norm.training or (group is None and len(rows) < 2):
         return steps(rows)

@@ -94,10 +94,10 @@ def _gradients(
 
 
 def _correlate(features: Tensor, grad: Tensor, kernel_map: KernelMap, depthwise: bool) -> Tensor:
-    *blocks, _ = kernel_map.layout(_blocks)
+    blocks = kernel_map.layout(_blocks)
     kernel = _correlate_channels if depthwise else _correlate_blocks
     total, *others = in_threads(
-        kernel, _floats(features), _floats(grad), *blocks, most=len(blocks[2]) - 1
+        kernel, _floats(features), _floats(grad), *blocks[:3], most=len(blocks.starts) - 1
     )
     return torch.from_numpy(sum(others, total))[..., : grad.shape[1]]
 

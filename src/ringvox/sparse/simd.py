@@ -81,8 +81,8 @@ def add_products(
 
     def step(code: "_Vectors", j: Any) -> None:
         places = [(code.args[n], code.builder.add(code.args[n + 1], j)) for n in (0, 2, 4)]
-        total, *factors = (code.load(*place) for place in places)
-        code.store(*places[0], code.multiply_add(*factors, total))
+        total, one, other = (code.load(*place) for place in places)
+        code.store(*places[0], code.multiply_add(one, other, total))
 
     index = types.intp
     return types.void(result, index, left, index, right, index, index), _along_a_row(step)

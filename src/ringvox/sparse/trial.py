@@ -43,11 +43,8 @@ def fastest_that_agrees(device: torch.device) -> Backend:
                 write_file(path, json.dumps(outcomes))
     seconds = {name: each for name, each in outcomes.items() if isinstance(each, float)}
     best = min(seconds, key=seconds.__getitem__)
-    reasons = (
-        f"{name} {f'took {seconds[name] / seconds[best]:.1f}x as long' if name in seconds else outcome}"
-        for name, outcome in outcomes.items()
-        if name != best
-    )
+    ratios = {name: f"took {each / seconds[best]:.1f}x as long" for name, each in seconds.items()}
+    reasons = (f"{name} {each}" for name, each in (outcomes | ratios).items() if name != best)
     _say(f"Sparse back end: {best} ({'; '.join(reasons) or 'no other is installed'}).")
     return best
 

@@ -1,6 +1,7 @@
 """The data modules, which both tasks share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import torch
@@ -22,12 +23,20 @@ from ringvox.errors import ConfigError
 from ringvox.options import Configurable, Free, plain
 from ringvox.sensors import Inputs
 from ringvox.structures import TaskName
-from ringvox.training.loading import Draws, Frames, collate, outlive_sigterm, run_seed, split_batch
+from ringvox.training.loading import (
+    Draws,
+    Frames,
+    collate,
+    outliving_signals,
+    run_seed,
+    split_batch,
+)
 from ringvox.transforms import Augmentation
 
 Root = Free[str | None]
 
 _FRAMES_TRIED = 3
+_CHECKERS, _CHECKED_TOGETHER = 16, 256  # threads, and frames
 
 
 class LidarData(LightningDataModule, Configurable):
@@ -107,20 +116,27 @@ class LidarData(LightningDataModule, Configurable):
             self._opened[split] = open_reader(root, split, **self.reader_options)
         return self._opened[split]
 
-    def check(self, command: str, ranks: int = 1, new_classes: bool = False) -> None:
+    def check(
+        self, command: str, ranks: int = 1, new_classes: bool = False, checked: Collection[str] = ()
+    ) -> None:
         """Look at the sizes of the files, and read a few frames, so that a fault shows early.
 
-        `new_classes` says that the network has not been trained on them yet.
+        `new_classes` says that the network has not been trained on them yet. The splits in
+        `checked`, named as for `reader`, are known to be whole.
         """
         if command == "fit":
-            split_batch(self.batch_size, ranks, self.device_batch_size)
+            self.frames_at_once(ranks)
             self._require_held_out()
         for each in ("fit", "monitor") if command == "fit" else (command,):
             reader, labelled = self.reader(each).announced(), each != "predict"
-            for frame_id in tqdm(reader.frame_ids, "Checking", leave=False, disable=None, delay=2):
-                reader.check_files(frame_id, labelled)
+            if each not in checked:
+                _check_files(reader, labelled)
             for frame_id in reader.spread(_FRAMES_TRIED).frame_ids:
                 reader.frame(frame_id, labelled)
+
+    def frames_at_once(self, ranks: int) -> int:
+        """On a device, in training."""
+        return split_batch(self.batch_size, ranks, self.device_batch_size)[0]
 
     def setup(self, stage: str) -> None:
         self.resume_at = (0, 0)
@@ -191,7 +207,7 @@ class LidarData(LightningDataModule, Configurable):
         options["pin_memory"] = bool(
             self.trainer and self.trainer.strategy.root_device.type == "cuda"
         )
-        options["worker_init_fn"] = outlive_sigterm
+        options["worker_init_fn"] = outliving_signals()
         return DataLoader(frames, collate_fn=collate, num_workers=self.num_workers, **options)
 
     def _rank_and_ranks(self) -> tuple[int, int]:
@@ -199,6 +215,18 @@ class LidarData(LightningDataModule, Configurable):
 
     def _split_batch(self) -> tuple[int, int]:
         return split_batch(self.batch_size, self._rank_and_ranks()[1], self.device_batch_size)
+
+
+def _check_files(reader: Reader, labelled: bool) -> None:
+    """In threads, since a cluster's file system is slow to answer each question."""
+
+    def check(first: int) -> None:
+        for frame_id in reader.frame_ids[first : first + _CHECKED_TOGETHER]:
+            reader.check_files(frame_id, labelled)
+
+    firsts = range(0, len(reader), _CHECKED_TOGETHER)
+    with ThreadPoolExecutor(_CHECKERS) as pool:
+        list(tqdm(pool.map(check, firsts), "Checking", len(firsts), False, disable=None, delay=2))
 
 
 class SemanticKittiData(LidarData):

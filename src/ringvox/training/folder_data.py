@@ -1,5 +1,6 @@
 """The data module for a user's own scans."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -51,9 +52,11 @@ class FolderData(LidarData):
             "sensor": self.sensor,
         }
 
-    def check(self, command: str, ranks: int = 1, new_classes: bool = False) -> None:
+    def check(
+        self, command: str, ranks: int = 1, new_classes: bool = False, checked: Collection[str] = ()
+    ) -> None:
         """Such a folder is small and new, so all of it is read, and what is inferred is printed."""
-        super().check(command, ranks)
+        super().check(command, ranks, checked=checked)
         conventions, space = self.reader_options["conventions"], self.label_space
         height = self.sensor.height if conventions.height is None else conventions.height
         print(
@@ -64,6 +67,8 @@ class FolderData(LidarData):
         print(f"Ids in the files: {', '.join(ids)}.")
         inferred: dict[str, Path] = {}
         for each in {"fit": ["fit", "monitor"], "predict": []}.get(command, [command]):
+            if each in checked:
+                continue
             found, absent = cast(FolderReader, self.reader(each)).survey()
             inferred = found | inferred
             if each == "fit" and absent:

@@ -1,10 +1,13 @@
 """Which frames each rank draws, and how they become batches."""
 
+import atexit
+import multiprocessing
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import numpy as np
 from torch.utils.data import Dataset, DistributedSampler
@@ -19,6 +22,9 @@ Draw = tuple[int, int]
 
 PADDING = ""
 """The id of an unlabelled frame that only keeps a rank in step with the others."""
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+"""A run saves and stops for either. W&B's service dies of the first, but not of the second."""
 
 
 def run_seed(otherwise: int) -> int:
@@ -104,9 +110,20 @@ def collate(items: Sequence[Frame | RingvoxError]) -> Batch | Failed:
     return Failed(errors[0]) if errors else Batch.collate(frames)
 
 
-def outlive_sigterm(worker: int) -> None:
-    """A cluster signals every process, but the step in hand needs its loaders to finish."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+@cache
+def outliving_signals() -> Callable[[int], None]:
+    """A `worker_init_fn`. A cluster signals every process, but the step in hand needs its loaders.
+
+    They do heed SIGTERM once this process exits, since Python then sends it and waits for them.
+    """
+    exiting = multiprocessing.RawValue("b", False)
+    atexit.register(setattr, exiting, "value", True)
+    return partial(_outlive_signals, exiting)
+
+
+def _outlive_signals(exiting: Any, worker: int) -> None:
+    for each in STOP_SIGNALS:
+        signal.signal(each, lambda *_: exiting.value and os._exit(0))
 
 
 def split_batch(total: int, ranks: int, device_limit: int | None) -> tuple[int, int]:

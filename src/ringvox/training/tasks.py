@@ -34,6 +34,7 @@ from ringvox.training.loading import run_seed
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
 from ringvox.training.run import lightning_internals as internals
 from ringvox.training.schedule import Schedule
+from ringvox.training.staged_ddp import IdleWeights
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -69,6 +70,7 @@ class Task(LightningModule, Configurable):
         self.provenance, self._seed, self._command = Provenance(), torch.initial_seed(), ""
         self.confusions = self._confusions(network.label_spaces)
         self._frozen: list[nn.Module] = []
+        self._idle = IdleWeights()
         self.scores: dict[TaskName, Scores] = {}  # of the latest validation or test
 
     def forward(self, batch: Batch) -> Any:
@@ -90,6 +92,7 @@ class Task(LightningModule, Configurable):
 
     def setup(self, stage: str) -> None:
         self._command = stage
+        self._idle.restore()  # after a `fit` that failed
         vars(self).pop("schedule", None)
         if (data := self._data) is None:
             return
@@ -140,6 +143,9 @@ class Task(LightningModule, Configurable):
         if step == 0 or list(network.stages).index(stage) > network.stage_index:
             for task in (self, *internals.averaged_copies(self.trainer)):
                 task.network.begin_stage(stage)
+        # A subclass's own terms may reach any weight.
+        if (type(self).losses, type(self).training_step) == (Task.losses, Task.training_step):
+            self._idle.leave_out(network.idle_parts(), self.trainer)
         if step / self.schedule.steps >= 1 - self.optimiser.frozen_norm:
             norms = (each for each in network.modules() if isinstance(each, _NORMS))
             self._frozen += [norm.eval() for norm in norms if norm.training]
@@ -149,6 +155,9 @@ class Task(LightningModule, Configurable):
         rate = self.trainer.optimizers[0].param_groups[0]["lr"]
         values = {"train/lr": rate, "train/stage": float(network.stage_index)}
         self.log_dict(values, batch_size=len(batch))
+
+    def on_train_end(self) -> None:
+        self._idle.restore()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         terms = self.losses(batch)

@@ -1,7 +1,8 @@
 """nuScenes' scans, sweeps, poses and images. A scan's key is its row in the index."""
 
+import os
 from collections.abc import Container, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,14 @@ def versions_in(root: Path) -> list[str]:
     return [version for version in VERSIONS if any((root / version).glob("[!.]*.json"))]
 
 
+def _files_in(folder: Path) -> set[str]:
+    """One listing costs less than asking for each file."""
+    if not folder.is_dir():
+        return set()
+    with os.scandir(folder) as entries:
+        return {entry.name for entry in entries if entry.is_file()}
+
+
 class NuScenesDrive(Drive[int]):
     sensor = Sensor(32, height=1.84, forward="y", max_intensity=255.0, elevation=(-30.0, 10.0))
     fields = "x", "y", "z", "intensity", "ring"
@@ -46,8 +55,9 @@ class NuScenesDrive(Drive[int]):
 
     def on_disk(self, splits: Container[str]) -> list[str]:
         """Sample tokens. The tables list every scene, even if few of the archives are unpacked."""
-        frames = self.index.key_frames.items()
-        return [t for t, f in frames if f.split in splits and self.scan_path(f.row).is_file()]
+        frames, listing = self.index.key_frames.items(), cache(_files_in)
+        paths = {token: self.scan_path(f.row) for token, f in frames if f.split in splits}
+        return [token for token, path in paths.items() if path.name in listing(path.parent)]
 
     def rings(self, points: Tensor) -> Tensor:
         """Some converters put zeros or times in that column."""
@@ -68,12 +78,11 @@ class NuScenesDrive(Drive[int]):
         return rows
 
     def require_sweep(self, row: int) -> None:
-        if not self.scan_path(row).is_file():
-            raise DataError(
-                f"The sweep {self.scan_path(row)} is missing. Download the full blobs and "
-                "not only the key frames, or set --data.sweeps 0."
-            )
-        self.count_points(row)
+        self.count_points(
+            row,
+            "It is a sweep. Download the full blobs and not only the key frames, or set "
+            "--data.sweeps 0.",
+        )
 
     def with_sweeps(self, row: int, inputs: Inputs, until: Container[int] | None = None) -> Scan:
         rows, stamps = self.sweep_rows(row, inputs.sweeps, until), self.index.timestamps

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy  # which imports a part on its first use
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.spatial.transform import Rotation
 
 from ringvox.datasets.nuscenes.classes import NUSCENES, OPENOCCUPANCY_GRID
 from ringvox.datasets.nuscenes.lidarseg import NuScenesReader
@@ -54,7 +54,9 @@ _CAMERA_YAWS = {
 
 def _pose(translation: tuple[float, float, float], yaw: float, roll: float = 0) -> NDArray:
     pose = np.eye(4)
-    pose[:3, :3] = Rotation.from_euler("xz", [roll, yaw], degrees=True).as_matrix()
+    pose[:3, :3] = scipy.spatial.transform.Rotation.from_euler(
+        "xz", [roll, yaw], degrees=True
+    ).as_matrix()
     pose[:3, 3] = translation
     return pose
 
@@ -196,7 +198,9 @@ class _Writer:
 
 
 def _pose_fields(pose: NDArray) -> Record:
-    quaternion = np.roll(Rotation.from_matrix(pose[:3, :3]).as_quat(), 1)  # w first
+    quaternion = np.roll(
+        scipy.spatial.transform.Rotation.from_matrix(pose[:3, :3]).as_quat(), 1
+    )  # w first
     return {"translation": pose[:3, 3].tolist(), "rotation": quaternion.tolist()}
 
 

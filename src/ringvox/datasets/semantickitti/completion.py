@@ -113,9 +113,8 @@ def _read_classes(path: Path, remedy: str) -> torch.Tensor:
 
 
 def _require_grid(path: Path, bits_a_voxel: int, remedy: str) -> Path:
-    require_file(path, remedy)
     expected = COMPLETION_GRID.size * bits_a_voxel // 8
-    if (size := path.stat().st_size) != expected:
+    if (size := require_file(path, remedy)) != expected:
         raise DataError(
             f"{path} has {size:,} bytes and not the {expected:,} of a 256 x 256 x 32 grid, so it "
             f"is truncated, or is another benchmark's, such as point labels. {remedy}"

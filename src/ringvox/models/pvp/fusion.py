@@ -1,5 +1,7 @@
 """Gated fusion of the camera's volume with the LiDAR's."""
 
+from typing import cast
+
 import torch
 from torch import nn
 
@@ -19,11 +21,8 @@ class GatedFusion(nn.Module):
         )
 
     def forward(self, camera: SparseTensor, lidar: SparseTensor) -> SparseTensor:
-        seen, scanned, (hidden, last) = (
-            self.camera(camera).features,
-            self.lidar(lidar).features,
-            self.gate,
-        )
+        seen, scanned = self.camera(camera).features, self.lidar(lidar).features
+        hidden, last = cast(tuple[DenseLayer, nn.Conv3d], self.gate)
         mixed = hidden(lidar.with_features(torch.cat([seen, scanned], 1))).features
         weight = nn.functional.linear(mixed, last.weight.flatten(1), last.bias).sigmoid()
         return lidar.with_features(scanned.lerp(seen, weight))

@@ -171,6 +171,6 @@ def _classifier(
     in_channels: int, hidden: Sequence[int], num_classes: int, free_logit: float
 ) -> nn.Sequential:
     layers = Perceptron(in_channels, *hidden, 1 + num_classes)
-    with torch.no_grad():
-        layers[-1].bias[FREE] = free_logit  # start from the prior: most of space is free
+    with torch.no_grad():  # start from the prior: most of space is free
+        layers[-1].get_parameter("bias")[FREE] = free_logit
     return layers

@@ -75,7 +75,7 @@ class DenseLayer(nn.Module):
         super().__init__()
         self.kernel, self.stride = kernel, (stride, stride, stride)
         self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, bias=False)
-        self.conv.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        self.conv.to(memory_format=torch.channels_last_3d)  # so that a tap's inputs are adjacent
         self.norm = nn.BatchNorm3d(out_channels)
 
     def forward(self, x: SparseTensor) -> SparseTensor:

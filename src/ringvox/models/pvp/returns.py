@@ -106,7 +106,8 @@ def _look_around(
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
 def _interpolate(
-    density: NDArray, position: NDArray, lowest: NDArray, result: NDArray, spread: int, index: int, thread: int, threads: int
+    density: NDArray, position: NDArray, lowest: NDArray, result: NDArray,
+    spread: int, index: int, thread: int, threads: int,
 ) -> None:  # fmt: skip
     """A voxel above the last one needs only one more layer."""
     (_, width, height), squares, flat = density.shape, density.reshape(-1), result.reshape(-1)

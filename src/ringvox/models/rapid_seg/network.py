@@ -154,6 +154,14 @@ class RapidSeg(SegmentationNetwork):
     def class_layers(self) -> list[nn.Module]:
         return [each.head for each in (self.ring_segmenter, self.class_segmenter) if each]
 
+    def idle_parts(self) -> list[nn.Module]:
+        trains = {
+            self.autoencoder: self._autoencoder_trains,
+            self.ring_segmenter: self.stage == "ring",
+            self.class_segmenter: self.stage == "class",
+        }
+        return [part for part in trains if part is not None and not trains[part]]
+
     def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """A plain network on `raw_input` gains RAPiD's features, at no weight."""
         ring = self.ring_segmenter

@@ -36,7 +36,8 @@ def convolve(
     sizes = convolve_sizes(features.shape[1], outs, features.itemsize, depthwise)
     launch(
         _convolve, (len(tiles) * ceil_div(outs, sizes["OUTS"]),),
-        features, weight, result, tiles, *epilogue, tiles.shape[1], len(weight), mirrored, *_steps(weight),
+        features, weight, result, tiles, *epilogue,
+        tiles.shape[1], len(weight), mirrored, *_steps(weight),
         features.shape[1], weight.shape[-1], outs, maps.TILE, _precision(), **sizes,
     )  # fmt: skip
     return result

@@ -1,4 +1,4 @@
-"""What makes all ranks stop or save together: SIGTERM, a loss that is not finite, and the clock."""
+"""What makes all ranks stop or save together: a signal, a loss that is not finite, the clock."""
 
 import signal
 import threading
@@ -10,12 +10,13 @@ from lightning import Callback, LightningModule, Trainer
 
 from ringvox.errors import RingvoxError
 from ringvox.structures import Batch
+from ringvox.training.loading import STOP_SIGNALS
 from ringvox.training.run.checkpoints import Checkpoints
 from ringvox.training.run.lightning_internals import is_accumulating
 
 
 class Terminated(Exception):
-    """All ranks have stopped for a SIGTERM that one of them got."""
+    """All ranks have stopped for a signal that one of them got."""
 
 
 class Diverged(RingvoxError):
@@ -28,13 +29,18 @@ class Guard(Callback):
     def __init__(self, checkpoints: Checkpoints | None, save_minutes: float) -> None:
         self.checkpoints, self.save_minutes = checkpoints, save_minutes
         self.signalled, self.saved_at = False, time.monotonic()
+        self.signal_name = "SIGTERM"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning's handler would not save, and starts a collective wherever the signal falls.
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+            for each in STOP_SIGNALS:
+                signal.signal(each, self._note)
 
     on_validation_start = on_test_start = on_predict_start = on_train_start
+
+    def _note(self, number: int, _: object) -> None:
+        self.signalled, self.signal_name = True, signal.Signals(number).name
 
     def on_train_batch_end(
         self,

@@ -1,8 +1,6 @@
 """Trainer settings that must suit the machine."""
 
-import ctypes
 import os
-import platform
 from typing import Any
 
 import torch
@@ -18,9 +16,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ringvox.errors import ConfigError
+from ringvox.hardware import keep_freed_memory, require_usable_gpu
 from ringvox.sparse.norm import SummedNorm
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the interactive shell
 
 
 class PlainNormsOnly(TorchSyncBatchNorm):
@@ -47,11 +46,15 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
             "Use bf16-mixed, 16-mixed or 32."
         )
     accelerator = options["accelerator"]
+    if accelerator in ("auto", "cuda", "gpu"):
+        require_usable_gpu()
     if accelerator == "auto":  # Lightning's choice would include Apple's MPS, which lacks float64
         accelerator = "cuda" if torch.cuda.is_available() else "cpu"
     changes: dict[str, Any] = {"accelerator": accelerator}
     if options["max_steps"] >= 0:
         changes["max_epochs"] = -1  # else the recipe's epochs could end the run first
+    given = options["plugins"] or []
+    plugins = changes["plugins"] = list(given) if isinstance(given, list) else [given]
     if accelerator == "cpu":
         changes["sync_batchnorm"] = False  # it raises on a CPU
         keep_freed_memory()
@@ -59,15 +62,18 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
             rank_zero_info("This CPU lacks bf16, so the run uses float32, which is faster here.")
             changes["precision"] = "32-true"
     elif options["sync_batchnorm"]:
-        given = options["plugins"] or []
-        changes["plugins"] = [*(given if isinstance(given, list) else [given]), PlainNormsOnly()]
+        plugins.append(PlainNormsOnly())
+    own = [*plugins, getattr(options["strategy"], "cluster_environment", None)]
+    if not any(isinstance(each, ClusterEnvironment) for each in own):
+        plugins += filter(None, [_cluster()])
     changes |= _launched_by_others()
     devices, nodes = (changes.get(name, options[name]) for name in ("devices", "num_nodes"))
     several = nodes > 1 or not (devices in (1, "1") or (accelerator, devices) == ("cpu", "auto"))
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
-        # Each stage leaves the other stages' weights unused.
+        # Some frames may leave a weight unused. Synchronised norms need no copying.
+        synchronised = accelerator != "cpu" and options["sync_batchnorm"]
         changes["strategy"] = DDPStrategy(
-            find_unused_parameters=True, cluster_environment=_cluster()
+            find_unused_parameters=True, broadcast_buffers=not synchronised
         )
     return changes
 
@@ -75,9 +81,19 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
 def _cluster() -> ClusterEnvironment | None:
     if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
         return None
-    if int(os.environ["SLURM_NTASKS"]) == 1:
+    ranks, nodes = _job_step()
+    if ranks == 1:
         return LightningEnvironment()  # one task starts the other processes itself
+    os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(ranks // nodes))  # Lightning demands it
     return SLURMEnvironment(auto_requeue=False)  # which would save outside the run directory
+
+
+def _job_step() -> tuple[int, int]:
+    """The tasks and nodes that `srun` has started. A batch script or the shell of `salloc` has
+    the job's counts too, but is one process."""
+    if not 0 <= int(os.environ.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP:
+        return 1, 1
+    return int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
 
 
 def _launched_by_others() -> dict[str, int]:
@@ -86,7 +102,7 @@ def _launched_by_others() -> dict[str, int]:
         ranks = int(os.environ["WORLD_SIZE"])
         nodes = ranks // int(os.environ["LOCAL_WORLD_SIZE"])
     elif SLURMEnvironment.detect():
-        ranks, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
+        ranks, nodes = _job_step()
     else:
         return {}
     return {"devices": ranks // nodes, "num_nodes": nodes} if ranks > 1 else {}
@@ -94,11 +110,3 @@ def _launched_by_others() -> dict[str, int]:
 
 def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Otherwise every big tensor is paged in afresh."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -25,6 +25,7 @@ from ringvox.training.data import LidarData
 from ringvox.training.run import messages, resuming, tracking
 from ringvox.training.run.checkpoints import Checkpoints, WholeFiles
 from ringvox.training.run.directory import RunDirectory
+from ringvox.training.run.failure import Lifeline, advising_on_memory
 from ringvox.training.run.guard import Diverged, Guard, Terminated
 from ringvox.training.run.machine import suit_machine
 from ringvox.training.run.reporting import PredictionWriter, Reporter
@@ -81,8 +82,12 @@ class Run:
         trainer, arguments = self.trainer, {"datamodule": self.data, "weights_only": True}
         quiet = {"predict": {"return_predictions": False}, "fit": {}}
         arguments |= quiet.get(self.command, {"verbose": False})  # the callbacks do the rest
+        memory = advising_on_memory(
+            self.data.frames_at_once(trainer.world_size) if self.fitting else 1
+        )
+        recorded = self._recorded() if trainer.is_global_zero else nullcontext()
         try:
-            with self._recorded() if trainer.is_global_zero else nullcontext():
+            with self.lifeline.held(), recorded, memory:
                 getattr(trainer, self.command)(self.task, ckpt_path=self.checkpoint, **arguments)
                 if self.fitting and not self.trial:
                     self._score_last()
@@ -94,7 +99,9 @@ class Run:
                 return
             if isinstance(stop, Diverged):
                 raise
-            print(f"Stopped by SIGTERM. The run so far is in {self.directory.path}")
+            print(
+                f"Stopped by {self.guard.signal_name}. The run so far is in {self.directory.path}"
+            )
             raise SystemExit(128 + signal.SIGTERM) from None
 
     def _take_weights(self) -> None:
@@ -107,6 +114,7 @@ class Run:
         elif self.fitting and not self.checkpoint and last.exists():
             self.checkpoint = str(last)
         self.new_classes = not self.checkpoint
+        self.checked: list[str] = []  # the splits whose files an earlier part of the run looked at
         if self.checkpoint:
             saved = read_checkpoint(self.checkpoint, options.trust_checkpoint)
             if not self.fitting:
@@ -116,6 +124,8 @@ class Run:
                 home = RunDirectory.of(self.checkpoint)
                 before = home.saved_config() if home else None
                 resuming.require_same_run(saved, before, self.record, task, self.data)
+                same = resuming.same_frames(saved.run or {}, self.record, "validate")
+                self.checked = ["fit", *["monitor"] * same]
                 kept = ["init_digest", *["wandb_id"] * self.directory.holds(self.checkpoint)]
                 self.record |= {name: (saved.run or {}).get(name) for name in kept}
             saved.require_classes(task.network.label_spaces)
@@ -149,8 +159,10 @@ class Run:
             callbacks.append(self.saving)
         if directory and self.command == "predict":
             callbacks.append(PredictionWriter(directory, self.reader))
-        callbacks += [Guard(self.saving, self.options.save_minutes), self.reporter]
-        callbacks += [Throughput(), messages.StagePlan()]
+        self.guard = Guard(self.saving, self.options.save_minutes)
+        callbacks += [self.guard, self.reporter]
+        self.lifeline = Lifeline()
+        callbacks += [Throughput(), messages.StagePlan(), self.lifeline]
         if options["enable_progress_bar"] is not False and not _any(callbacks, ProgressBar):
             callbacks.append(StageProgressBar() if sys.stdout.isatty() else ProgressLines())
         own: Config = {"callbacks": callbacks, "enable_checkpointing": _any(callbacks, Checkpoint)}
@@ -166,7 +178,7 @@ class Run:
     @contextmanager
     def _recorded(self) -> Iterator[None]:
         """What the first rank alone does: check the data, keep the files, and speak."""
-        self.data.check(self.command, self.trainer.world_size, self.new_classes)
+        self.data.check(self.command, self.trainer.world_size, self.new_classes, self.checked)
         print(messages.describe_model(self.task.network))
         with nullcontext() if self.trial else self._kept():
             yield

@@ -35,7 +35,7 @@ def buffers(k: int) -> tuple[NDArray, NDArray, NDArray]:
 
 
 @numba.njit(inline="always")
-def candidate(dx: float, dy: float, dz: float, step: int) -> float:
+def candidate(dx: float, dy: float, dz: float, step: int) -> np.float64:
     # The last term keeps a duplicate's zero from being a denormal.
     bits = np.float64(dx * dx + dy * dy + dz * dz + 1e-99).view(np.int64)
     return np.int64(bits & ~_LEVELS | abs(step)).view(np.float64)

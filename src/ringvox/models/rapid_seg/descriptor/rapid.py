@@ -114,8 +114,9 @@ def _rows(
         return rows_on_device(squared, contrast, counts, frame, frames, reach, geometry)
     ends, rows = np.searchsorted(frame.numpy(), range(1, frames)), []
     columns = (np.split(column.numpy(), ends) for column in (xyz, intensity, region, counts))
-    for *scan, own_counts in zip(*columns, strict=True):
-        rows.append(rows_on_host(*nearest_in_region(*scan, k, reach), own_counts, reach, geometry))
+    for points, levels, regions, own_counts in zip(*columns, strict=True):
+        gaps = nearest_in_region(points, levels, regions, k, reach)
+        rows.append(rows_on_host(*gaps, own_counts, reach, geometry))
     return torch.from_numpy(np.concatenate(rows) if rows[1:] else rows[0])
 
 
@@ -149,7 +150,7 @@ class Descriptor:
         frame: Tensor | None = None,
         frames: int = 1,
     ) -> Tensor:
-        """(N, largest k) for one scan; or for so many `frames`, with each point's (N,), ascending."""
+        """(N, largest k) for one scan; or for several `frames`, with each point's (N,) in order."""
         frame = torch.zeros_like(region, dtype=torch.long) if frame is None else frame
         intensity = reflectivity if self.reflectivity else torch.zeros_like(reflectivity)
         cut = None if self.normalisation == "scan_max" else self.max_distance
