@@ -5,7 +5,7 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
-        camera: {backbone: resnet50.a1_in1k, checkpointing: true}
+        camera: {backbone: resnet50.a1_in1k}
     optimiser: {learning_rate: 0.0003, weight_decay: 0.01, warmup: 0.006}  # about 500 steps
 data:
   class_path: ringvox.training.OpenOccupancyData
@@ -14,7 +14,7 @@ data:
     cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
     image_size: [896, 1600]
     batch_size: 8
-    device_batch_size: 1  # raise it as far as the GPU's memory allows
+    device_batch_size: 2  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
     augment: {camera_dropout: 0.1}
 trainer:

@@ -10,7 +10,7 @@ data:
   init_args:
     sweeps: 10
     batch_size: 8
-    device_batch_size: 1  # raise it as far as the GPU's memory allows
+    device_batch_size: 8  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
 trainer:
   max_epochs: 24

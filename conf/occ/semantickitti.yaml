@@ -11,7 +11,7 @@ data:
   class_path: ringvox.training.SemanticKittiData
   init_args:
     batch_size: 8
-    device_batch_size: 2  # raise it as far as the GPU's memory allows
+    device_batch_size: 8  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
 trainer:
   max_epochs: 48

@@ -21,7 +21,7 @@ data:
   class_path: ringvox.training.NuScenesData
   init_args:
     batch_size: 8  # 14 scans on average, since most samples are two
-    device_batch_size: 2  # raise it as far as the GPU's memory allows
+    device_batch_size: 8  # for a 40 GB GPU; lower it for a smaller one
     epoch_size: 15632  # so that an epoch sees about as many scans as the split has
     num_workers: 4
     augment: {scene_mix: 0.8, scale: 0.1, laser_mix: 0, polar_mix: 0}

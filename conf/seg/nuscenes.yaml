@@ -16,7 +16,7 @@ data:
   class_path: ringvox.training.NuScenesData
   init_args:
     batch_size: 16
-    device_batch_size: 2  # raise it as far as the GPU's memory allows
+    device_batch_size: 16  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
     augment: {laser_mix: 0.5, polar_mix: 0.5, scene_mix: 0.5}
 trainer:

@@ -79,7 +79,7 @@ def test_each_fault_of_nuscenes_is_listed_once(nuscenes_copy, faults_after):
         nuscenes_copy,
         [
             ("samples/LIDAR_TOP/*", os.remove, "is missing. Unpack the dataset's LiDAR"),
-            ("sweeps/LIDAR_TOP/*", os.remove, "is missing. Download the full blobs"),
+            ("sweeps/LIDAR_TOP/*", os.remove, "is missing. It is a sweep. Download the full blobs"),
             ("sweeps/LIDAR_TOP/*", empty, "is empty"),
             ("samples/CAM_BACK/*", os.remove, "is missing. Unpack the camera"),
             ("samples/CAM_FRONT/*", empty, "is damaged"),

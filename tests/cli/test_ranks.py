@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import small_pvp, small_rapid_seg
+from ranks import free_port
 from torch import nn
 
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
@@ -41,12 +41,6 @@ def finish(process, code=0):
         raise
     assert process.returncode == code, output
     return output
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def scores(run):

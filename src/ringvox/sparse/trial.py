@@ -23,6 +23,7 @@ from ringvox.sparse import Backend, SparseTensor, VoxelSet, convolve, sample
 from ringvox.sparse.choice import using_backend
 from ringvox.sparse.norm import folded, normalise
 
+_RIVALS: tuple[Backend, ...] = ("triton", "torchsparse")
 _CHANNELS = 128  # which takes the largest tiles
 _SIDE = 48  # of the cube that holds the voxels
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  # TF32 passes
@@ -31,7 +32,7 @@ _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.03, torch.bfloat16: 0.1}  #
 def fastest_that_agrees(device: torch.device) -> Backend:
     """It says which, and why."""
     names: list[Backend] = ["torch"]
-    names += [name for name in ("triton", "torchsparse") if find_spec(name)]
+    names += [name for name in _RIVALS if find_spec(name)]
     path = _verdict_file(device, names)
     try:
         outcomes = {name: json.loads(path.read_bytes())[name] for name in names}
