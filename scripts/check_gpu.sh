@@ -1,30 +1,34 @@
 #!/usr/bin/env bash
-# Checks the CUDA paths: the tests, bf16 steps of each model at paper size, then the benchmarks.
+# Tests the CUDA paths on this machine's GPU, and prints a short report to compare with the one in
+# docs/speed.md. It takes about ten minutes, and wants 40 GB of GPU memory.
 #
-#   scripts/check_gpu.sh [SEMANTICKITTI_ROOT [NUSCENES_ROOT [TRAIN_SPLIT]]]
+#   scripts/check_gpu.sh [DATA [MODEL...]]
 #
-# Without roots it uses the generated sample. RINGVOX_DATA is `make bench`'s DATA, and PYTHON names
-# an interpreter other than .venv's.
+# DATA is as for `make bench`; without it, or if it is empty, the generated sample is used. PYTHON
+# names an interpreter other than .venv's.
 set -euo pipefail
 top="$(cd "$(dirname "$0")/.." && pwd)"
 python="${PYTHON:-$top/.venv/bin/python}"
-export WANDB_MODE=offline WANDB_ERROR_REPORTING=false
+log="$(mktemp -t ringvox-gpu-XXXXXX.log)"
+trap 'tail -n 30 "$log" >&2; echo "The check failed. Its whole log is $log" >&2' ERR
+export WANDB_MODE=offline WANDB_ERROR_REPORTING=false RINGVOX_DATA="${1:-}"
+models=("${@:2}")
+((${#models[@]})) || models=(R C PVP fusion MinkUNet34 LitePT)
 
-"$python" -c 'import torch; print(torch.__version__, torch.cuda.get_device_name())'
-"$python" -m pytest "$top/tests" -k "cuda or test_backends"
+"$python" - 2>>"$log" <<'PYTHON'
+import sys, torch
+from ringvox.hardware import gpu_fault
+from ringvox.sparse.choice import backend_for
 
-steps=(--trainer.accelerator cuda --trainer.max_steps 6 --trainer.limit_val_batches 2)
-steps+=(--data.batch_size 2 --trainer.profiler simple)
-"$python" -m ringvox fit -c seg/semantickitti --data.root "${1:-@sample}" "${steps[@]}"
-"$python" -m ringvox fit -c occ/openoccupancy --data.root "${2:-@sample}" \
-    --data.train_split "${3:-train}" "${steps[@]}"
-"$python" -m ringvox fit -c occ/openoccupancy-fusion --data.root "${2:-@sample}" \
-    --data.train_split "${3:-train}" --model.network.camera.weights random "${steps[@]}"
-if (($("$python" -c 'import torch; print(torch.cuda.device_count())') > 1)); then
-    "$python" -m ringvox fit -c occ/semantickitti --data.root @sample --trainer.devices 2 "${steps[@]}"
-fi
-for recipe in seg/semantickitti occ/semantickitti; do
-    "$python" -m ringvox fit -c "$recipe" --data.root @sample --sparse_backend triton "${steps[@]}"
-done
+if fault := gpu_fault() or (not torch.cuda.is_available() and "torch sees no GPU here."):
+    sys.exit(fault)
+sys.stderr = sys.stdout
+backend_for(torch.ones(1, device="cuda"))
+PYTHON
 
-"$python" "$top/scripts/bench" --only layers convolutions unet maps descriptor scoring models
+tests=("$top"/tests/{sparse,models,checkpoint,test_losses.py,test_metrics.py,cli/test_failures.py,test_gpu.py})
+"$python" -m pytest --quiet --numprocesses auto --maxprocesses 8 "${tests[@]}" \
+    -k "cuda or triton or fused or torchsparse or test_gpu" >>"$log" 2>&1
+echo "Tests: $(tail -n 1 "$log")"
+
+"$python" "$top/scripts/bench" --only unet calls --models "${models[@]}" 2>>"$log"

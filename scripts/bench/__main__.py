@@ -11,9 +11,11 @@ import platform
 import shlex
 import sys
 from argparse import ArgumentParser
+from pathlib import Path
 
 import torch
 
+import calls
 import convolutions
 import parts
 import tables
@@ -23,14 +25,15 @@ from measure import Bench
 from ringvox.errors import RingvoxError
 
 SECTIONS = {
+    "calls": calls.calls,
     "layers": convolutions.layers,
     "convolutions": convolutions.together,
     "unet": convolutions.unet_step,
     "maps": parts.maps,
     "descriptor": parts.descriptor,
     "scoring": parts.scoring,
+    "loader": parts.loader,
     "twins": twins.twins,
-    "models": whole.models,
     "sizes": whole.sizes,
     "scaling": whole.scaling,
     "tables": tables.reopening,
@@ -44,8 +47,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1, help="spconv is only right on one")
     parser.add_argument("--seconds", type=float, default=3, help="the least to spend on a figure")
+    parser.add_argument("--models", nargs="+", default=list(calls.MODELS), help="or checkpoints")
     options = parser.parse_args(argv)
-    bench = Bench(options.data, options.device, options.threads, options.seconds)
+    bench = Bench(options.data, options.device, options.threads, options.seconds, options.models)
+    if unknown := [n for n in bench.models if n not in calls.MODELS and not Path(n).is_file()]:
+        parser.error(f"{unknown[0]} is neither a checkpoint nor one of {', '.join(calls.MODELS)}.")
     bench.prepare()
     machine = torch.cuda.get_device_name() if bench.on_gpu else f"{platform.machine()} CPU"
     print(f"{machine}; threads: {bench.threads}; torch {torch.__version__}.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor
@@ -74,7 +74,11 @@ class _Classifier(torch.nn.Module):
 def together(bench: Bench) -> Iterator[Row]:
     """All of U-Net 34's convolutions, forward and backward, on the same maps."""
     voxels, unet = bench.voxels(), _Classifier().to(bench.device)
-    with patch.object(sparse_layers, "convolve", wraps=convolve) as calls, torch.no_grad():
+    with (
+        patch.object(sparse_layers, "convolve", calls := Mock(wraps=convolve)),
+        patch("ringvox.sparse.voxels.convolve", calls),
+        torch.no_grad(),
+    ):
         unet(SparseTensor(torch.randn(len(voxels), 4, device=bench.device), voxels))
     shapes = [(call.args[2], call.args[1].shape[1:]) for call in calls.call_args_list]
     del calls
@@ -108,14 +112,14 @@ def unet_step(bench: Bench) -> Iterator[Row]:
         return run
 
     runners = {}
-    for dtype in bench.dtypes:
+    for dtype in bench.dtypes[-1:] if bench.on_gpu else bench.dtypes:
         # On a CPU the other back ends' convolutions are timed above, and this would take minutes.
         for backend in bench.backends(dtype)[: None if bench.on_gpu else 1]:
             runners[f"{backend}, {_name(dtype)}"] = step(unet, partial(ours, backend), dtype), dtype
     for name, library in spconv_peer.installed(bench.on_gpu).items():
         twin = spconv_peer.twin_of(unet, library)
         forward = partial(spconv_peer.run, twin, library, features, source)
-        for dtype in bench.dtypes[: None if bench.on_gpu else 1]:  # on a CPU it has only float32
+        for dtype in bench.dtypes[-1:] if bench.on_gpu else bench.dtypes[:1]:  # all a CPU's has
             runners[f"{name}, {_name(dtype)}"] = step(twin, forward, dtype), dtype
     expected = None
     for name, (run, dtype) in runners.items():
@@ -145,12 +149,9 @@ def _race_layers(
             layer.run(function)
 
     # The floor is the layers' FLOPs at the rate of a dense product.
-    size = 8192 if bench.on_gpu else 2048
-    square = torch.randn(size, size, device=bench.device, dtype=dtype)
+    floor = sum(layer.flops for layer in layers) / bench.dense_rate(dtype)
     runners = {name: partial(run_all, function) for name, function in functions.items()}
-    square @ square
-    seconds = bench.race({"floor": lambda: square @ square} | runners)
-    seconds["floor"] *= sum(layer.flops for layer in layers) / (2 * size**3)
+    seconds = {"floor": floor} | bench.race(runners)
     use_backend("auto")
     return beside(seconds)
 

@@ -16,11 +16,13 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from ringvox.datasets import READERS, SAMPLE, Reader, resolve_root
 from ringvox.errors import RingvoxError
 from ringvox.hardware import keep_freed_memory
 from ringvox.sparse import Backend, VoxelSet, use_backend
+from ringvox.sparse.choice import using_backend
 from ringvox.structures import Scan
 from ringvox.training.run.machine import cpu_has_bf16
 
@@ -33,6 +35,7 @@ class Bench:
     device: str
     threads: int
     seconds: float
+    models: Sequence[str]
 
     @property
     def on_gpu(self) -> bool:
@@ -54,7 +57,7 @@ class Bench:
 
     def backends(self, dtype: torch.dtype) -> list[Backend]:
         """Those that can run here, the default first."""
-        names: list[Backend] = ["torch", "triton"] if self.on_gpu else ["torch"]
+        names: list[Backend] = ["triton", "torch"] if self.on_gpu else ["torch"]
         if not self.on_gpu and dtype == torch.float32:
             names.insert(0, "numba")
         if find_spec("torchsparse"):
@@ -65,10 +68,12 @@ class Bench:
         use_backend("auto")
         return names
 
-    def reader(self, benchmark: str, **options: Any) -> Reader:
+    def root(self, benchmark: str) -> Path:
         folder = "semantickitti" if benchmark == "semantickitti" else "nuscenes"
-        root = Path(self.data, folder) if self.data else resolve_root(SAMPLE, READERS[benchmark])
-        return READERS[benchmark](root, "val", **options)
+        return Path(self.data, folder) if self.data else resolve_root(SAMPLE, READERS[benchmark])
+
+    def reader(self, benchmark: str, **options: Any) -> Reader:
+        return READERS[benchmark](self.root(benchmark), "val", **options)
 
     def scan(self) -> Scan:
         reader = self.reader("semantickitti")
@@ -94,10 +99,35 @@ class Bench:
                 times[name].append(self.now() - start)
         return {name: statistics.median(each) for name, each in times.items()}
 
+    def dense_rate(self, dtype: torch.dtype | None = None) -> float:
+        """FLOPs a second in a large matrix product; by default in the dtype that recipes use."""
+        size, usual = (8192, torch.bfloat16) if self.on_gpu else (2048, torch.float32)
+        square = torch.randn(size, size, device=self.device, dtype=dtype or usual)
+        square @ square
+        return 2 * size**3 / self.race({"": lambda: square @ square})[""]
+
     def peak_bytes(self) -> int:
         if self.on_gpu:
             return torch.cuda.max_memory_allocated()
         return peak_resident_bytes()
+
+
+def count_flops(job: Callable[[], Any]) -> int:
+    """Of its matrix products, convolutions and attention. A multiply-add is two, and a sparse
+    convolution has one product for each pair of voxels."""
+    aten = torch.ops.aten
+    unknown = {
+        aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1],
+        aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, *_, **__: (
+            4 * q.numel() * k[-2]
+        ),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, q, k, *__, **___: (
+            10 * q.numel() * k[-2]
+        ),
+    }
+    with using_backend("torch"), FlopCounterMode(display=False, custom_mapping=unknown) as counter:
+        job()
+    return counter.get_total_flops()
 
 
 def peak_resident_bytes() -> int:
@@ -108,8 +138,15 @@ def peak_resident_bytes() -> int:
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     """So that the peak memory is this call's own. A spawned process would inherit this one's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("forkserver"), _forking_loaders
+    ) as pool:
         return pool.submit(function, *args).result()
+
+
+def _forking_loaders() -> None:
+    """As in a process that a user starts."""
+    multiprocessing.set_start_method(None, force=True)
 
 
 def require_agreement(

@@ -1,4 +1,4 @@
-"""Kernel maps, the RAPiD descriptor and scoring, each beside the plain way to do it."""
+"""Kernel maps, the RAPiD descriptor and scoring, each beside the plain way; and the loader."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -10,10 +10,13 @@ from torch import Tensor
 
 from measure import Bench, Row, beside
 from ringvox import rapid
+from ringvox.datasets.nuscenes.index import CAMERAS
 from ringvox.errors import RingvoxError
 from ringvox.metrics import BenchmarkConfusion
 from ringvox.sparse import keys
 from ringvox.structures import NOISE
+from ringvox.training.loading import Frames
+from ringvox.transforms import Augmentation
 
 
 def maps(bench: Bench) -> Iterator[Row]:
@@ -73,3 +76,11 @@ def scoring(bench: Bench) -> Iterator[Row]:
         raise RingvoxError("The confusion matrix disagrees with the dense count.")
     seconds = bench.race({"ringvox": lambda: confusion.update(guess, truth), "bincount": dense})
     yield {"occupied voxels": f"{len(truth.labels):,}"} | beside(seconds)
+
+
+def loader(bench: Bench) -> Iterator[Row]:
+    """A training frame of `occ/openoccupancy-fusion`, read and augmented as by one worker."""
+    reader = bench.reader("openoccupancy", cameras=CAMERAS)
+    frames = Frames(reader, labelled=True, augment=Augmentation())
+    frames[len(reader) - 1, 0]
+    yield beside(bench.race({"a frame": lambda: frames[len(reader) - 1, 0]}))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ringvox.nn.sparse_layers import SparseConv, TransposedConv
 from ringvox.sparse import Shape, SparseTensor, VoxelSet, keys
+from ringvox.sparse.choice import using_backend
 
 
 def installed(on_gpu: bool) -> dict[str, ModuleType]:
@@ -31,7 +32,9 @@ def twin_of(unet: nn.Module, library: ModuleType) -> nn.Module:
 
 
 def run(twin: nn.Module, library: ModuleType, features: Tensor, voxels: VoxelSet) -> Tensor:
-    return twin(SparseTensor(features, _Level(_tensor(library, features, voxels))))
+    """With torch's own norms, as the library's users have."""
+    with using_backend("torch"):
+        return twin(SparseTensor(features, _Level(_tensor(library, features, voxels))))
 
 
 def submanifold(library: ModuleType, voxels: VoxelSet, like: Tensor) -> Callable:

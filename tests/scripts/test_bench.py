@@ -1,12 +1,15 @@
 """The benchmarks run and check their runners. Nothing here looks at a time."""
 
+import importlib
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from ringvox.errors import RingvoxError
-from ringvox.sparse import numba_backend
+from ringvox.sparse import VoxelSet, convolve, numba_backend
 
 BENCH = Path(__file__).parents[2] / "scripts/bench"
 
@@ -29,6 +32,23 @@ def test_each_part_is_put_beside_its_plain_form(bench, capsys):
     assert all(
         f"ringvox | {peer} |" in printed for peer in ("27 searchsorted", "cKDTree", "bincount")
     )
+
+
+def test_a_model_is_timed_through_each_command(bench, capsys, monkeypatch):
+    calls = importlib.import_module("calls")
+    monkeypatch.setitem(calls.MODELS, "tiny", ("seg/semantickitti-cpu", {"variant": "unet"}))
+    monkeypatch.setattr(calls, "in_new_process", lambda function, *args: function(*args))
+    monkeypatch.setattr(calls, "_in_a_new_python", lambda *args: 1.0)
+    monkeypatch.setenv("WANDB_MODE", "offline")  # so that it is restored
+    bench("calls", "--models", "tiny")
+    header, _, row = capsys.readouterr().out.splitlines()[-3:]
+    assert header.startswith("| model | step | forward | predict |") and row.count("x)") == 4
+
+
+def test_flops_are_two_for_each_pair_and_pair_of_channels(bench):
+    voxels = VoxelSet.full(1, (1, 1, 4), (0, 0, 0), torch.device("cpu"))
+    job = partial(convolve, torch.ones(4, 5), torch.ones(27, 5, 7), voxels.kernel_map((3, 3, 3)))
+    assert importlib.import_module("measure").count_flops(job) == 2 * (4 + 3 + 3) * 5 * 7
 
 
 def test_a_wrong_kernel_is_not_timed(bench, monkeypatch):

@@ -34,6 +34,7 @@ _NEEDLESS_WARNINGS = (
     "does not have many workers",
     "smaller than the logging",
     "LeafSpec",
+    "command is available on your system but is not used",  # srun, which one node can do without
     "in eval mode at the start of training",  # the image backbone's norms
     "Using `DistributedSampler` with",  # the repeats that it adds are not scored
     "dataloader is not resumable",  # its sampler is

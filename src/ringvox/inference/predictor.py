@@ -92,15 +92,16 @@ class Predictor:
         scan = scan.beyond(self.spec.inputs.min_distance)
         batch = Batch.collate([Frame(cloud.source, scan)]).to(self.device)
         if self.label_space.task == "occ":
-            return VoxelLabels(placed(self._forward(batch)[0].to("cpu"), file_from_model), notes)
-        probability, best = (each.cpu() for each in self._forward(batch).float().softmax(1).max(1))
+            return VoxelLabels(placed(self.forward(batch)[0].to("cpu"), file_from_model), notes)
+        probability, best = (each.cpu() for each in self.forward(batch).float().softmax(1).max(1))
         count, rows = len(cloud), scan.source_index.numpy()
         result = PointLabels(np.zeros(count, np.uint8), np.zeros(count, np.float32), notes)
         result.labels[rows], result.confidence[rows] = best.numpy() + 1, probability.numpy()
         return result
 
-    def _forward(self, batch: Batch) -> Any:
-        """On a GPU, our own networks run in float16; and again in float32 if that overflowed."""
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> Any:
+        """The network's. On a GPU ours run in float16, and again in float32 if that overflows."""
         if not batch.points.xyz.is_cuda or type(self.network) not in NETWORKS:
             return self.network(batch)
         totals = [batch.points.xyz.new_zeros(())]

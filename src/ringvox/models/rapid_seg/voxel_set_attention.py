@@ -39,7 +39,8 @@ class VoxelSetAttention(nn.Module):
     ) -> Tensor:
         """projection(slots): (V, slots, the projection's width)."""
         scores, embedded = self.score(points)
-        both = projection.weight @ self.value.weight, Epilogue(projection(self.value.bias))
+        bias = nn.functional.linear(self.value.bias, projection.weight, projection.bias)
+        both = projection.weight @ self.value.weight, Epilogue(bias)
         return attention_pool(scores, linear(embedded, *both), voxel, num_voxels)
 
 
