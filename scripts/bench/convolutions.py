@@ -89,8 +89,13 @@ def together(bench: Bench) -> Iterator[Row]:
 
 
 def unet_step(bench: Bench) -> Iterator[Row]:
-    """U-Net 34's whole training step on one scan: maps, forward, backward and AdamW."""
-    source, unet = bench.voxels(), _Classifier().to(bench.device)
+    """U-Net 34's whole training step: maps, forward, backward and AdamW."""
+    for scans in (8, 1) if bench.on_gpu else (1,):
+        yield {"scans": str(scans)} | _race_steps(bench, scans)
+
+
+def _race_steps(bench: Bench, scans: int) -> Row:
+    source, unet = bench.voxels(scans), _Classifier().to(bench.device)
     features = torch.randn(len(source), 4, device=bench.device)
     target = torch.randint(19, (len(source),), device=bench.device)
 
@@ -126,8 +131,9 @@ def unet_step(bench: Bench) -> Iterator[Row]:
         logits = run()
         expected = logits if expected is None else expected
         require_agreement(name, [logits], [expected], dtype)
-    yield beside(bench.race({name: run for name, (run, _) in runners.items()}))
+    seconds = bench.race({name: run for name, (run, _) in runners.items()})
     use_backend("auto")
+    return beside(seconds)
 
 
 def _race_layers(

@@ -79,10 +79,11 @@ class Bench:
         reader = self.reader("semantickitti")
         return reader.scan(reader.frame_ids[0]).map(lambda column: column.to(self.device))
 
-    def voxels(self) -> VoxelSet:
-        """That scan at 5 cm, with no coordinate negative, which spconv needs."""
+    def voxels(self, copies: int = 1) -> VoxelSet:
+        """Copies of that scan at 5 cm, with no coordinate negative, which spconv needs."""
         coords = (self.scan().xyz / 0.05).floor().long()
-        return VoxelSet.of(coords[:, 0] * 0, coords - coords.amin(0) // 16 * 16)[0]
+        frame = torch.arange(copies, device=self.device).repeat_interleave(len(coords))
+        return VoxelSet.of(frame, (coords - coords.amin(0) // 16 * 16).repeat(copies, 1))[0]
 
     def now(self) -> float:
         if self.on_gpu:

@@ -54,7 +54,7 @@ def submanifold(library: ModuleType, voxels: VoxelSet, like: Tensor) -> Callable
 def _tensor(library: ModuleType, features: Tensor, voxels: VoxelSet) -> Any:
     indices = torch.column_stack([voxels.frame, voxels.coords]).int()
     shape = (voxels.coords.amax(0) // 16 * 16 + 16).tolist()
-    return library.SparseConvTensor(features, indices, shape, 1)
+    return library.SparseConvTensor(features, indices, shape, int(voxels.frame[-1]) + 1)
 
 
 class _Level:

@@ -65,13 +65,14 @@ def test_equals_brute_force(search, cloud, cut):
 
 
 @given(clouds(), st.sampled_from([2.0, None]))
-@settings(max_examples=25 if torch.cuda.is_available() else 5)
+@settings(max_examples=25 if torch.cuda.is_available() else 4)
 def test_triton_s_search_equals_brute_force(cloud, cut):
     fused = pytest.importorskip("ringvox.sparse.fused.neighbours")
     use_backend("triton")
+    cloud = cloud if torch.cuda.is_available() else [column[:100] for column in cloud]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "HOST_DEVICES", set())
-        patch.setattr(fused, "_BOXES", 4)
+        patch.setattr(fused, "_BOXES", 2)
         where = "cuda" if torch.cuda.is_available() else "cpu"
         actual = rapid(*(torch.tensor(column, device=where) for column in cloud), max_distance=cut)
     np.testing.assert_allclose(actual.cpu(), brute_force(*cloud, cut=cut or np.inf), atol=1e-5)

@@ -51,27 +51,28 @@ def _blend(
     table, samples, rows, position, count, query_step, axis_step, C: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, NORMALISED: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    query = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
+    query = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     channel = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
-    own, asked = samples + query * C + channel, (query < count) & (channel < C)
+    own, asked = samples + query[:, None] * C + channel, (query < count)[:, None] & (channel < C)
     x = tl.load(position + query * query_step, query < count, 0.0)
     y = tl.load(position + query * query_step + axis_step, query < count, 0.0)
     z = tl.load(position + query * query_step + 2 * axis_step, query < count, 0.0)
     x, y, z = x - tl.floor(x), y - tl.floor(y), z - tl.floor(z)
-    whole = tl.full((HEIGHT, 1), 0 if NORMALISED else 1, tl.float32)
+    whole = tl.full((HEIGHT,), 0 if NORMALISED else 1, tl.float32)
     for corner in tl.static_range(8 if NORMALISED else 0):
         row = tl.load(rows + corner * count + query, query < count, 0)
         whole += tl.where(row >= 0, _share(x, y, z, corner), 0.0)
-    total = tl.load(own, asked, 0.0) if BACKWARD else tl.zeros((HEIGHT, WIDTH), tl.float32)
+    scale = (1 / whole)[:, None]
+    total = tl.load(own, asked, 0.0) * scale if BACKWARD else tl.zeros((HEIGHT, WIDTH), tl.float32)
     for corner in tl.static_range(8):
-        row = tl.load(rows + corner * count + query, query < count, -1)
-        places, share = table + row.to(tl.int64) * C + channel, _share(x, y, z, corner) / whole
+        row = tl.load(rows + corner * count + query, query < count, -1)[:, None]
+        places, share = table + row.to(tl.int64) * C + channel, _share(x, y, z, corner)[:, None]
         if BACKWARD:
             tl.atomic_add(places, total * share, asked & (row >= 0), sem="relaxed")
         else:
             total += tl.load(places, asked & (row >= 0), 0.0) * share
     if not BACKWARD:
-        tl.store(own, total, asked)
+        tl.store(own, total * scale, asked)
 
 
 @triton.jit

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringvox.sparse.fused import ceil_div, launch, power_of_two
+from ringvox.sparse.fused import ceil_div, launch
 
 _RUN = 32  # points
-_BOXES = 64  # looked at together
+_BOXES = 128  # looked at together
 # A candidate is one int64: its squared distance's bits, with the step in intensity as the lowest.
 _LEVELS = tl.constexpr((1 << 24) - 1)
 _TAKEN = tl.constexpr((1 << 63) - 1)
@@ -33,7 +33,7 @@ def nearest(
     squared, contrast = points.new_empty(2, count, k, dtype=torch.float32)
     launch(
         _search, (runs,), points, boxes, *ends, order, limit, squared, contrast, count,
-        k, power_of_two(k), _RUN, _BOXES, num_warps=2,
+        k, _RUN, _BOXES, num_warps=1,
     )  # fmt: skip
     return squared, contrast
 
@@ -51,16 +51,17 @@ def _box(points, boxes, count, RUN: tl.constexpr):
 @triton.jit(do_not_specialize=["count"])
 def _search(
     points, boxes, starts, stops, order, limit, squared, contrast, count,
-    K: tl.constexpr, SLOTS: tl.constexpr, RUN: tl.constexpr, BOXES: tl.constexpr,
+    K: tl.constexpr, RUN: tl.constexpr, BOXES: tl.constexpr,
 ):  # fmt: skip
-    run, runs = tl.program_id(0), tl.num_programs(0)
-    lane, slot, place = tl.arange(0, RUN), tl.arange(0, SLOTS)[None, :], tl.arange(0, BOXES)
-    point = tl.minimum(run * RUN + lane, count - 1)
+    """Each thread has one point, and keeps its K `best` candidates sorted in registers."""
+    run, runs, place = tl.program_id(0), tl.num_programs(0), tl.arange(0, BOXES)
+    point = run * RUN + tl.arange(0, RUN)
+    real, point = point < count, tl.minimum(point, count - 1)
     x, y, z, level = _point(points, point)
     start, stop = tl.load(starts + point).to(tl.int32), tl.load(stops + point).to(tl.int32)
-    reach = _bits(tl.load(limit))
-    best = tl.where(slot < K, tl.full((RUN, SLOTS), 0, tl.int64) + reach, -1)
-    worst = tl.max(best, 1)
+    reach, best = _bits(tl.load(limit)), ()
+    for _ in tl.static_range(K):
+        best += (tl.zeros((RUN,), tl.int64) + reach,)
 
     first, last = tl.min(start, 0) // RUN, (tl.max(stop, 0) - 1) // RUN
     spanned = last - first + 1
@@ -69,59 +70,42 @@ def _search(
     home = tl.maximum(run - first - BOXES // 2, 0)
     for looked in range(0, spanned, BOXES):
         others = first + (home + looked + place) % spanned
-        x0, x1, y0, y1, z0, z1 = _sides(boxes, others, runs)
-        apart = _outside(left, right, x0, x1) + _outside(back, front, y0, y1)
-        apart += _outside(bottom, top, z0, z1)
+        apart = _apart(left, right, back, front, bottom, top, boxes, others, runs)
         # Like a candidate, with a rank in its lowest bits: runs nearer in the order come first.
         rank = tl.minimum(tl.abs(others - run), 4095) * BOXES + place
-        queue = tl.where(looked + place < spanned, _bits(apart) | rank, _TAKEN)
-        head, visits = tl.min(queue, 0), 0
-        while (head & ~_LEVELS) <= tl.max(worst, 0):
+        queue = tl.where(looked + place < spanned, apart | rank, _TAKEN)
+        head = tl.min(queue, 0)
+        while (head & ~_LEVELS) < tl.max(best[K - 1], 0):
             chosen = first + (home + looked + (head % BOXES).to(tl.int32)) % spanned
-            other = chosen * RUN + lane
-            ox, oy, oz, other_level = _point(points, tl.minimum(other, count - 1))
-            dx, dy, dz = (
-                x[:, None] - ox[None, :],
-                y[:, None] - oy[None, :],
-                z[:, None] - oz[None, :],
-            )
-            found = _bits(dx * dx + dy * dy + dz * dz)
-            found |= tl.abs(level[:, None] - other_level[None, :])
-            fellow = (other[None, :] >= start[:, None]) & (other[None, :] < stop[:, None])
-            found = tl.where(fellow & (other[None, :] != point[:, None]), found, _TAKEN)
-            least, column = tl.min(found, 1, return_indices=True)
-            while tl.max((least < worst).to(tl.int32), 0) > 0:
-                replaced = (slot == tl.argmax(best, 1)[:, None]) & (least < worst)[:, None]
-                best = tl.where(replaced, least[:, None], best)
-                worst = tl.max(best, 1)
-                found = tl.where(lane[None, :] == column[:, None], _TAKEN, found)
-                least, column = tl.min(found, 1, return_indices=True)
-            queue, visits = tl.where(queue == head, _TAKEN, queue), visits + 1
-            if (visits & (visits - 1)) == 0:  # now and then, drop the boxes that no one point needs
-                each = _outside(x[:, None], x[:, None], x0[None, :], x1[None, :])
-                each += _outside(y[:, None], y[:, None], y0[None, :], y1[None, :])
-                each += _outside(z[:, None], z[:, None], z0[None, :], z1[None, :])
-                ours = (others[None, :] >= start[:, None] // RUN) & (
-                    others[None, :] * RUN < stop[:, None]
-                )
-                needed = tl.min(
-                    tl.where(ours & (_bits(each) < worst[:, None]), _bits(each), _TAKEN), 0
-                )
-                queue = tl.where(queue == _TAKEN, _TAKEN, needed | rank)
+            begin, end = chosen * RUN, tl.minimum(chosen * RUN + RUN, count)
+            near = _apart(x, x, y, y, z, z, boxes, chosen, runs) < best[K - 1]
+            needed = tl.max((near & (start < end) & (begin < stop)).to(tl.int32), 0)
+            for other in range(begin, tl.where(needed > 0, end, begin)):
+                ox, oy, oz, other_level = _point(points, other)
+                new = _bits((x - ox) * (x - ox) + (y - oy) * (y - oy) + (z - oz) * (z - oz))
+                fellow = (start <= other) & (other < stop) & (other != point)
+                new, kept = tl.where(fellow, new | tl.abs(level - other_level), _TAKEN), ()
+                for slot in tl.static_range(K):
+                    kept += (tl.minimum(best[slot], new),)
+                    new = tl.maximum(best[slot], new)
+                best = kept
+            queue = tl.where(queue == head, _TAKEN, queue)
             head = tl.min(queue, 0)
 
-    best, row, real = (
-        tl.where(slot < K, best, _TAKEN),
-        tl.load(order + point),
-        run * RUN + lane < count,
-    )
-    for index in range(K):
-        kept, at = tl.min(best, 1, return_indices=True)
-        best = tl.where(slot == at[:, None], _TAKEN, best)
-        distance = (kept & ~_LEVELS).to(tl.float64, bitcast=True).to(tl.float32)
-        step = (kept & _LEVELS).to(tl.float32) / _LEVELS
-        tl.store(squared + row * K + index, tl.where(kept < reach, distance, float("inf")), real)
-        tl.store(contrast + row * K + index, step * step, real)
+    row = tl.load(order + point) * K
+    for slot in tl.static_range(K):
+        distance = (best[slot] & ~_LEVELS).to(tl.float64, bitcast=True).to(tl.float32)
+        step = (best[slot] & _LEVELS).to(tl.float32) / _LEVELS
+        tl.store(squared + row + slot, tl.where(best[slot] < reach, distance, float("inf")), real)
+        tl.store(contrast + row + slot, step * step, real)
+
+
+@triton.jit
+def _apart(left, right, back, front, bottom, top, boxes, run, runs):
+    """The `_bits` of the squared gap between a box and a run's."""
+    x0, x1, y0, y1, z0, z1 = _sides(boxes, run, runs)
+    gaps = _outside(left, right, x0, x1) + _outside(back, front, y0, y1)
+    return _bits(gaps + _outside(bottom, top, z0, z1))
 
 
 @triton.jit
