@@ -24,6 +24,11 @@ _CHATTER = (
 _UNKNOWN = re.compile(r"unrecognized arguments: --([\w.-]+)|[Oo]ption '([\w.-]+)'")
 _GROUPS = ("config", "seed_everything", "model", "data", "trainer", "init_args", "class_path")
 
+# Python 3.11 to 3.13 keep one Optional[Union[int, float]], in whichever order a module wrote first.
+# With the float first, `--trainer.limit_val_batches 1` would be read as 1.0, which means all.
+for _name in ("train", "val", "test", "predict"):
+    Trainer.__init__.__annotations__[f"limit_{_name}_batches"] = int | float | None
+
 
 class Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
