@@ -59,14 +59,12 @@ def main(argv: list[str]) -> None:
     for name in options.only:
         section = SECTIONS[name]
         print(f"\n## {name}: {section.__doc__}\n", flush=True)
-        rows = list(section(bench))
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        for cells in (
-            columns,
-            ["---"] * len(columns),
-            *([r.get(c, "") for c in columns] for r in rows),
-        ):
-            print(f"| {' | '.join(cells)} |", flush=True)
+        columns: list[str] = []
+        for row in section(bench):
+            heading = [] if list(row) == columns else [row, ["---"] * len(row)]
+            for cells in (*heading, row.values()):
+                print(f"| {' | '.join(cells)} |", flush=True)
+            columns = list(row)
 
 
 if __name__ == "__main__":

@@ -70,15 +70,16 @@ def calls(bench: Bench) -> Iterator[Row]:
     bare = bench.race({"": partial(_in_a_new_python, "-c", "import torch")})[""]
     for name in bench.models:
         each = in_new_process(_time_model, bench, name)
-        row = {"model": name}
-        for call, work in (("step", "step"), ("forward", "forward"), ("predict", "forward")):
-            if call in each:
-                row[call] = _ms(each[call], each[f"{work} FLOPs"] / rate)
+        row = {"model": name, "frames in a step": "", "step": "", "peak GB": ""}
         if "step" in each:
             row["frames in a step"], row["peak GB"] = (
                 str(each["frames"]),
                 f"{each['peak'] / 1e9:.1f}",
             )
+            row["step"] = _ms(each["step"], each["step FLOPs"] / rate)
+        row |= {
+            call: _ms(each[call], each["forward FLOPs"] / rate) for call in ("forward", "predict")
+        }
         yield row | {"label": _ms(each["label"]), "label, cold": _ms(each["cold"], bare)}
 
 
@@ -153,7 +154,7 @@ def _time_fit(bench: Bench, recipe: str, changes: dict[str, Any], folder: Path) 
 def _time_predict(bench: Bench, checkpoint: Path, reader: Reader, folder: Path) -> float:
     """From one frame's end to the next's, with reading and writing."""
     times: list[float] = []
-    while not times or (sum(times) < bench.seconds and len(times) < 3):
+    while not times or (sum(times) < bench.seconds and len(times) < 2):
         Clock.ends.clear()
         options = [*_options(bench, reader, folder), f"--run_dir={folder}/{len(times)}"]
         main(["predict", f"--ckpt_path={checkpoint}", *options, "--data.num_workers=0"])

@@ -90,7 +90,8 @@ def together(bench: Bench) -> Iterator[Row]:
 
 def unet_step(bench: Bench) -> Iterator[Row]:
     """U-Net 34's whole training step: maps, forward, backward and AdamW."""
-    for scans in (8, 1) if bench.on_gpu else (1,):
+    # An odd count divides by 16 as one scan does, so that spconv-triton need not compile again.
+    for scans in (7, 1) if bench.on_gpu else (1,):
         yield {"scans": str(scans)} | _race_steps(bench, scans)
 
 

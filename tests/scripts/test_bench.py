@@ -42,7 +42,7 @@ def test_a_model_is_timed_through_each_command(bench, capsys, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")  # so that it is restored
     bench("calls", "--models", "tiny")
     header, _, row = capsys.readouterr().out.splitlines()[-3:]
-    assert header.startswith("| model | step | forward | predict |") and row.count("x)") == 4
+    assert "| step | peak GB | forward | predict | label |" in header and row.count("x)") == 4
 
 
 def test_flops_are_two_for_each_pair_and_pair_of_channels(bench):
