@@ -15,16 +15,16 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Pre-emption signals this shell too, which must live to requeue the job. The warning before the
-# time limit is USR1, since W&B's service outlives that, and no trap saves it from TERM.
-trap : TERM
+# Pre-emption signals this shell too, which must live to requeue the job. So does scancel. The
+# warning before the time limit is USR1, since W&B's service outlives that, but never TERM.
+trap 'preempted=$(squeue -h -j "$SLURM_JOB_ID" -t all -O PreemptTime)' TERM
 
 # A requeued job keeps its id, so it finds its own directory and resumes. --wait ends the job if
 # one task has died, and srun does not always inherit --cpus-per-task.
 srun --wait=30 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     ringvox fit --run_dir "runs/slurm-$SLURM_JOB_ID" "$@"
 status=$?
-if ((status == 143)); then  # it saved and stopped for the signal
+if ((status == 143)) && [[ ${preempted:-} != *N/A* ]]; then  # it saved, and was not cancelled
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

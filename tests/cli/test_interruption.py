@@ -236,12 +236,25 @@ def test_two_runs_cannot_write_to_one_directory(fit, ringvox, monkeypatch):
     assert not Path("run/config.yaml").exists()
 
 
-@pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (143, True)])
-def test_the_slurm_template_requeues_only_after_sigterm(status, requeued, tmp_path):
-    for name, code in (("srun", status), ("scontrol", 0)):
-        preempt = "kill -TERM $PPID" * (code == 143)  # the batch shell gets it too
-        script = f'#!/bin/sh\nprintf "%s|" {name} "$@"\n{preempt}\nexit {code}\n'
-        (tmp_path / name).write_text(script)
+@pytest.mark.parametrize(
+    ("status", "preempt_time", "requeued"),
+    [
+        (0, "", False),
+        (1, "", False),
+        (143, "", True),
+        (143, "2027-01-02", True),
+        (143, "N/A", False),
+    ],
+    ids=["finished", "failed", "time limit", "pre-empted", "cancelled"],
+)
+def test_the_slurm_template_requeues_a_run_that_saved(status, preempt_time, requeued, tmp_path):
+    signalled = "kill -TERM $PPID" if preempt_time else ""  # the batch shell gets it too
+    for name, script in {
+        "srun": f'printf "%s|" srun "$@"\n{signalled}\nexit {status}',
+        "scontrol": 'printf "%s|" scontrol "$@"',
+        "squeue": f"echo {preempt_time}",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     environment["SLURM_CPUS_PER_TASK"] = "6"

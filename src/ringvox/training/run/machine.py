@@ -1,5 +1,6 @@
 """Trainer settings that must suit the machine."""
 
+import inspect
 import os
 from typing import Any
 
@@ -19,6 +20,10 @@ from ringvox.errors import ConfigError
 from ringvox.hardware import keep_freed_memory, require_usable_gpu
 from ringvox.sparse.norm import SummedNorm
 
+_DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+_COPIES_BUFFERS = (
+    "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+)
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the interactive shell
 
 
@@ -71,10 +76,9 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     several = nodes > 1 or not (devices in (1, "1") or (accelerator, devices) == ("cpu", "auto"))
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
         # Some frames may leave a weight unused. Synchronised norms need no copying.
-        synchronised = accelerator != "cpu" and options["sync_batchnorm"]
-        changes["strategy"] = DDPStrategy(
-            find_unused_parameters=True, broadcast_buffers=not synchronised
-        )
+        copies = accelerator == "cpu" or not options["sync_batchnorm"]
+        given = {"find_unused_parameters": True, _COPIES_BUFFERS: copies}
+        changes["strategy"] = DDPStrategy(**given)
     return changes
 
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from ringvox.devices import in_threads
 from ringvox.models.rapid_seg.descriptor.azimuth_walk import walk_by_azimuth
-from ringvox.models.rapid_seg.descriptor.tree_search import search_by_tree
+from ringvox.models.rapid_seg.descriptor.lanes import LANES
+from ringvox.models.rapid_seg.descriptor.tree_search import build_tree, search_tree
 
 _LONGEST_WALK = 6000  # points in a region; a laser ring has fewer
 
@@ -33,12 +34,18 @@ def nearest_in_region(
     squared, contrast = np.empty((2, k, len(order)), np.float32)
     # The largest first, so that the threads end together.
     spans = sorted(pairwise([0, *stops] if len(order) else []), key=lambda span: span[0] - span[1])
-    remaining = iter(spans)
+    remaining, trees = iter(spans), {}
 
-    def search(*_: int) -> None:
+    def walk_or_build(*_: int) -> None:
         for start, stop in remaining:
-            method = walk_by_azimuth if stop - start <= _LONGEST_WALK else search_by_tree
-            method(xyz, intensity, order[start:stop], reach, squared, contrast, start)
+            if stop - start <= _LONGEST_WALK:
+                walk_by_azimuth(xyz, intensity, order[start:stop], reach, squared, contrast, start)
+            else:
+                trees[start] = build_tree(xyz, intensity, order[start:stop])
 
-    in_threads(search, most=len(order) // 4096)
+    in_threads(walk_or_build, most=len(order) // 4096)
+    for start, tree in trees.items():
+        in_threads(
+            search_tree, *tree, reach, squared, contrast, start, LANES, most=len(order) // 4096
+        )
     return Gaps(order, squared, contrast)

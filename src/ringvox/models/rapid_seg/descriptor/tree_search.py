@@ -16,25 +16,15 @@ from ringvox.models.rapid_seg.descriptor.lanes import (
     write,
 )
 
-
-def search_by_tree(
-    xyz: NDArray,
-    intensity: NDArray,
-    rows: NDArray,
-    reach: float,
-    squared: NDArray,
-    contrast: NDArray,
-    at: int,
-) -> None:
-    """Sort `rows` in place, and fill their columns of `neighbours.Gaps`, from `at` on."""
-    _search(*_build(xyz, intensity, rows), reach, squared, contrast, at, LANES)
+_SHARE = 1024  # points that one thread takes in turn
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
-def _build(
+def build_tree(
     xyz: NDArray, intensity: NDArray, rows: NDArray
 ) -> tuple[NDArray, NDArray, NDArray, NDArray]:
-    """The `points` and `levels` by leaf; each node's first point and end; and its box."""
+    """It sorts `rows` in place by leaf. It gives their `points` and `levels`; each node's first
+    point and end; and its box."""
     own, leaves = xyz[rows], 1
     while leaves * LANES < len(rows):
         leaves *= 2
@@ -83,15 +73,16 @@ def _select(keys: NDArray, start: int, middle: int, stop: int) -> None:
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
-def _search(
+def search_tree(
     points: NDArray, levels: NDArray, spans: NDArray, boxes: NDArray, reach: float,
-    squared: NDArray, contrast: NDArray, at: int, lanes: int,
+    squared: NDArray, contrast: NDArray, at: int, lanes: int, thread: int, threads: int,
 ) -> None:  # fmt: skip
+    """Fill the points' columns of `neighbours.Gaps`, from `at` on."""
     k, limit, xs, ys, zs = len(squared), reach * reach, points[0], points[1], points[2]
     (best, worst, new), pending = buffers(k), np.empty(128, np.int64)
     for leaf in range(len(spans)):
         first, size = spans[leaf, 0], spans[leaf, 1] - spans[leaf, 0]
-        if not 0 < size <= lanes:
+        if not 0 < size <= lanes or first // _SHARE % threads != thread:
             continue
         best[:] = limit
         worst[size:lanes] = 0  # idle lanes want nothing
