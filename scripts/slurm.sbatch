@@ -24,7 +24,8 @@ trap 'preempted=$(squeue -h -j "$SLURM_JOB_ID" -t all -O PreemptTime)' TERM
 srun --wait=30 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     ringvox fit --run_dir "runs/slurm-$SLURM_JOB_ID" "$@"
 status=$?
-if ((status == 143)) && [[ ${preempted:-} != *N/A* ]]; then  # it saved, and was not cancelled
+# It saved and stopped, or USR1 came before it had begun; and it was not cancelled.
+if ((status == 143 || status == 138)) && [[ ${preempted:-} != *N/A* ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

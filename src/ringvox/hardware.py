@@ -55,7 +55,10 @@ def _listed_gpu() -> str:
     if not shutil.which("nvidia-smi"):
         return ""
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    result = subprocess.run(command, capture_output=True, text=True)
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    except subprocess.TimeoutExpired:  # a driver that has hung
+        return "GPU"
     if "mismatch" in result.stdout:  # a driver that was updated without a restart
         return "GPU"
     return "" if result.returncode else result.stdout.partition("\n")[0].strip()

@@ -25,7 +25,9 @@ def test_one_rank_s_failure_ends_the_others(options, rank, fault):
     if fault == "memory":
         assert "Give --data.device_batch_size 1" in outputs[0] and "Traceback" not in outputs[0]
     if fault == "stuck":
-        assert statuses[0] == 1 and re.search("Rank 1 failed: .*out of memory", outputs[0])
+        assert statuses[0] == 1 and re.search("Rank 1 failed: .*device_batch_size 1", outputs[0])
+    if fault == "killed":
+        assert "The first rank has gone" in outputs[1]
 
 
 def test_a_process_that_fails_does_not_wait_for_its_loaders():
@@ -112,3 +114,8 @@ def test_a_gpu_needs_kernels_of_its_generation(capability, usable, old_driver, m
     for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_86", "compute_120"]}).items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     assert (gpu_fault() is None) == usable
+
+
+def test_a_strategy_that_spawns_is_refused(options, ringvox):
+    with pytest.raises(SystemExit, match="Use ddp"):
+        ringvox("fit", *options["seg"], "--trainer.strategy=ddp_spawn", "--trainer.devices=2")

@@ -242,10 +242,11 @@ def test_two_runs_cannot_write_to_one_directory(fit, ringvox, monkeypatch):
         (0, "", False),
         (1, "", False),
         (143, "", True),
+        (138, "", True),
         (143, "2027-01-02", True),
         (143, "N/A", False),
     ],
-    ids=["finished", "failed", "time limit", "pre-empted", "cancelled"],
+    ids=["finished", "failed", "time limit", "while starting", "pre-empted", "cancelled"],
 )
 def test_the_slurm_template_requeues_a_run_that_saved(status, preempt_time, requeued, tmp_path):
     signalled = "kill -TERM $PPID" if preempt_time else ""  # the batch shell gets it too

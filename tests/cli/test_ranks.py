@@ -16,6 +16,7 @@ from ranks import free_port
 from torch import nn
 
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
+from ringvox.models import RapidSeg
 from ringvox.models.pvp.image_encoder import ImageEncoder
 from ringvox.training.run.machine import PlainNormsOnly, suit_machine
 
@@ -238,3 +239,23 @@ def test_synchronising_keeps_the_activations_in_a_timm_backbone_s_norms():
     images = torch.randint(256, (1, 3, 64, 64)).byte()
     before = encoder(images)
     assert torch.equal(PlainNormsOnly().apply(encoder)(images), before)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"affine": False}, {"momentum": None}, {"track_running_stats": False}]
+)
+def test_a_user_s_norm_does_the_same_once_it_is_synchronised(options):
+    network, images = nn.Sequential(nn.BatchNorm2d(3, **options)), 5 * torch.randn(2, 3, 4, 4) + 2
+    expected = network(images)
+    torch.testing.assert_close(PlainNormsOnly().apply(network)(images), expected, check_stride=True)
+
+
+def test_a_subclass_with_its_own_terms_has_nothing_frozen():
+    class Mine(RapidSeg):
+        def losses(self, batch):
+            return super().losses(batch)
+
+    network = small_rapid_seg()
+    assert network.idle_parts() == [network.autoencoder, network.ring_segmenter]
+    network.__class__ = Mine
+    assert network.idle_parts() == []

@@ -116,6 +116,7 @@ def test_a_dense_layer_is_conv3d_with_its_norm(kernel, stride, wraps, device):
         DenseLayer(3, 5, kernel, stride).to(device),
         torch.randn(2, 5, 6, 3, 3).to(device),
     )
+    assert layer.conv.weight.is_contiguous()  # as a stored optimiser's state is
     r, a, z = (size // 2 for size in kernel)
     padded = F.pad(volume.movedim(-1, 1), (0, 0, a, a, 0, 0), "circular" if wraps else "constant")
     for training in (True, False):

@@ -34,8 +34,8 @@ steps = Epilogue(*torch.ones(4, 256), 1e-5, rows, True)
 maps.find_around(voxels.keys, voxels.periods, voxels.frame, voxels.coords, (3, 3, 3), 18)
 for weight in (rows.new_ones(27, 256, 256), rows.new_ones(27, 256)):
     convolution.convolve(rows, weight, kernel_map, steps)
-    convolution.correlate(rows, weight, rows, kernel_map)
-sums = norm.moments(rows)
+    convolution.correlate(rows, rows, kernel_map, weight.float())
+sums = norm.moments(rows, steps.mean)
 norm.normalise_by(rows, sums, steps, 0.1, torch.tensor(0))
 norm.input_gradients(rows, rows, sums, steps, 1, norm.gradient_sums(rows, rows, sums, steps, 1))
 blend.Blend.apply(

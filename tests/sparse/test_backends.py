@@ -63,6 +63,8 @@ def assert_agrees(name, kernel_map, channels, dtype=torch.float32):
         return torch.randn(shape, device=kernel_map.sources.device).to(dtype)
 
     inputs = draw(kernel_map.num_inputs, channels[0]), draw(len(kernel_map.sources), *channels)
+    if len(channels) == 2 and channels[0] % 2:  # with the taps adjacent, as a dense layer has them
+        inputs = inputs[0], inputs[1].permute(2, 1, 0).contiguous().permute(2, 1, 0)
     upstream, results = draw(kernel_map.num_outputs, channels[-1]), []
     statistics = [*draw(3, channels[-1]), draw(channels[-1]).abs()]
     for each, precision in ((name, dtype), ("torch", torch.float64)):
@@ -208,6 +210,14 @@ def test_the_fused_norm_equals_torch_s(channels, residual, relu):
         for y, own in zip(outputs, (norm, twin), strict=True)
     ]
     torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
+
+
+def test_the_fused_norm_keeps_the_variance_of_a_channel_with_a_large_mean():
+    pytest.importorskip("triton")
+    use_backend("triton")
+    norm, rows = torch.nn.BatchNorm1d(4, device=GPU), 1000 + torch.randn(2000, 4, device=GPU) / 10
+    norm.running_mean += 999
+    assert normalise(norm, rows).std(0).tolist() == pytest.approx([1] * 4, abs=0.01)
 
 
 @pytest.mark.skipif(GPU == "cuda", reason="the other tests compile them")

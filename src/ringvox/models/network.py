@@ -64,7 +64,7 @@ class Network(nn.Module, Configurable, ABC):
         return weights
 
     def idle_parts(self) -> Sequence[nn.Module]:
-        """The parts that the current stage does not train, whose gradients DDP need not send."""
+        """The parts that the current stage does not train. Under DDP they are frozen."""
         return []
 
     def slow_parts(self) -> Mapping[nn.Module, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,11 +40,13 @@ class Linear(nn.Linear):
 
 
 class Perceptron(nn.Sequential):
-    """`Linear` layers between these `widths`, each with a ReLU; the last only if `rectified`."""
+    """`Linear` layers and ReLUs in turn. Each ReLU is fused into the layer before it."""
 
-    def __init__(self, *widths: int, rectified: bool = False) -> None:
-        layers = (layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.ReLU()))
-        super().__init__(*list(layers)[: None if rectified else -1])
+    @classmethod
+    def of(cls, *widths: int, rectified: bool = False) -> Self:
+        """The last layer has a ReLU only if it is `rectified`."""
+        layers = [layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.ReLU())]
+        return cls(*layers[: None if rectified else -1])
 
     def forward(self, input: Rows) -> Tensor:
         layers, rows = list(self), cast(Tensor, input)

@@ -50,8 +50,9 @@ class Epilogue(NamedTuple):
 
 class Kernels(NamedTuple):
     convolve: Callable[[Tensor, Tensor, KernelMap, Epilogue], Tensor]  # features and a weight
-    # Of those two, from them and the output's gradient.
-    gradients: Callable[[Tensor, Tensor, Tensor, KernelMap], tuple[Tensor, Tensor]]
+    # Of those two, from them and the output's gradient. The weight's is best given in the strides
+    # that come last, which saves autograd a copy.
+    gradients: Callable[[Tensor, Tensor, Tensor, KernelMap, tuple[int, ...]], tuple[Tensor, Tensor]]
 
     def __call__(
         self, features: Tensor, weight: Tensor, kernel_map: KernelMap, epilogue: Epilogue
@@ -59,7 +60,7 @@ class Kernels(NamedTuple):
         """In the features' dtype. Without gradients, the epilogue is part of the kernel."""
         if torch.is_grad_enabled():
             return epilogue(_Convolution.apply(features, weight, kernel_map, self))
-        return self.convolve(features, weight.to(features.dtype), kernel_map, epilogue)
+        return self.convolve(features, _cast(weight, features), kernel_map, epilogue)
 
 
 class _Convolution(torch.autograd.Function):
@@ -69,7 +70,10 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap, kernels: Kernels
     ) -> Tensor:
-        weight = weight.to(features.dtype)
+        ctx.strides = (
+            weight if weight.is_contiguous() else torch.empty_like(weight, device="meta")
+        ).stride()
+        weight = _cast(weight, features)
         ctx.save_for_backward(features, weight)
         ctx.kernel_map, ctx.kernels = kernel_map, kernels
         return kernels.convolve(features, weight, kernel_map, Epilogue())
@@ -77,5 +81,13 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.kernels.gradients(*ctx.saved_tensors, grad.contiguous(), ctx.kernel_map)
+        gradients = ctx.kernels.gradients(
+            *ctx.saved_tensors, grad.contiguous(), ctx.kernel_map, ctx.strides
+        )
         return *gradients, None, None
+
+
+def _cast(weight: Tensor, like: Tensor) -> Tensor:
+    if weight.dtype == like.dtype:
+        return weight
+    return weight.to(like.dtype, memory_format=torch.contiguous_format)

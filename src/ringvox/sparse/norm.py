@@ -42,13 +42,14 @@ def normalise(
 
 
 class SummedNorm(nn.SyncBatchNorm):
-    """`SyncBatchNorm` by those sums, for (B, C, ...) inputs."""
+    """`SyncBatchNorm` by those sums, for (B, C, ...) inputs, and only with its default options."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
         last = input.movedim(1, -1)
-        return normalise(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
+        result = normalise(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
+        return result.contiguous() if input.is_contiguous() else result
 
 
 def _group(norm: Norm) -> Any:
@@ -67,7 +68,7 @@ class _Norm(torch.autograd.Function):
             from ringvox.sparse.fused import norm as fused
 
             ctx.kernels = fused
-        sums = ctx.kernels.moments(rows)
+        sums = ctx.kernels.moments(rows, steps.mean)
         if ctx.group is not None:
             distributed.all_reduce(sums, group=ctx.group)
         ctx.save_for_backward(rows, sums, tensors[-1])
@@ -87,12 +88,13 @@ class _Norm(torch.autograd.Function):
         return to_rows, *means, to_residual, None, None, None
 
 
-def moments(rows: Tensor) -> Tensor:
-    """(3, C) float32 `sums`: of the rows, of their squares, and their count."""
-    rows = rows.float()
-    return torch.stack(
-        [rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))]
-    )
+def moments(rows: Tensor, centre: Tensor) -> Tensor:
+    """(4, C) float32 `sums` over the rows: of row - centre, of its square, of 1, and of the centre.
+
+    About zero, the squares of a channel with a large mean would drown its variance.
+    """
+    about, count = rows.float() - centre, torch.full_like(centre, len(rows))
+    return torch.stack([about.sum(0), about.square().sum(0), count, count * centre])
 
 
 def normalise_by(
@@ -124,8 +126,8 @@ def input_gradients(
 
 
 def _statistics(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    mean, squares = sums[:2] / sums[2].clamp(min=1)
-    return mean, (squares - mean.square()).clamp(min=0), sums[2]
+    offset, squares, _, centre = sums / sums[2].clamp(min=1)
+    return centre + offset, (squares - offset.square()).clamp(min=0), sums[2]
 
 
 def _through_relu(

@@ -87,7 +87,7 @@ def _operands(weight: Tensor, count: int, epilogue: Epilogue) -> tuple[Tensor, t
 
 
 def _gradients(
-    features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap
+    features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap, _: object
 ) -> tuple[Tensor, Tensor]:
     to_features = _convolve(grad, *kernel_map.backward(weight), Epilogue())
     return to_features, _correlate(features, grad, kernel_map, weight.dim() == 2)

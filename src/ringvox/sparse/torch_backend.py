@@ -37,7 +37,7 @@ def _bags(kernel_map: KernelMap) -> _Bags:
 
 
 def _gradients(
-    features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap
+    features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap, _: object
 ) -> tuple[Tensor, Tensor]:
     """Both come from one gathering of the output's gradient."""
     to_weight = torch.zeros_like(weight)

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -52,7 +51,8 @@ def fastest_that_agrees(device: torch.device) -> Backend:
 
 def _verdict_file(device: torch.device, names: list[Backend]) -> Path:
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # Triton's
-    facts = [torch.cuda.get_device_name(device), compiler, torch.__version__, version("ringvox")]
+    facts = [torch.cuda.get_device_name(device), compiler, torch.__version__]
+    facts += [str(path.stat().st_mtime) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     for spec in map(find_spec, names):
         facts += (
             [spec.origin, str(Path(spec.origin).stat().st_mtime)] if spec and spec.origin else []
@@ -67,7 +67,7 @@ def _verdict_file(device: torch.device, names: list[Backend]) -> Path:
 def _outcomes(
     device: torch.device, names: list[Backend]
 ) -> tuple[dict[Backend, float | str], bool]:
-    """Each one's seconds, or what was wrong; and whether that would be so again."""
+    """Each one's seconds, or what was wrong; and whether all passed, so that it may be kept."""
     half = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     outcomes: dict[Backend, float | str] = {}
     expected, lasting = None, True
@@ -95,6 +95,7 @@ def _outcomes(
                         if agrees or name == "torch"
                         else "gave wrong results"
                     )
+                lasting &= isinstance(outcomes[name], float)
             except Exception as error:  # a compiler can raise anything
                 if name == "torch":
                     raise

@@ -170,7 +170,7 @@ def _occupied(logits: Tensor) -> Tensor:
 def _classifier(
     in_channels: int, hidden: Sequence[int], num_classes: int, free_logit: float
 ) -> nn.Sequential:
-    layers = Perceptron(in_channels, *hidden, 1 + num_classes)
+    layers = Perceptron.of(in_channels, *hidden, 1 + num_classes)
     with torch.no_grad():  # start from the prior: most of space is free
         layers[-1].get_parameter("bias")[FREE] = free_logit
     return layers

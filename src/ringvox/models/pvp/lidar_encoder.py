@@ -23,7 +23,7 @@ class CellEncoder(nn.Module):
     def __init__(self, grid: CellGrid, channels: int) -> None:
         super().__init__()
         self.grid = grid
-        self.point = Perceptron(9, channels, rectified=True)
+        self.point = Perceptron.of(9, channels, rectified=True)
         self.cell = nn.Sequential(nn.Linear(channels + 1, channels, bias=False), RowNorm(channels))
 
     def forward(self, batch: Batch) -> SparseTensor:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-import torch
 from torch import nn
 
 from ringvox.nn.sparse_layers import conv_norm, with_norm
@@ -75,7 +74,6 @@ class DenseLayer(nn.Module):
         super().__init__()
         self.kernel, self.stride = kernel, (stride, stride, stride)
         self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, bias=False)
-        self.conv.to(memory_format=torch.channels_last_3d)  # so that a tap's inputs are adjacent
         self.norm = nn.BatchNorm3d(out_channels)
 
     def forward(self, x: SparseTensor) -> SparseTensor:

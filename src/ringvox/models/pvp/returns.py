@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.devices import constant, in_threads, on_host
+from ringvox.devices import constant, in_threads, on_host, uncompiled
 from ringvox.sparse.simd import copy
 from ringvox.structures import Grid
 
@@ -44,6 +44,7 @@ class Returns:
         hit = blocks.new_zeros(coarse.size, dtype=torch.bool)
         return hit.index_fill_(0, coarse.flatten(self.hit // edge), True)[coarse.flatten(blocks)]
 
+    @uncompiled
     def around(self, voxels: Tensor) -> Tensor:
         """(Q, 27) for (Q, 3) voxels: 0 for no return, 1 for one, then up with the fourth root."""
         corners = self.padded.flatten(voxels)
@@ -54,6 +55,7 @@ class Returns:
             return result
         return self.counts[corners[:, None] + self.steps].float().sqrt_().sqrt_()
 
+    @uncompiled
     def columns(self, xyz: Tensor) -> Tensor:
         """(Q, LAYERS for each spread): the root of the share of voxels with a return, within
         about that many voxels of (Q, 3) positions, in each layer from below them to above."""

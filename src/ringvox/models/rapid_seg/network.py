@@ -155,6 +155,8 @@ class RapidSeg(SegmentationNetwork):
         return [each.head for each in (self.ring_segmenter, self.class_segmenter) if each]
 
     def idle_parts(self) -> list[nn.Module]:
+        if type(self).losses is not RapidSeg.losses:  # a subclass's terms may reach any weight
+            return []
         trains = {
             self.autoencoder: self._autoencoder_trains,
             self.ring_segmenter: self.stage == "ring",

@@ -17,7 +17,7 @@ class VoxelSetAttention(nn.Module):
 
     def __init__(self, in_channels: int, width: int, slots: int) -> None:
         super().__init__()
-        self.embed = Perceptron(in_channels, width, rectified=True)
+        self.embed = Perceptron.of(in_channels, width, rectified=True)
         self.key = nn.Linear(width, width, bias=False)
         self.value = Linear(width, width)
         self.codes = nn.Parameter(torch.randn(slots, width))

@@ -33,6 +33,8 @@ def convolve(
     result = features.new_empty(kernel_map.num_outputs, outs)
     if not depthwise and (features.shape[1] % 4 or outs % 4):
         features, weight = _aligned(features), _aligned(_aligned(weight.mT).mT)
+    if 1 not in weight.stride()[1:]:
+        weight = weight.contiguous()
     sizes = convolve_sizes(features.shape[1], outs, features.itemsize, depthwise)
     launch(
         _convolve, (len(tiles) * ceil_div(outs, sizes["OUTS"]),),
@@ -43,9 +45,9 @@ def convolve(
     return result
 
 
-def correlate(features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap) -> Tensor:
-    """The weight's gradient, in float32 and with its strides. The sums have a fixed order."""
-    pairs, depthwise = kernel_map.layout(maps.pair_list), weight.dim() == 2
+def correlate(features: Tensor, grad: Tensor, kernel_map: KernelMap, result: Tensor) -> Tensor:
+    """Fill the `result` with the weight's gradient. The sums have a fixed order."""
+    pairs, depthwise = kernel_map.layout(maps.pair_list), result.dim() == 2
     if not depthwise and (features.shape[1] % 4 or grad.shape[1] % 4):
         features, grad = _aligned(features), _aligned(grad)
     taps, ins, outs = len(pairs.ends), 1 if depthwise else features.shape[1], grad.shape[1]
@@ -57,36 +59,22 @@ def correlate(features: Tensor, weight: Tensor, grad: Tensor, kernel_map: Kernel
         _correlate, (patches, shares),
         features, grad, parts, *pairs, taps, power_of_two(taps), ins, outs, _precision(), **sizes,
     )  # fmt: skip
-    result, rows = (
-        torch.empty_like(weight, dtype=torch.float32),
-        1 if depthwise else weight.shape[1],
-    )
-    grid = ceil_div(rows, 8), ceil_div(weight.shape[-1], 32), taps
+    shape = 1 if depthwise else result.shape[1], result.shape[-1]
     launch(
-        _sum_parts,
-        grid,
-        parts,
-        pairs.ends,
-        result,
-        shares,
-        ins,
-        outs,
-        rows,
-        weight.shape[-1],
-        *_steps(result),
-        8,
-        32,
-    )
+        _sum_parts, (ceil_div(shape[0], 8), ceil_div(shape[1], 32), taps),
+        parts, pairs.ends, result, shares, ins, outs, *shape, *_steps(result), 8, 32,
+    )  # fmt: skip
     return result
 
 
 def _gradients(
-    features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap
+    features: Tensor, weight: Tensor, grad: Tensor, kernel_map: KernelMap, strides: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
     depthwise, centred = weight.dim() == 2, kernel_map.centred
     backward = weight if depthwise else weight.mT, kernel_map if centred else kernel_map.transposed
     to_features = convolve(grad, *backward, mirrored=centred)
-    return to_features, correlate(features, weight, grad, kernel_map)
+    to_weight = grad.new_empty_strided(weight.shape, strides, dtype=torch.float32)
+    return to_features, correlate(features, grad, kernel_map, to_weight)
 
 
 KERNELS = Kernels(convolve, _gradients)

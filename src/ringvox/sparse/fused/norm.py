@@ -15,10 +15,10 @@ from ringvox.sparse.fused import ceil_div, launch, power_of_two
 _PROGRAMS = 528  # the most that share a sum; four for each multiprocessor of an H100
 
 
-def moments(rows: Tensor) -> Tensor:
+def moments(rows: Tensor, centre: Tensor) -> Tensor:
     grid, sizes = _plan(rows, _PROGRAMS)
-    parts = rows.new_empty(grid[1], 3, rows.shape[1], dtype=torch.float32)
-    launch(_moments, grid, rows, parts, len(rows), *sizes)
+    parts = rows.new_empty(grid[1], 4, rows.shape[1], dtype=torch.float32)
+    launch(_moments, grid, rows, centre, parts, len(rows), *sizes)
     return parts.sum(0)
 
 
@@ -74,18 +74,23 @@ def _block(channels: int) -> tuple[int, int, int]:
 
 
 @triton.jit(do_not_specialize=["count"])
-def _moments(rows, parts, count, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+def _moments(
+    rows, centres, parts, count, C: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+):
     channel, share = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), tl.program_id(1)
+    centre = tl.load(centres + channel, channel < C, 0.0).to(tl.float32)
     total, squares = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for first in range(share * HEIGHT, count, tl.num_programs(1) * HEIGHT):
         places, inside = _places(first, count, channel, C, HEIGHT)
-        x = tl.load(rows + places, inside, 0.0).to(tl.float32)
+        x = tl.where(inside, tl.load(rows + places, inside, 0.0) - centre[None, :], 0.0)
         total += x
         squares += x * x
-    own = parts + share * 3 * C + channel
+    own = parts + share * 4 * C + channel
     tl.store(own, tl.sum(total, 0), channel < C)
     tl.store(own + C, tl.sum(squares, 0), channel < C)
-    tl.store(own + 2 * C, tl.where(share == 0, count, 0).to(tl.float32), channel < C)
+    counted = tl.where(share == 0, count, 0).to(tl.float32)
+    tl.store(own + 2 * C, counted, channel < C)
+    tl.store(own + 3 * C, counted * centre, channel < C)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -169,6 +174,7 @@ def _places(first, count, channel, C: tl.constexpr, HEIGHT: tl.constexpr):
 @triton.jit
 def _statistics(sums, channel, C: tl.constexpr):
     count = tl.load(sums + 2 * C + channel, channel < C, 1.0)
-    mean = tl.load(sums + channel, channel < C, 0.0) / count
-    variance = tl.load(sums + C + channel, channel < C, 0.0) / count - mean * mean
+    offset = tl.load(sums + channel, channel < C, 0.0) / count
+    variance = tl.load(sums + C + channel, channel < C, 0.0) / count - offset * offset
+    mean = offset + tl.load(sums + 3 * C + channel, channel < C, 0.0) / count
     return mean, tl.where(variance < 0, 0.0, variance), count

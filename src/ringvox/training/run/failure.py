@@ -21,6 +21,7 @@ _PATIENCE = 20  # seconds in which a rank that has failed may close its files
 _FAILED, _DONE = (
     f"ringvox/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{key}" for key in ("failed", "done")
 )
+_GONE = "The first rank has gone without a word. The system may have killed it for lack of memory."
 _NO_MEMORY = ("out of memory", "allocate memory", "ALLOC_FAILED")
 
 
@@ -33,6 +34,7 @@ class Lifeline(Callback):
     def __init__(self) -> None:
         self.store: distributed.Store | None = None
         self.failed = self.done = False
+        self.frames = 1
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.store is None and trainer.world_size > 1 and distributed.is_initialized():
@@ -49,8 +51,9 @@ class Lifeline(Callback):
             self._fail(exception)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Around all of a rank's work."""
+    def held(self, frames: int) -> Iterator[None]:
+        """Around all of a rank's work, in which so many `frames` are on its device at once."""
+        self.frames = frames
         try:
             yield
         except (Terminated, Diverged):
@@ -58,12 +61,15 @@ class Lifeline(Callback):
             raise
         except BaseException as error:
             self._fail(error)
+            if (explained := _explained(error, self.frames)) is not error:
+                raise explained from None
             raise
         self._wait_for_all()
 
     def _fail(self, error: BaseException) -> None:
         if self.store is None or self.failed:
             return
+        error = _explained(error, self.frames)
         self.failed, cause = True, str(error) if isinstance(error, RingvoxError) else repr(error)
         message = f"Rank {self.rank} failed: {cause[:2000]}"
         deadline = threading.Timer(_PATIENCE, _exit, (message, 1))
@@ -86,7 +92,7 @@ class Lifeline(Callback):
                 time.sleep(_POLL / 10 if self.done else _POLL)
             message = "" if self.failed else store.get(_FAILED).decode()
         except RuntimeError:
-            message = "" if self.done else "The first rank has gone."
+            message = "" if self.done else _GONE
         if message and not self.failed:
             _exit(message, status)
 
@@ -95,28 +101,24 @@ def _exit(message: str, status: int) -> NoReturn:
     """At once, since the main thread may be waiting for a GPU."""
     with suppress(OSError):
         sys.stdout.flush()
-        if status:
+        if status or message == _GONE:  # otherwise the node's first rank says it
             print(f"error: {message}", file=sys.stderr, flush=True)
     for child in multiprocessing.active_children():
         child.kill()
     os._exit(status)
 
 
-@contextmanager
-def advising_on_memory(frames: int) -> Iterator[None]:
-    """`frames` are on a device at once."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, MemoryError) or any(text in str(error) for text in _NO_MEMORY)):
-            raise
-        remedy = f"Give --data.device_batch_size {frames // 2}, which keeps the total batch."
-        if frames == 1:
-            remedy = (
-                "--data.device_batch_size cannot help, since that is one frame. Stop other "
-                "programs on the device, or make the network or its inputs smaller."
-            )
-        cause = ". ".join(str(error).partition("\n")[0].split(". ")[:3]) or "MemoryError"
-        raise RingvoxError(
-            f"Out of memory with {frames} frame{'s' * (frames > 1)} at once ({cause}). {remedy}"
-        ) from None
+def _explained(error: BaseException, frames: int) -> BaseException:
+    """With a remedy, if it is a lack of memory with so many `frames` on a device at once."""
+    lacking = isinstance(error, RuntimeError) and any(text in str(error) for text in _NO_MEMORY)
+    if not (lacking or isinstance(error, MemoryError)):
+        return error
+    remedy = f"Give --data.device_batch_size {frames // 2}, which keeps the total batch."
+    if frames == 1:
+        remedy = (
+            "--data.device_batch_size cannot help, since that is one frame. Stop other programs "
+            "on the device, or make the network or its inputs smaller."
+        )
+    cause = ". ".join(str(error).partition("\n")[0].split(". ")[:3]) or "MemoryError"
+    count = f"{frames} frame{'s' * (frames > 1)}"
+    return RingvoxError(f"Out of memory with {count} at once ({cause}). {remedy}")

@@ -1,6 +1,5 @@
 """Trainer settings that must suit the machine."""
 
-import inspect
 import os
 from typing import Any
 
@@ -20,10 +19,6 @@ from ringvox.errors import ConfigError
 from ringvox.hardware import keep_freed_memory, require_usable_gpu
 from ringvox.sparse.norm import SummedNorm
 
-_DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
-_COPIES_BUFFERS = (
-    "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
-)
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the interactive shell
 
 
@@ -35,7 +30,8 @@ class PlainNormsOnly(TorchSyncBatchNorm):
             for name, child in parent.named_children():
                 if type(child) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
                     synchronised = super().apply(child)
-                    synchronised.__class__ = SummedNorm
+                    if child.affine and child.track_running_stats and child.momentum is not None:
+                        synchronised.__class__ = SummedNorm
                     setattr(parent, name, synchronised)
         return model
 
@@ -49,6 +45,11 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
         raise ConfigError(
             f"Precision {options['precision']} would round the points' coordinates. "
             "Use bf16-mixed, 16-mixed or 32."
+        )
+    if any(word in str(options["strategy"]) for word in ("_spawn", "_fork", "_notebook")):
+        raise ConfigError(
+            f"The strategy {options['strategy']} would hide the run's scores from this command. "
+            "Use ddp, or leave it out."
         )
     accelerator = options["accelerator"]
     if accelerator in ("auto", "cuda", "gpu"):
@@ -75,10 +76,8 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     devices, nodes = (changes.get(name, options[name]) for name in ("devices", "num_nodes"))
     several = nodes > 1 or not (devices in (1, "1") or (accelerator, devices) == ("cpu", "auto"))
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
-        # Some frames may leave a weight unused. Synchronised norms need no copying.
-        copies = accelerator == "cpu" or not options["sync_batchnorm"]
-        given = {"find_unused_parameters": True, _COPIES_BUFFERS: copies}
-        changes["strategy"] = DDPStrategy(**given)
+        # A user's network, or some frames, may leave a weight unused.
+        changes["strategy"] = DDPStrategy(find_unused_parameters=True)
     return changes
 
 

@@ -25,7 +25,7 @@ from ringvox.training.data import LidarData
 from ringvox.training.run import messages, resuming, tracking
 from ringvox.training.run.checkpoints import Checkpoints, WholeFiles
 from ringvox.training.run.directory import RunDirectory
-from ringvox.training.run.failure import Lifeline, advising_on_memory
+from ringvox.training.run.failure import Lifeline
 from ringvox.training.run.guard import Diverged, Guard, Terminated
 from ringvox.training.run.machine import suit_machine
 from ringvox.training.run.reporting import PredictionWriter, Reporter
@@ -82,12 +82,10 @@ class Run:
         trainer, arguments = self.trainer, {"datamodule": self.data, "weights_only": True}
         quiet = {"predict": {"return_predictions": False}, "fit": {}}
         arguments |= quiet.get(self.command, {"verbose": False})  # the callbacks do the rest
-        memory = advising_on_memory(
-            self.data.frames_at_once(trainer.world_size) if self.fitting else 1
-        )
+        frames = self.data.frames_at_once(trainer.world_size) if self.fitting else 1
         recorded = self._recorded() if trainer.is_global_zero else nullcontext()
         try:
-            with self.lifeline.held(), recorded, memory:
+            with self.lifeline.held(frames), recorded:
                 getattr(trainer, self.command)(self.task, ckpt_path=self.checkpoint, **arguments)
                 if self.fitting and not self.trial:
                     self._score_last()
