@@ -122,10 +122,8 @@ def _convolve_blocks(
 ) -> None:  # fmt: skip
     (taps, count, depth, width), channels = panels.shape, result.shape[1]
     stride = count * width
-    sums, (lefts, targets) = (
-        np.zeros(size * stride, np.float32),
-        np.zeros((2, _CHUNK + 6), np.int64),
-    )
+    sums = np.zeros(size * stride, np.float32)
+    lefts, targets = np.zeros((2, _CHUNK + 6), np.int64)
     for block in range(thread, len(starts) - 1, threads):
         top = block * size
         for tap in range(taps):
@@ -143,50 +141,16 @@ def _convolve_blocks(
                     right, at = (tap * count + panel) * depth * width, panel * width
                     if width == _WIDE:
                         for row in range(0, rows, 4):
-                            add_tile(
-                                4,
-                                _WIDE,
-                                features,
-                                lefts,
-                                1,
-                                panels,
-                                right,
-                                depth,
-                                sums,
-                                targets,
-                                at,
-                                row,
-                                rows,
-                            )
+                            add_tile(4, _WIDE, features, lefts, 1, panels, right, depth,
+                                     sums, targets, at, row, rows)  # fmt: skip
                     else:
                         for row in range(0, rows, 6):
-                            add_tile(
-                                6,
-                                _NARROW,
-                                features,
-                                lefts,
-                                1,
-                                panels,
-                                right,
-                                depth,
-                                sums,
-                                targets,
-                                at,
-                                row,
-                                rows,
-                            )
+                            add_tile(6, _NARROW, features, lefts, 1, panels, right, depth,
+                                     sums, targets, at, row, rows)  # fmt: skip
+        early_floor = -np.inf if len(residual) else floor
         for row in range(top, min(top + size, len(result))):
             source, target = (row - top) * stride, row * channels
-            move_out(
-                result,
-                target,
-                sums,
-                source,
-                scale,
-                shift,
-                -np.inf if len(residual) else floor,
-                channels,
-            )
+            move_out(result, target, sums, source, scale, shift, early_floor, channels)
             if len(residual):
                 add_multiple(result, target, 1, residual, target, channels)
         if len(residual):
@@ -212,9 +176,8 @@ def _linear_blocks(
             if flipped[index]:
                 for j in range(width):
                     for row in range(stop - top):
-                        joined[np.uint64(row), np.uint64(column + j)] = part[
-                            np.uint64(j * count + top + row)
-                        ]
+                        value = part[np.uint64(j * count + top + row)]
+                        joined[np.uint64(row), np.uint64(column + j)] = value
             elif len(parts) == 1:
                 rows = part[top * width : stop * width].reshape(stop - top, width)
             else:
@@ -253,26 +216,11 @@ def _correlate_blocks(
                     target, done = (last * (_DEPTH + 1) + pair) * _NARROW, last * _NARROW
                     copy(panels, target, grad, source + done, columns - done)
                 for panel in range(count):
-                    right, at = (
-                        panel * (_DEPTH + 1) * _NARROW,
-                        (tap * rows * count + panel) * _NARROW,
-                    )
+                    right = panel * (_DEPTH + 1) * _NARROW
+                    at = (tap * rows * count + panel) * _NARROW
                     for row in range(0, rows, 6):
-                        add_tile(
-                            6,
-                            _NARROW,
-                            gathered,
-                            lefts,
-                            stride,
-                            panels,
-                            right,
-                            depth,
-                            total,
-                            targets,
-                            at,
-                            row,
-                            rows,
-                        )
+                        add_tile(6, _NARROW, gathered, lefts, stride, panels, right, depth,
+                                 total, targets, at, row, rows)  # fmt: skip
     return total
 
 

@@ -32,9 +32,8 @@ def sample(x: SparseTensor, frame: Tensor, position: Tensor, normalised: bool = 
         arrays = [*(part.contiguous().numpy() for part in where), x.voxels.periods, normalised]
         return _Sample.apply(table, len(frame), arrays)
     low = position.floor()
-    rows = x.voxels.around(
-        frame, low.to(torch.long, memory_format=torch.contiguous_format), (2, 2, 2)
-    )
+    lowest = low.to(torch.long, memory_format=torch.contiguous_format)
+    rows = x.voxels.around(frame, lowest, (2, 2, 2))
     # Triton's gradient is summed in no fixed order.
     if uses_triton(table) and not torch.are_deterministic_algorithms_enabled():
         from ringvox.sparse.fused.blend import Blend
@@ -53,14 +52,8 @@ class _Sample(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, count: int, arrays: list[Any]) -> Tensor:
         ctx.arrays, ctx.shape, result = arrays, table.shape, table.new_zeros(count, table.shape[1])
-        in_threads(
-            _blend,
-            table.detach().contiguous().numpy(),
-            result.numpy(),
-            False,
-            *arrays,
-            most=count // 1024,
-        )
+        features = table.detach().contiguous().numpy()
+        in_threads(_blend, features, result.numpy(), False, *arrays, most=count // 1024)
         return result
 
     @staticmethod
@@ -110,12 +103,8 @@ def _blend(
                     row -= 1
                 if keys[np.uint64(row)] == wanted:
                     weight = share * (far_z if above else one - far_z)
-                    rows[found], weights[found], found, total = (
-                        row,
-                        weight,
-                        found + 1,
-                        total + weight,
-                    )
+                    rows[found], weights[found] = row, weight
+                    found, total = found + 1, total + weight
         for corner in range(found):
             weight = weights[corner] / total if normalised else weights[corner]
             if backward:

@@ -52,16 +52,11 @@ def fastest_that_agrees(device: torch.device) -> Backend:
 def _verdict_file(device: torch.device, names: list[Backend]) -> Path:
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # Triton's
     facts = [torch.cuda.get_device_name(device), compiler, torch.__version__]
-    facts += [str(path.stat().st_mtime) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    for spec in map(find_spec, names):
-        facts += (
-            [spec.origin, str(Path(spec.origin).stat().st_mtime)] if spec and spec.origin else []
-        )
-    return (
-        cache_folder()
-        / "backends"
-        / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
-    )
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources += [Path(spec.origin) for spec in map(find_spec, names) if spec and spec.origin]
+    facts += [f"{path} {path.stat().st_mtime}" for path in sources]
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return cache_folder() / "backends" / f"{digest[:16]}.json"
 
 
 def _outcomes(
@@ -85,15 +80,11 @@ def _outcomes(
                 with using_backend(name):
                     results = {dtype: job() for dtype, job in jobs.items()}
                     expected = expected or results[torch.float32]
-                    agrees = all(
-                        _agree(each, expected, _TOLERANCES[dtype])
-                        for dtype, each in results.items()
-                    )
-                    agrees = agrees and (name != "triton" or _finds_neighbours(device))
+                    checks = [_agree(results[d], expected, _TOLERANCES[d]) for d in results]
+                    checks += [_finds_neighbours(device)] if name == "triton" else []
+                    agrees = all(checks) or name == "torch"
                     outcomes[name] = (
-                        _seconds(jobs[half], device)
-                        if agrees or name == "torch"
-                        else "gave wrong results"
+                        _seconds(jobs[half], device) if agrees else "gave wrong results"
                     )
                 lasting &= isinstance(outcomes[name], float)
             except Exception as error:  # a compiler can raise anything
@@ -113,26 +104,21 @@ def _job(device: torch.device, dtype: torch.dtype) -> Callable[[], list[Tensor]]
 
     cells = (draw(2, _SIDE, _SIDE, _SIDE) > 1).nonzero()
     features, position = draw(len(cells), _CHANNELS).to(dtype), cells[:, 1:] + draw(len(cells), 3)
-    leaves = (
-        features,
-        draw(27, _CHANNELS, _CHANNELS) / 16,
-        draw(27, _CHANNELS),
-        draw(8, _CHANNELS, _CHANNELS) / 8,
-    )
+    full, depthwise = draw(27, _CHANNELS, _CHANNELS) / 16, draw(27, _CHANNELS)
+    strided = draw(8, _CHANNELS, _CHANNELS) / 8
+    leaves = features, full, depthwise, strided
     for leaf in leaves:
         leaf.requires_grad_()
 
     def run() -> list[Tensor]:
         voxels, _ = VoxelSet.of(cells[:, 0], cells[:, 1:], (0, _SIDE, 0))
         norm, same = nn.BatchNorm1d(_CHANNELS, device=device), voxels.kernel_map((3, 3, 3))
-        rows = normalise(norm, convolve(features, leaves[1], same), features, relu=True)
-        x = SparseTensor(convolve(rows, leaves[2], same), voxels).convolved(
-            leaves[3], (2, 2, 2), (2, 2, 2)
-        )
-        samples = sample(x, cells[:, 0], position / 2)
+        rows = normalise(norm, convolve(features, full, same), features, relu=True)
+        x = SparseTensor(convolve(rows, depthwise, same), voxels)
+        samples = sample(x.convolved(strided, (2, 2, 2), (2, 2, 2)), cells[:, 0], position / 2)
         gradients = torch.autograd.grad(samples, [*leaves, *norm.parameters()], features.float())
         with torch.no_grad():
-            inferred = convolve(features, leaves[1], same, folded(norm, features, relu=True))
+            inferred = convolve(features, full, same, folded(norm, features, relu=True))
         return [samples, *gradients, inferred]
 
     return run

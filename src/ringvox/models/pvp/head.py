@@ -154,11 +154,8 @@ class CartesianHead(nn.Module):
     def _children(self, blocks: Tensor) -> Tensor:
         """(64 Q, 3) with each column contiguous, on which a CPU's arithmetic is vectorised."""
         offsets = torch.cartesian_prod(*[constant(range(BLOCK), blocks)] * 3)
-        return (
-            (blocks.T.contiguous()[:, :, None] * BLOCK + offsets.T.contiguous()[:, None])
-            .flatten(1)
-            .T
-        )
+        corners = blocks.T.contiguous()[:, :, None] * BLOCK
+        return (corners + offsets.T.contiguous()[:, None]).flatten(1).T
 
 
 def _occupied(logits: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""The four steps of `sparse.norm`, each in one pass over the rows."""
+"""The four steps of `sparse.torch_norm`, each in one pass over the rows."""
 
 from functools import cache
 
