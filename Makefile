@@ -15,8 +15,9 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install --no-deps "nuscenes-devkit>=1.2,<2"  # see pyproject.toml
 	touch $@
 
+# On the CPU alone. scripts/check_gpu.sh tests a GPU.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ PYTHON
 
 tests=("$top"/tests/{sparse,models,checkpoint,test_losses.py,test_metrics.py,cli/test_failures.py,test_gpu.py})
 "$python" -m pytest --quiet --numprocesses auto --maxprocesses 8 "${tests[@]}" \
-    -k "cuda or triton or fused or torchsparse or test_gpu" >>"$log" 2>&1
+    -k "cuda or triton or fused or (torchsparse and test_backends) or test_gpu" >>"$log" 2>&1
 echo "Tests: $(tail -n 1 "$log")"
 
 "$python" "$top/scripts/bench" --only unet calls --models "${models[@]}" 2>>"$log"

@@ -147,7 +147,7 @@ def test_a_warm_start_loses_nothing_and_trains_everything(
     scan = (SemanticKittiReader if kitti else NuScenesReader)(root)[0].scan
     beside = replace(scan, xyz=scan.xyz + 0.01, reflectivity=1 - scan.reflectivity)
     batch = Batch.collate([Frame("", Scan.merge([scan, beside]))])  # so that voxels have two points
-    expected = package.load(source).network(batch)
+    expected = package.load(source, "cpu").network(batch)
     assert list(network.stages) == ["autoencoder", "ring", "class"]
     for stage in network.stages:
         network.stage = stage
