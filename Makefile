@@ -17,7 +17,7 @@ $(READY): pyproject.toml
 
 # On the CPU alone. scripts/check_gpu.sh tests a GPU.
 test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .

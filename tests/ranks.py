@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
+# Forking the tests' own process, which has threads, could deadlock the child.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["ringvox.cli.lightning"])
+CONTEXT.set_forkserver_preload(["ringvox.cli.lightning", "torch._dynamo"])
 
 
 def free_port():
@@ -98,6 +99,15 @@ def fit_and_count(arguments):
         print("SUM", sum(float(weight.detach().double().sum()) for weight in task.parameters()))
 
     Task.on_before_optimizer_step, Task.on_fit_end = report, total
+    main(arguments)
+
+
+def telling_what_it_writes(arguments):
+    from ringvox.cli import main
+    from ringvox.datasets import SemanticKittiReader as Reader
+
+    write = Reader.write_prediction
+    Reader.write_prediction = lambda *args: print("WROTE", args[2]) or write(*args)
     main(arguments)
 
 

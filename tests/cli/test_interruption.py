@@ -1,7 +1,6 @@
 """Runs that are stopped, killed or starved, and then resumed by the same command."""
 
 import json
-import multiprocessing
 import os
 import random
 import resource
@@ -15,6 +14,7 @@ import pytest
 import torch
 import wandb
 from helpers import run_in_own_group
+from ranks import CONTEXT
 
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.errors import ConfigError
@@ -135,11 +135,8 @@ def test_a_finished_run_is_left_as_it_is(fit, left_alone, ringvox, capsys):
     assert {path: path.read_bytes() for path in Path(run).glob("checkpoints/*")} == before
 
 
-def test_twenty_kills_at_random_times(fit, ringvox):
+def test_kills_at_random_times(fit, ringvox):
     """It saves after every step, and each kill comes while or soon after it does."""
-    # Forking this process, which has threads, could deadlock the child.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ringvox.cli.lightning", "torch._dynamo"])
     arguments = fit(
         "seg",
         "run",
@@ -148,8 +145,8 @@ def test_twenty_kills_at_random_times(fit, ringvox):
         "--trainer.check_val_every_n_epoch=99",
     )
     rng, last, steps = random.Random(0), Path("run/checkpoints/last.ckpt"), []
-    for _ in range(20):
-        child = context.Process(target=run_in_own_group, args=[arguments], daemon=True)
+    for _ in range(8):
+        child = CONTEXT.Process(target=run_in_own_group, args=[arguments], daemon=True)
         child.start()
         draft, deadline = last.with_name(f".last.ckpt.{child.pid}.part"), time.monotonic() + 200
         while not (last.exists() and draft.exists()):

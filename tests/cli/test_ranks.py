@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import small_pvp, small_rapid_seg
-from ranks import free_port
+from ranks import as_srun_would, free_port, run_each, telling_what_it_writes
 from torch import nn
 
+from ringvox.cli import main
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
 from ringvox.models import RapidSeg
 from ringvox.models.pvp.image_encoder import ImageEncoder
@@ -96,8 +97,8 @@ def test_three_ranks_train_every_stage_through_empty_and_all_noise_scans(
         "--run_dir=two",
     ]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
-    for node in [launch(*RINGVOX, *validate, NODE_RANK=rank, **meeting) for rank in "01"]:
-        finish(node)
+    nodes = [meeting | {"NODE_RANK": rank} for rank in "01"]
+    assert run_each(main, nodes, list(map(str, validate)))[0] == [0, 0]
     assert scores("two") == scores("alone")
 
 
@@ -145,33 +146,9 @@ def test_under_slurm_each_frame_is_predicted_once(trained, ringvox):
         "--data.predict_split",
         write_list("one", ["08/000001"]),
     ]
-    job = {
-        "SLURM_NTASKS": "2",
-        "SLURM_STEP_ID": "0",
-        "SLURM_NNODES": "1",
-        "SLURM_NODEID": "0",
-        "SLURM_JOB_NAME": "test",
-    }
-    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    telling = (
-        "from ringvox.cli import main; from ringvox.datasets import SemanticKittiReader as Reader;"
-        "write = Reader.write_prediction;"
-        "Reader.write_prediction = lambda *args: print('WROTE', args[2]) or write(*args); main()"
-    )
-    tasks = [
-        launch(
-            sys.executable,
-            "-c",
-            telling,
-            *predict,
-            "--run_dir=two",
-            SLURM_PROCID=n,
-            SLURM_LOCALID=n,
-            **job,
-        )
-        for n in "01"
-    ]
-    assert "".join(map(finish, tasks)).count("WROTE 08/000001") == 1
+    arguments = [*map(str, predict), "--run_dir=two"]
+    statuses, outputs = run_each(telling_what_it_writes, as_srun_would(2), arguments)
+    assert statuses == [0, 0] and "".join(outputs).count("WROTE 08/000001") == 1
     ringvox(*predict, "--run_dir=alone")
     two, alone = (
         Path(run, "predictions/sequences/08/predictions/000001.label") for run in ("two", "alone")
