@@ -36,7 +36,8 @@ def adapt(cloud: Cloud, conventions: Conventions, sensor: Sensor) -> Adapted:
         raise DataError(
             f"{source} has no x, y and z. Its fields: {', '.join(cloud.columns)}.{remedy}"
         )
-    stored = np.stack([cloud.columns[str(axis)] for axis in axes], 1)
+    # With each column contiguous, since numpy is slow along rows of three.
+    stored = np.stack([cloud.columns[str(axis)] for axis in axes]).T
     on_road = conventions.height is not None and conventions.height < _LOWEST_MOUNT
     pose = np.eye(4)
     if conventions.origin is not None:
@@ -48,7 +49,8 @@ def adapt(cloud: Cloud, conventions: Conventions, sensor: Sensor) -> Adapted:
     rows = np.flatnonzero(has_return(stored) & has_return(offsets))
     notes += ["rows without a return are left unlabelled"] * (len(rows) < len(stored))
 
-    require_one_scan(source, offsets[rows], conventions.units, origin)
+    offsets = offsets.T.take(rows, 1).T
+    require_one_scan(source, offsets, conventions.units, origin)
     step = np.spacing(np.abs(origin).max().astype(np.float32)) * scale
     if stored.dtype.str[1:] == "f4" and step > 0.02:
         raise DataError(
@@ -58,7 +60,7 @@ def adapt(cloud: Cloud, conventions: Conventions, sensor: Sensor) -> Adapted:
 
     usual_forward = sensor.forward if sensor.forward not in conventions.up else "z"
     to_level = pose[:3, :3] @ _axes(conventions.forward or usual_forward, conventions.up).T * scale
-    xyz = (offsets[rows] @ to_level).clip(-1e6, 1e6)  # ahead, left and up
+    xyz = (offsets @ to_level).clip(-1e6, 1e6)  # ahead, left and up
     lift = np.array([0, 0, 0 if conventions.height is None else conventions.height - sensor.height])
     # No beam starts on the road, so there the sensor is taken to be as high as in training.
     around_sensor = torch.from_numpy(xyz + lift * on_road)
