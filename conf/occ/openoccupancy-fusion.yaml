@@ -5,7 +5,7 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
-        camera: {backbone: resnet50.a1_in1k}
+        camera: {backbone: resnet50.a1_in1k, checkpointing: cpu}
     optimiser: {learning_rate: 0.0003, weight_decay: 0.01, warmup: 0.006}  # about 500 steps
 data:
   class_path: ringvox.training.OpenOccupancyData

@@ -280,3 +280,11 @@ def test_moving_the_cameras_moves_their_rays(frame):
 def test_a_backbone_for_one_image_size_is_refused():
     with pytest.raises(ConfigError, match="one size only"):
         ImageEncoder("test_vit", "random", 4, False)
+
+
+@pytest.mark.parametrize(("checkpointing", "passes"), [(False, 1), (True, 12), ("cpu", 12)])
+def test_checkpointing_runs_each_image_twice(frame, checkpointing, passes):
+    encoder, calls = ImageEncoder("test_resnet", "random", 4, checkpointing), []
+    encoder.backbone.register_forward_hook(lambda *_: calls.append(1))
+    encoder(frame.cameras.images).sum().backward()
+    assert len(calls) == passes

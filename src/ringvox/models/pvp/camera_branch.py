@@ -1,6 +1,7 @@
 """The camera branch: images, to features and depth, to a volume in the LiDAR's own cells."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ class CameraOptions:
         neck_width: The channels that each of the backbone's four stages gives.
         depth_width: The width of the depth net.
         checkpointing: Recompute the backbone in the backward pass, which saves most of its memory.
+            With `cpu`, only there: on a GPU it makes a step much slower.
     """
 
     backbone: str = "none"
@@ -31,7 +33,7 @@ class CameraOptions:
     backbone_rate: float = 0.1
     neck_width: int = 128
     depth_width: int = 256
-    checkpointing: bool = False
+    checkpointing: bool | Literal["cpu"] = False
 
 
 class CameraBranch(nn.Module):

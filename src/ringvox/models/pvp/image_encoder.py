@@ -1,7 +1,7 @@
 """A timm backbone, with its last four stages brought to stride 16."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,9 @@ class ImageEncoder(nn.Module):
     The backbone's norms keep their pretrained statistics.
     """
 
-    def __init__(self, name: str, weights: str, width: int, checkpointing: bool) -> None:
+    def __init__(
+        self, name: str, weights: str, width: int, checkpointing: bool | Literal["cpu"]
+    ) -> None:
         super().__init__()
         self.name, self.weights, self.checkpointing = name, weights, checkpointing
         self.backbone = _create_backbone(name).eval()
@@ -47,7 +49,8 @@ class ImageEncoder(nn.Module):
             self.awaits_weights = False
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.checkpointing and torch.is_grad_enabled():
+        recomputed = images.is_cpu if self.checkpointing == "cpu" else self.checkpointing
+        if recomputed and torch.is_grad_enabled():
             # Nothing in `_encode` mixes images, so backward can redo them one at a time.
             singly = (checkpoint(self._encode, one, use_reentrant=False) for one in images.split(1))
             return torch.cat(list(singly))
