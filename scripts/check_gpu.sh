@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests the CUDA paths on this machine's GPU, and prints a short report to compare with the one in
-# docs/speed.md. It takes about ten minutes, and wants 40 GB of GPU memory.
+# docs/speed.md. It wants 40 GB of GPU memory.
 #
 #   scripts/check_gpu.sh [DATA [MODEL...]]
 #
