@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ringvox.structures import Cameras
 
+TO_PIXEL_CORNERS = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
+"""To our pixels, where pixel i spans [i, i + 1), from those with their centres at whole numbers."""
+
 
 def pose_matrices(translations: ArrayLike, quaternions: ArrayLike) -> NDArray[np.float64]:
     """(N, 3) translations and (N, 4) quaternions, w first, to (N, 4, 4) poses."""

@@ -11,7 +11,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from ringvox.errors import ConfigError
-from ringvox.geometry import azimuth, elevation, rotate_z
+from ringvox.geometry import TO_PIXEL_CORNERS, azimuth, elevation, rotate_z
 from ringvox.structures import (
     NOISE,
     Cameras,
@@ -163,8 +163,7 @@ def warp_images(cameras: Cameras, warps: Tensor) -> Cameras:
 
     cv2.setNumThreads(torch.get_num_threads())  # which is 1 in a loader's worker
     # OpenCV's pixel i has its centre at i.
-    from_centres = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
-    maps = (np.linalg.inv(from_centres) @ warps.numpy() @ from_centres)[:, :2]
+    maps = (np.linalg.inv(TO_PIXEL_CORNERS) @ warps.numpy() @ TO_PIXEL_CORNERS)[:, :2]
     given = cameras.images.movedim(1, -1).contiguous()
     warped = torch.zeros_like(given)
     for image, matrix, result in zip(given.numpy(), maps, warped.numpy(), strict=True):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.devices import uncompiled
-from ringvox.sparse import Epilogue
+from ringvox.sparse import Epilogue, numba_backend
 from ringvox.sparse.choice import uses_numba
 
 Rows = Tensor | Sequence[Tensor]
@@ -21,13 +21,12 @@ def linear(rows: Rows, weight: Tensor, epilogue: Epilogue = Epilogue()) -> Tenso
     parts = [rows] if isinstance(rows, Tensor) else rows
     shape = parts[0].shape[:-1]
     plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-    if plain and shape and all(uses_numba(part) and part.shape[:-1] == shape for part in parts):
-        from ringvox.sparse import numba_backend
-
-        if sum(part.shape[-1] for part in parts) == weight.shape[1]:  # or else torch raises
-            epilogue.require_fit(shape.numel(), len(weight))
-            flat = [part.flatten(0, -2) for part in parts]
-            return numba_backend.linear(flat, weight.T, epilogue).unflatten(0, shape)
+    served = plain and all(uses_numba(part) and part.shape[:-1] == shape for part in parts)
+    # Shapes that do not fit are left to torch, which raises.
+    if served and shape and sum(part.shape[-1] for part in parts) == weight.shape[1]:
+        epilogue.require_fit(shape.numel(), len(weight))
+        flat = [part.flatten(0, -2) for part in parts]
+        return numba_backend.linear(flat, weight.T, epilogue).unflatten(0, shape)
     joined = torch.cat(list(parts), 1) if parts[1:] else parts[0]
     if epilogue.gain is None:
         return epilogue.after_norm(nn.functional.linear(joined, weight, epilogue.bias))

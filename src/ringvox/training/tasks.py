@@ -28,6 +28,7 @@ from ringvox.models import Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.models.network import Predictions
 from ringvox.options import UNSTORED, Config, Configurable, Free, option_types, plain, with_args
 from ringvox.sensors import Provenance
+from ringvox.sparse.norm import Norm
 from ringvox.structures import Batch, LabelSpace, TaskName
 from ringvox.training.data import LidarData
 from ringvox.training.loading import run_seed
@@ -35,8 +36,6 @@ from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
 from ringvox.training.run import lightning_internals as internals
 from ringvox.training.schedule import Schedule
 from ringvox.training.staged_ddp import IdleWeights
-
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Task(LightningModule, Configurable):
@@ -147,7 +146,7 @@ class Task(LightningModule, Configurable):
         if (type(self).losses, type(self).training_step) == (Task.losses, Task.training_step):
             self._idle.leave_out(network.idle_parts(), self.trainer)
         if step / self.schedule.steps >= 1 - self.optimiser.frozen_norm:
-            norms = (each for each in network.modules() if isinstance(each, _NORMS))
+            norms = (each for each in network.modules() if isinstance(each, Norm))
             self._frozen += [norm.eval() for norm in norms if norm.training]
         else:
             while self._frozen:  # by an earlier `fit`

@@ -16,11 +16,10 @@ from ringvox.datasets.plausibility import FEW
 from ringvox.datasets.reader import find_level
 from ringvox.datasets.rings import recover_rings
 from ringvox.errors import DataError
+from ringvox.geometry import TO_PIXEL_CORNERS
 from ringvox.io.images import read_image
 from ringvox.sensors import Inputs, Sensor
 from ringvox.structures import Cameras, Scan
-
-_TO_PIXEL_CORNERS = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])  # from whole-number centres
 
 
 def find_tables(root: Path) -> Path | None:
@@ -106,7 +105,7 @@ class NuScenesDrive(Drive[int]):
         rows, read = list(paths), partial(read_image, size=inputs.image_size)
         each = map(read, paths.values(), index.image_sizes[rows])
         images, resized_from_file = map(np.stack, zip(*each, strict=True))
-        intrinsics = resized_from_file @ _TO_PIXEL_CORNERS @ index.intrinsics[rows]
+        intrinsics = resized_from_file @ TO_PIXEL_CORNERS @ index.intrinsics[rows]
         poses = np.linalg.inv(index.world_from_lidar[frame.row]) @ index.world_from_camera[rows]
         return Cameras(
             torch.from_numpy(np.zeros_like(images) if inputs.blank_images else images),

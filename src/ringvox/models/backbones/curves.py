@@ -19,7 +19,7 @@ def order_along(voxels: VoxelSet, curve: int) -> Tensor:
     axes = [y, x, z] if curve % 2 else [x, y, z]
     if curve >= 2:
         axes = _hilbert(axes, group_max(coords, frame, MAX_FRAMES).amax(1)[frame] + 1)
-    first, second, third = map(_spread, axes)
+    first, second, third = map(spread_bits, axes)
     return (frame << _FRAME_SHIFT | first << 2 | second << 1 | third).argsort()
 
 
@@ -45,7 +45,7 @@ def _hilbert(axes: list[Tensor], size: Tensor) -> list[Tensor]:
     return [x ^ carry, y ^ carry, z ^ carry]
 
 
-def _spread(values: Tensor) -> Tensor:
+def spread_bits(values: Tensor) -> Tensor:
     """With two zeros after each bit."""
     for shift, mask in _SPREADS:
         values = (values | values << shift) & mask

@@ -21,14 +21,20 @@ class DenseEncoder(nn.Module):
         stacking: Stacking,
     ) -> None:
         super().__init__()
-        layer = DenseLayer
-        downs = [nn.Identity(), *(layer(a, b, (3, 3, 3), stride=2) for a, b in pairwise(widths))]
+        downs = [
+            nn.Identity(),
+            *(DenseLayer(a, b, (3, 3, 3), stride=2) for a, b in pairwise(widths)),
+        ]
         self.stages = nn.ModuleList(
-            nn.Sequential(down, *(PDResidual(layer, width, stacking, depth) for _ in range(blocks)))
+            nn.Sequential(
+                down, *(PDResidual(DenseLayer, width, stacking, depth) for _ in range(blocks))
+            )
             for down, width in zip(downs, widths, strict=True)
         )
-        self.laterals = nn.ModuleList(layer(width, out_channels, (1, 1, 1)) for width in widths)
-        self.smooth = PDResidual(layer, out_channels, stacking, depth=1)
+        self.laterals = nn.ModuleList(
+            DenseLayer(width, out_channels, (1, 1, 1)) for width in widths
+        )
+        self.smooth = PDResidual(DenseLayer, out_channels, stacking, depth=1)
 
     @uncompiled
     def forward(self, cells: SparseTensor) -> SparseTensor:

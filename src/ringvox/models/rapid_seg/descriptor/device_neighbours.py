@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringvox.devices import constant
+from ringvox.models.backbones.curves import spread_bits
 from ringvox.sparse.choice import uses_triton
 
 _RUN = 64  # points
@@ -86,9 +87,8 @@ def _curve(xyz: Tensor) -> Tensor:
 
 @cache
 def _spread(device: torch.device) -> Tensor:
-    """Each cell's number with two zeros after each bit."""
-    cells, bits = (torch.arange(size, device=device) for size in (2**_CURVE_BITS, _CURVE_BITS))
-    return ((cells[:, None] >> bits & 1) << 3 * bits).sum(1)
+    """Each cell's `spread_bits`, so that a step needs one lookup."""
+    return spread_bits(torch.arange(2**_CURVE_BITS, device=device))
 
 
 def _runs_in_reach(points: Tensor, regions: Tensor, bound: Tensor) -> Tensor:
