@@ -31,6 +31,7 @@ class Inputs:
     cameras: tuple[str, ...] = ()
     image_size: tuple[int, int] = (896, 1600)  # height and width
     blank_images: bool = False
+    random_sweeps: bool = False  # training drew fewer sweeps too, down to none
 
     def __post_init__(self) -> None:
         if self.sweeps < 0:
@@ -40,7 +41,7 @@ class Inputs:
 
     @property
     def exceed_one_scan(self) -> bool:
-        return bool(self.sweeps or self.cameras)
+        return bool((self.sweeps and not self.random_sweeps) or self.cameras)
 
     def __str__(self) -> str:
         return f"{self.sweeps} sweeps, {len(self.cameras)} cameras" + ", blank" * self.blank_images

@@ -1,7 +1,8 @@
 """The values that pass between datasets, models and metrics.
 
-Lengths are in metres, in the LiDAR frame of the key frame. Real classes count from 1. Class 0 is
-"ignored" on a point and "free" in a voxel, where `NOISE` is the ignored one.
+Lengths are in metres, in the LiDAR frame of the key frame; or in the grid's, where a benchmark's
+grid has a frame of its own. Real classes count from 1. Class 0 is "ignored" on a point and "free"
+in a voxel, where `NOISE` is the ignored one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -67,7 +68,8 @@ class Grid:
 
     def flatten(self, voxels: Tensor) -> Tensor:
         """(M, 3) indices to (M,) offsets in C order."""
-        return (voxels[:, 0] * self.shape[1] + voxels[:, 1]) * self.shape[2] + voxels[:, 2]
+        (x, y, z), (_, ny, nz) = voxels.unbind(1), self.shape
+        return z.add(y, alpha=nz).add_(x, alpha=ny * nz)
 
     def unflatten(self, offsets: Tensor) -> Tensor:
         _, ny, nz = self.shape
@@ -91,6 +93,8 @@ class LabelSpace:
     rare_objects: tuple[int, ...] = ()  # the classes that PolarMix pastes
     grid: Grid | None = None  # occupancy only
     voxel_counts: tuple[int, ...] = ()  # occupancy only: totals over the training split
+    # If the grid is not in the LiDAR's frame: where a level LiDAR lies in the grid's, as (4, 4).
+    grid_from_lidar: tuple[tuple[float, ...], ...] | None = None
 
     @property
     def num_classes(self) -> int:
@@ -175,6 +179,7 @@ class Occupancy:
     grid: Grid
     voxels: Tensor  # (M, 3) int64
     labels: Tensor  # (M,) int64: a real class or NOISE
+    rays: "RayTruth | None" = None  # with a truth that RayIoU scores too
 
     @classmethod
     def by_majority(cls, grid: Grid, voxels: Tensor, labels: Tensor) -> Self:
@@ -194,20 +199,32 @@ class Occupancy:
     @classmethod
     def from_dense(cls, grid: Grid, labels: Tensor) -> Self:
         """From a label for every voxel, in C order."""
-        offsets = labels.view(-1).nonzero()[:, 0]
-        return cls(grid, grid.unflatten(offsets), labels.view(-1)[offsets].long())
+        voxels = labels.view(grid.shape).nonzero()
+        return cls(grid, voxels, labels.view(-1).gather(0, grid.flatten(voxels)).long())
 
     def dense(self) -> Tensor:
         """(X, Y, Z) uint8."""
         flat = self.labels.new_zeros(self.grid.size, dtype=torch.uint8)
-        flat[self.grid.flatten(self.voxels)] = self.labels.byte()
+        flat.scatter_(0, self.grid.flatten(self.voxels), self.labels.byte())
         return flat.view(self.grid.shape)
+
+    def masked(self, mask: Tensor) -> Self:
+        """With noise wherever the (X, Y, Z) `mask` is false."""
+        return self.from_dense(self.grid, self.dense().masked_fill_(~mask, NOISE))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, voxels=function(self.voxels), labels=function(self.labels))
 
     def to(self, device: torch.device | str) -> Self:
         return self.map(lambda values: values.to(device))
+
+
+@dataclass(frozen=True)
+class RayTruth:
+    """What RayIoU casts its rays through, and from where. It stays on the CPU."""
+
+    occupancy: Occupancy  # without any visibility mask
+    origins: Tensor  # (K, 3)
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,9 @@ class Augmentation:
     camera_dropout: float = _only_for("occ", 0.0)
     paste_cars: bool = _only_for("seg", True)
     scene_mix: float = _only_for("seg", 0.0)
+    yaw: float = _only_for("occ", 0.0)
+    slide: float = _only_for("occ", 0.0)
+    sector_mix: float = _only_for("occ", 0.0)
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:

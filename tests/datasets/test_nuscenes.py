@@ -125,7 +125,7 @@ def test_a_broken_table_is_named(nuscenes_copy):
 def test_backwards_sweeps_are_later_scans_and_never_leave_the_split(nuscenes_root, tmp_path):
     reader = OpenOccupancyReader(nuscenes_root, sweeps=5)
     first, second = reader.frame_ids[:2]  # five scans apart
-    backwards = reader.scan_backwards(first)
+    backwards = reader.training_frame(first, None, backwards=True).scan
     assert backwards.lag.unique().tolist() == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.5])
     # The two key frames together are one cloud, seen from either end.
     forwards = reader.scan(second)
@@ -135,4 +135,4 @@ def test_backwards_sweeps_are_later_scans_and_never_leave_the_split(nuscenes_roo
 
     (tmp_path / "first.txt").write_text(first)
     alone = OpenOccupancyReader(nuscenes_root, str(tmp_path / "first.txt"))
-    assert alone.scan_backwards(first).lag.max() == pytest.approx(0.4)
+    assert alone.training_frame(first, None, backwards=True).scan.lag.max() == pytest.approx(0.4)

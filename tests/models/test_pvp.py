@@ -12,11 +12,12 @@ from ringvox.errors import ConfigError
 from ringvox.models.pvp import head
 from ringvox.models.pvp.cartesian_grid import CartesianGrid
 from ringvox.models.pvp.cell_grid import as_cells, sample_dense, sample_sparse
-from ringvox.models.pvp.grp import GRP
+from ringvox.models.pvp.grp import GRP, _attention
+from ringvox.models.pvp.lidar_encoder import LidarEncoder, make_dense
 from ringvox.models.pvp.pd_conv import DenseLayer
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.models.pvp.returns import Returns
-from ringvox.models.pvp.targets import coarse_labels, occupancy_losses
+from ringvox.models.pvp.targets import coarse_labels
 from ringvox.models.pvp.track import Track
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
@@ -160,6 +161,8 @@ def test_grp_carries_information_from_every_cell_to_every_other(labels):
         {"grp_blocks": 0, "z_strides": (1, 1, 8)},
         {"cells": "cartesian", "return_spreads": (2, 5)},
         {"refine": False},
+        {"additions": False, "downsampling": "spreading", "block_size": 2},
+        {"line_of_travel": True, "return_spreads": (2,), "point_widths": (6, 5)},
     ],
 )
 def test_every_parameter_gets_a_gradient(options, device):
@@ -185,7 +188,7 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
 
 
 def test_refinement_in_chunks_classifies_every_child(monkeypatch):
-    monkeypatch.setattr(head, "_HOST_CHUNK", 100)
+    monkeypatch.setattr(head, "_HOST_CHUNK", 6400)
     network, batch = eager(small_pvp(split_threshold=0.0)), Batch.collate([occupancy_frame(900)])
     everywhere = torch.ones(SMALL_GRID.shape).nonzero()
     expected = network.head.voxel_logits(network.encode(batch)[0][0], everywhere).argmax(1)
@@ -201,8 +204,9 @@ def test_without_refinement_a_voxel_has_the_class_of_its_block():
 
 def test_a_threshold_on_occupancy_beats_a_likelier_free():
     logits = torch.tensor([[0.6, 0.15, 0.25], [0.8, 0.15, 0.05]]).log()
-    assert small_pvp(occupied_threshold=0.3).head._decide(logits).tolist() == [2, FREE]
-    assert small_pvp().head._decide(logits).tolist() == [FREE, FREE]
+    rows, classes = small_pvp(occupied_threshold=0.3).head._decide(logits)
+    assert (rows.tolist(), classes.tolist()) == ([0], [2])
+    assert not len(small_pvp().head._decide(logits)[0])
 
 
 def test_each_frame_is_trained_on_its_own_labels():
@@ -311,19 +315,87 @@ def test_a_vehicle_at_rest_has_the_track_of_a_scan_without_sweeps():
     torch.testing.assert_close(at_rest, Track(frame.scan).describe(frame.scan.xyz))
 
 
-def test_a_block_takes_its_commonest_class_and_is_noise_only_without_one():
-    voxels = torch.tensor(
-        [[0, 0, 0], [1, 1, 1], [3, 3, 3], [4, 0, 0], [5, 0, 0], [6, 0, 0], [8, 0, 0]]
+def test_a_block_takes_its_commonest_class_and_is_noise_only_if_all_of_it_is():
+    dense = torch.zeros(SMALL_GRID.shape, dtype=torch.uint8)
+    dense[:3, 0, 0] = torch.tensor([2, 7, 7])
+    dense[4:16, :4, :4] = NOISE
+    dense[4, 0, 0], dense[15, 3, 3] = 3, FREE
+    coarse = coarse_labels(Occupancy.from_dense(SMALL_GRID, dense), dense, 4)
+    assert coarse[:5, 0, 0].tolist() == [7, 3, NOISE, FREE, FREE]
+
+
+def test_the_losses_see_every_class_and_free_but_no_noise():
+    network, frame, seen = small_pvp(), occupancy_frame(900), []
+    truth = frame.occupancy.masked(torch.arange(64)[:, None, None].expand(-1, 64, 16) > 29)
+    network.class_losses = lambda _, labels: seen.append(labels) or {"cross_entropy": 0}
+    network.losses(Batch.collate([frame.with_labels(truth)]))
+    assert [labels.unique().tolist() for labels in seen] == [[FREE, 1, 2, 3, 4, 5]] * 2
+
+
+@pytest.mark.parametrize("wraps", [True, False])
+@pytest.mark.parametrize(
+    ("downsampling", "z_stride"), [("spreading", 2), ("spreading", 8), ("tiled", 8)]
+)
+def test_downsampling_is_conv3d_on_every_cell_that_it_reaches(
+    downsampling, z_stride, wraps, device
+):
+    grid = PolarGrid.covering(OPENOCCUPANCY.grid if wraps else COMPLETION_GRID, (8, 12, 16))
+    encoder = LidarEncoder(grid, (3, 5), [z_stride], 0, 1, "3d", downsampling).to(device)
+    conv, filled = encoder.stages[1][0][0], (torch.rand(2, *grid.shape) < 0.03).to(device)
+    volume, places = torch.randn(2, *grid.shape, 3).to(device) * filled[..., None], filled.nonzero()
+    cells = VoxelSet.of(places[:, 0], places[:, 1:], grid.periods)[0]
+    actual = conv(SparseTensor(volume[filled], cells))
+    lead = conv.kernel[0] - 2
+    padded = F.pad(
+        volume.movedim(-1, 1), (0, 0, lead, 0, 0, 0), "circular" if wraps else "constant"
     )
-    labels = torch.tensor([2, 7, 7, 3, NOISE, NOISE, NOISE])
-    coarse = coarse_labels(Occupancy(SMALL_GRID, voxels, labels), 4)
-    assert coarse[:4, 0, 0].tolist() == [7, 3, NOISE, FREE]
+    weight = conv.weight.permute(2, 1, 0).unflatten(2, conv.kernel)
+    expected = F.conv3d(F.pad(padded, (0, 0, 0, 0, lead, 0)), weight, stride=conv.stride).movedim(
+        1, -1
+    )
+    torch.testing.assert_close(make_dense(actual, 2, grid.coarsened(conv.stride)), expected)
+    assert len(actual.voxels) == expected.any(-1).sum()
 
 
-def test_noise_is_skipped_by_all_four_losses():
-    logits, target, weights = torch.randn(60, 4), torch.randint(4, (60,)), torch.rand(4)
-    noisy = occupancy_losses(logits, target.masked_fill(torch.arange(60) >= 40, NOISE), weights)
-    torch.testing.assert_close(noisy, occupancy_losses(logits[:40], target[:40], weights))
+def test_attention_is_the_softmax_of_its_biased_scores(device):
+    q, k, v = (torch.randn(2, 3, 4, rows, 20, device=device) for rows in (5, 27, 27))
+    bias = torch.randn(1, 3, 4, 5, 27, device=device, requires_grad=True)
+    expected, actual = (q @ k.mT / 20**0.5 + bias).softmax(-1) @ v, _attention(q, k, v, bias)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(y.square().sum(), bias) for y in (actual, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_drop_path_skips_whole_frames_and_its_gradient_knows_which():
+    grid = PolarGrid.covering(OPENOCCUPANCY.grid, (4, 8, 2))
+    grp, volume = GRP(8, grid, (2, 2, 2), drop_path=0.5), torch.randn(24, *grid.shape, 8)
+    result = grp(volume.requires_grad_())
+    result.sum().backward()
+    skipped = (result == volume).flatten(1).all(1)
+    assert 0 < skipped.sum() < 24 and torch.equal(skipped, (volume.grad == 1).flatten(1).all(1))
+    assert torch.equal(grp.eval()(volume), grp(volume))
+
+
+def test_without_our_additions_the_head_sees_the_dense_volume_alone():
+    every = {"return_spreads": (2,), "line_of_travel": True}
+    frames = [driven(occupancy_frame(900), [0.0, travel, 0.0]) for travel in (4.0, -4.0)]
+    voxels = frames[0].occupancy.voxels
+    for additions in (True, False):
+        network = small_pvp(additions=additions, **every).eval()
+        own, other = network.encode(Batch.collate(frames))[0]
+        logits = (
+            network.head.voxel_logits(e, voxels) for e in (own, replace(other, volume=own.volume))
+        )
+        assert torch.equal(*logits) != additions
+
+
+def test_the_line_of_travel_is_off_unless_it_is_asked_for():
+    frame = occupancy_frame(900)
+    batch = Batch.collate([driven(frame, [0.0, travel, 0.0]) for travel in (4.0, -4.0)])
+    for network, used in ((small_pvp(), False), (small_pvp(line_of_travel=True), True)):
+        evidence = network.eval().encode(batch)[0]
+        logits = (network.head.voxel_logits(each, frame.occupancy.voxels) for each in evidence)
+        assert torch.allclose(*logits, atol=1e-5) != used
 
 
 def test_a_grid_that_cannot_wrap_is_refused():

@@ -10,10 +10,10 @@ from typing import Any
 from ringvox.datasets import READERS, SemanticKittiReader
 from ringvox.datasets.label_spaces import label_space_of
 from ringvox.errors import DataError
-from ringvox.options import Config, plain
+from ringvox.options import Config, plain, with_args
 from ringvox.structures import LabelSpace
 
-FORMAT = 2
+FORMAT = 3
 
 # What format 1 meant by an option that it lacks. These stay as they are when a default changes.
 _NETWORKS = {
@@ -40,16 +40,85 @@ _BENCHMARKS = {
     "OpenOccupancyData": {"seg": "nuscenes", "occ": "openoccupancy"},
 }
 
-# Format 1's recipes do not mention these, and their defaults have changed. A run keeps its own.
-KEPT_ON_RESUMING = ("model.network.interpolate", "data.augment.paste_cars")
+# What format 2 meant by an option that it lacks.
+_PVP = {
+    "point_widths": [], "point_pooling": "mean", "downsampling": "padded", "drop_path": 0.0,
+    "block_size": 4, "additions": True, "fine_features": True, "returns_around": True,
+    "line_of_travel": True,
+}  # fmt: skip
+_AUGMENT = {"yaw": 0.0, "slide": 0.0, "sector_mix": 0.0}
+
+# Older recipes need not mention these, and their defaults have changed. A run keeps its own.
+KEPT_ON_RESUMING = {
+    "SegmentationTask": ("model.network.interpolate", "data.augment.paste_cars"),
+    "OccupancyTask": (
+        *(f"model.network.{name}" for name in (*_PVP, "grp_blocks")),
+        "data.random_sweeps",
+    ),
+}
 
 
 def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -> None:
     """In place. If `trusted`, it may import a user's data module for its label space."""
+    if (number := _known(checkpoint["ringvox"]["format"], source)) < 2:
+        _checkpoint_to_2(checkpoint, source, trusted)
+    if number < 3:
+        ours = checkpoint["ringvox"]
+        ours["model"]["network"] = _network_to_3(ours["model"]["network"])
+        ours |= {"config": _options_to_3(ours["config"]), "format": 3}
+
+
+def upgrade_config(config: Config, source: object) -> Config:
+    """A run's config.yaml. A recipe, which no run saved, has no format and is left as it is."""
+    saved = {"weights_only", "seed_everything", "trainer", "model", "data"} <= config.keys()
+    if (number := _known(config.get("format", 1 if saved else FORMAT), source)) < 2:
+        dropped = ("weights_only", "verbose", "return_predictions")
+        config = _options_to_2({name: v for name, v in config.items() if name not in dropped})
+    return _options_to_3(config) | {"format": 3} if number < 3 else config
+
+
+def upgrade_predictions(record: Config, source: object) -> Config:
+    """A predictions.json."""
+    if (number := _known(record.get("format", 1), source)) < 2:
+        given = {name: value for name, value in record["data"].items() if value is not None}
+        data = {"init_args": {"occupancy_root": None} | given}
+        config = _options_to_2({"model": record["model"], "data": data})
+        del config["model"]["init_args"]["optimiser"]
+        inputs = _inputs(config["data"]) | {"root": given["root"]}
+        record = {"sha256": record["sha256"], "model": config["model"], "data": inputs}
+    if number < 3:
+        inputs = record["data"] | {"random_sweeps": False}
+        record = _options_to_3(record) | {"format": 3, "data": inputs}
+    return record
+
+
+def _known(number: int, source: object) -> int:
+    if number not in range(1, FORMAT + 1):
+        raise DataError(f"{source} has a newer format than this ringvox reads. Upgrade ringvox.")
+    return number
+
+
+def _network_to_3(network: Config) -> Config:
+    options = network.get("init_args", {})
+    is_pvp = _ours(network) == "PVP" or {"polar_shape", "return_spreads"} <= options.keys()
+    return with_args(network, **_PVP | options) if is_pvp else network
+
+
+def _options_to_3(config: Config) -> Config:
+    config = deepcopy(config)
+    model, data = (config.get(part, {}).get("init_args", {}) for part in ("model", "data"))
+    if "network" in model:
+        model["network"] = _network_to_3(model["network"])
+    if "augment" in data:
+        data["augment"] |= _AUGMENT
+    if {"sweeps", "min_distance"} <= data.keys():  # OpenOccupancyData and its subclasses
+        data["random_sweeps"] = False
+    return config
+
+
+def _checkpoint_to_2(checkpoint: dict[str, Any], source: object, trusted: bool) -> None:
     old = checkpoint["ringvox"]
-    if _is_current(old["format"], source):
-        return
-    config = _options(old["config"])
+    config = _options_to_2(old["config"])
     network, data = config["model"]["init_args"].pop("network"), config["data"]["init_args"]
     label_space = _label_space(old, source, trusted)
     seed = {"seed_everything": old["seed"]} if "seed" in old else {}
@@ -66,7 +135,7 @@ def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -
     if current := checkpoint.get("current_model_state"):  # weight averaging had averaged it
         checkpoint["state_dict"]["network.stage_index"] = current["network.stage_index"]
     checkpoint["ringvox"] = {
-        "format": FORMAT,
+        "format": 2,
         "version": old["version"],
         "model": plain(spec),
         "config": config,
@@ -74,40 +143,12 @@ def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -
     }
 
 
-def upgrade_config(config: Config, source: object) -> Config:
-    """A run's config.yaml. A recipe, which no run saved, has no format and is left as it is."""
-    saved = {"weights_only", "seed_everything", "trainer", "model", "data"} <= config.keys()
-    if _is_current(config.get("format", 1 if saved else FORMAT), source):
-        return config
-    dropped = ("weights_only", "verbose", "return_predictions")
-    kept = {name: value for name, value in config.items() if name not in dropped}
-    return _options(kept) | {"format": FORMAT}
-
-
-def upgrade_predictions(record: Config, source: object) -> Config:
-    """A predictions.json."""
-    if _is_current(record.get("format", 1), source):
-        return record
-    given = {name: value for name, value in record["data"].items() if value is not None}
-    data = {"init_args": {"occupancy_root": None} | given}
-    config = _options({"model": record["model"], "data": data})
-    del config["model"]["init_args"]["optimiser"]
-    inputs = _inputs(config["data"]) | {"root": given["root"]}
-    return {"format": FORMAT, "sha256": record["sha256"], "model": config["model"], "data": inputs}
-
-
-def _is_current(number: int, source: object) -> bool:
-    if number not in range(1, FORMAT + 1):
-        raise DataError(f"{source} has a newer format than this ringvox reads. Upgrade ringvox.")
-    return number == FORMAT
-
-
 def _ours(config: Config) -> str | None:
     package, _, name = config["class_path"].rpartition(".")
     return name if package.startswith("ringvox.") else None
 
 
-def _options(config: Config) -> Config:
+def _options_to_2(config: Config) -> Config:
     """With the options that it lacked, and without those that were recorded but ignored."""
     config = deepcopy(config)
     model, data = config["model"]["init_args"], config["data"]["init_args"]

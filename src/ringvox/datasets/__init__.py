@@ -6,7 +6,13 @@ from pathlib import Path
 
 from ringvox.datasets import nuscenes, semantickitti
 from ringvox.datasets.dataset import Dataset
-from ringvox.datasets.nuscenes import NuScenesReader, OpenOccupancyReader
+from ringvox.datasets.nuscenes import (
+    NuScenesReader,
+    Occ3DReader,
+    OpenOccupancyReader,
+    SurroundOccReader,
+)
+from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
 from ringvox.datasets.reader import Reader, existing_folder
 from ringvox.datasets.semantickitti import SemanticKittiCompletionReader, SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
@@ -18,14 +24,16 @@ READERS = {reader.label_space.benchmark: reader for each in DATASETS for reader 
 SAMPLE = "@sample"
 """The root that stands for the generated sample."""
 
-_SAMPLE_REVISION = 2  # raise it when the generator's output changes, so that caches are not reused
+_SAMPLE_REVISION = 3  # raise it when the generator's output changes, so that caches are not reused
 
 __all__ = [
     "NuScenesReader",
+    "Occ3DReader",
     "OpenOccupancyReader",
     "Reader",
     "SemanticKittiCompletionReader",
     "SemanticKittiReader",
+    "SurroundOccReader",
 ]
 
 
@@ -40,11 +48,16 @@ def recognise(root: str | Path) -> dict[Dataset, Path]:
     )
 
 
-def open_benchmark(name: str, root: str, split: str, occupancy_root: str | None = None) -> Reader:
+def open_benchmark(
+    name: str, root: str, split: str, occupancy_root: str | None = None, ray_iou: bool | None = None
+) -> Reader:
     reader: Callable[..., Reader] = READERS[name]
     if occupancy_root and READERS[name].label_space.task != "occ":
         raise ConfigError("--occupancy_root is only for occupancy benchmarks. Leave it out.")
-    labels = {"occupancy_root": occupancy_root} if occupancy_root else {}
+    if ray_iou is not None and not issubclass(READERS[name], NuScenesOccupancyReader):
+        raise ConfigError("--ray_iou is only for occupancy on nuScenes. Leave it out.")
+    given = {"occupancy_root": occupancy_root or None, "ray_iou": ray_iou}
+    labels = {option: value for option, value in given.items() if value is not None}
     return reader(resolve_root(root, READERS[name]), split, **labels).announced()
 
 

@@ -15,6 +15,6 @@ class Dataset:
     splits: tuple[str, ...]  # the official names
     find: Callable[[Path], Path | None]  # its own level at or near a root, if it is there
     check: Callable[[Path, str | None], Findings]  # that level, and any occupancy root
-    # From a root, a split and a folder: how many frames, and each one's voxels as it is written.
-    densify: Callable[[str, str, Path], tuple[int, Iterator[int]]]
+    # From a benchmark, root, split and folder: how many frames, and each one's voxels as written.
+    densify: Callable[[type[Reader], str, str, Path], tuple[int, Iterator[int]]]
     write_sample: Callable[[Path], None]  # whose root is then the subfolder `name`

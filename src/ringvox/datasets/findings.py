@@ -72,10 +72,15 @@ class Findings:
             console.print(f"Fault: {fault}", soft_wrap=True)
 
     def _frequencies(self) -> Table:
-        units = ["% of voxels" if space.grid else "% of points" for space in self.classes]
+        several = sum(space.grid is not None for space in self.classes) > 1
+        units = [
+            f"{space.benchmark}\n" * several + ("% of voxels" if space.grid else "% of points")
+            for space in self.classes
+        ]
+        names = max((space.names for space in self.classes), key=len)
         table = Table("class", *(Column(unit, justify="right") for unit in units))
         shares = [100 * counts / counts.sum().clamp(min=1) for counts in self.classes.values()]
-        for label, name in enumerate(["ignored", *next(iter(self.classes)).names[1:]]):
+        for label, name in enumerate(["ignored", *names[1:]]):
             table.add_row(name, *(f"{share[label]:.2f}" for share in shares))
         return table
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from numpy.random import Generator
 
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import map_npy
 from ringvox.io.files import npy_bytes, write_file
-from ringvox.io.voxel_rows import read_occupancy, write_occupancy
+from ringvox.io.voxel_rows import Axes, read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
 from ringvox.sensors import Conventions, Inputs, Provenance
 from ringvox.structures import NOISE, Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
@@ -42,6 +43,7 @@ class Reader(ABC):
     inputs: Inputs | None = None  # if options change them
     conventions = Conventions()
     has_leaderboard = False
+    voxel_axes: Axes = "zyx"  # of the rows in an occupancy's .npy
     notes: Sequence[str] = ()  # what the split leaves out of the root
 
     def __init__(
@@ -56,10 +58,6 @@ class Reader(ABC):
     @abstractmethod
     def scan(self, frame_id: str) -> Scan:
         """The model's input, without labels."""
-
-    def scan_backwards(self, frame_id: str) -> Scan:
-        """The input had the drive been played backwards. Without sweeps it is the same."""
-        return self.scan(frame_id)
 
     def check_files(self, frame_id: str, labelled: bool) -> Sequence[Path] | None:
         """Raise what reading the frame would, as far as its files' names and sizes tell. It may
@@ -78,7 +76,7 @@ class Reader(ABC):
 
     def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
         if isinstance(prediction, Occupancy):
-            write_occupancy(folder / self.prediction_path(frame_id), prediction)
+            write_occupancy(folder / self.prediction_path(frame_id), prediction, self.voxel_axes)
         else:
             content = npy_bytes(prediction.byte().cpu().numpy())
             write_file(folder / self.prediction_path(frame_id), content)
@@ -87,15 +85,18 @@ class Reader(ABC):
         path = folder / self.prediction_path(frame_id)
         if self.label_space.grid is None:
             return torch.tensor(map_npy(path, PREDICT_AGAIN)).long()
-        prediction = read_occupancy(path, PREDICT_AGAIN, self.label_space)
+        prediction = read_occupancy(path, PREDICT_AGAIN, self.label_space, self.voxel_axes)
         if (prediction.labels == NOISE).any():
             raise DataError(f"{path} predicts class 0, which is noise. Leave free voxels unlisted.")
         return prediction
 
-    def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
-        scan = self.scan_backwards(frame_id) if backwards else self.scan(frame_id)
-        frame = Frame(frame_id, scan, None, self.cameras(frame_id), self.provenance)
+    def frame(self, frame_id: str, labelled: bool = True) -> Frame:
+        frame = Frame(frame_id, self.scan(frame_id), None, self.cameras(frame_id), self.provenance)
         return frame.with_labels(self.truth(frame_id)) if labelled else frame
+
+    def training_frame(self, frame_id: str, rng: Generator, backwards: bool = False) -> Frame:
+        """Before augmentation. With sweeps, `backwards` plays the drive in reverse."""
+        return self.frame(frame_id)
 
     def __len__(self) -> int:
         return len(self.frame_ids)

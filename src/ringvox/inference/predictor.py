@@ -3,6 +3,7 @@
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets import SemanticKittiReader
 from ringvox.datasets.own.conventions import adapt, options_spelled
 from ringvox.errors import ConfigError, DataError
+from ringvox.geometry import apply_pose
 from ringvox.hardware import gpu_fault
 from ringvox.inference.placement import placed
 from ringvox.io.clouds import Cloud
@@ -90,6 +92,10 @@ class Predictor:
     def predict_cloud(self, cloud: Cloud, conventions: Conventions) -> PointLabels | VoxelLabels:
         scan, notes, file_from_model = adapt(cloud, conventions, self._sensor(conventions))
         scan = scan.beyond(self.spec.inputs.min_distance)
+        if self.label_space.grid_from_lidar is not None:
+            pose = np.array(self.label_space.grid_from_lidar)
+            scan = scan.moved(partial(apply_pose, pose))
+            file_from_model = file_from_model @ np.linalg.inv(pose)
         batch = Batch.collate([Frame(cloud.source, scan)]).to(self.device)
         if self.label_space.task == "occ":
             return VoxelLabels(placed(self.forward(batch)[0].to("cpu"), file_from_model), notes)

@@ -6,14 +6,15 @@ from ringvox.metrics.report import Report, Scores
 
 if TYPE_CHECKING:
     from ringvox.metrics.confusion import BenchmarkConfusion
+    from ringvox.metrics.ray_iou import RayIoU
 
-__all__ = ["BenchmarkConfusion", "Report", "Scores"]
+__all__ = ["BenchmarkConfusion", "RayIoU", "Report", "Scores"]
 
 
 def __getattr__(name: str) -> Any:
     # torchmetrics takes seconds to import, which labelling a scan need not wait for.
-    if name == "BenchmarkConfusion":
-        from ringvox.metrics.confusion import BenchmarkConfusion
+    if name in ("BenchmarkConfusion", "RayIoU"):
+        from ringvox.metrics import confusion, ray_iou
 
-        return BenchmarkConfusion
+        return ray_iou.RayIoU if name == "RayIoU" else confusion.BenchmarkConfusion
     raise AttributeError(f"module 'ringvox.metrics' has no attribute {name!r}")

@@ -5,13 +5,17 @@ from torch import Tensor
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from ringvox.devices import uncompiled
+from ringvox.metrics.ray_iou import RayIoU, ray_figures
 from ringvox.metrics.report import Scores
 from ringvox.metrics.voxel_counts import BANDS, count_listed
 from ringvox.structures import FREE, Labels, LabelSpace, Occupancy
 
 
 class BenchmarkConfusion(MulticlassConfusionMatrix):
-    """Rows are the truth and columns the prediction; noise is in neither."""
+    """Rows are the truth and columns the prediction; noise is in neither.
+
+    A truth that has its `rays` is also scored by RayIoU.
+    """
 
     frames: Tensor
     banded: Tensor  # the same for each range band, without the voxels that are free in both
@@ -21,16 +25,23 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         self.label_space = label_space
         self.add_state("frames", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("banded", self.confmat.repeat(len(BANDS), 1, 1), dist_reduce_fx="sum")
+        self.ray_iou = RayIoU(label_space)
 
     @uncompiled
     def update(self, preds: Labels, target: Labels) -> None:
         """Add one frame."""
         if isinstance(preds, Occupancy) and isinstance(target, Occupancy):
             self._add_voxels(preds, target)
+            if target.rays is not None:
+                self.ray_iou.update(preds, target.rays.occupancy, target.rays.origins)
         else:
             assert isinstance(preds, Tensor) and isinstance(target, Tensor)
             super().update(preds[target > 0], target[target > 0])
         self.frames += 1
+
+    def reset(self) -> None:
+        super().reset()
+        self.ray_iou.reset()
 
     def _add_voxels(self, prediction: Occupancy, truth: Occupancy) -> None:
         counts, classes = count_listed(prediction, truth, self.num_classes), self.num_classes
@@ -44,9 +55,12 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         space = self.label_space
         with self.sync_context():
             whole, banded, frames = self.confmat.cpu(), self.banded.cpu(), int(self.frames)
+        with self.ray_iou.sync_context():
+            rays = ray_figures(self.ray_iou.counts) if self.ray_iou.counts.any() else {}
         figures = _figures(whole, space)
         return Scores(
-            {key: figures[key] for key in ("miou", *space.also_reported)},
+            {key: figures[key] for key in ("miou", *space.also_reported)}
+            | {key: _plain(value) for key, value in rays.items()},
             dict(zip(space.names[1:], map(_plain, _class_iou(whole, space)), strict=True)),
             frames,
             {

@@ -11,7 +11,9 @@ from rich.table import Column, Table
 from ringvox.errors import DataError
 from ringvox.io.documents import read_json
 
-TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU"}
+TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU", "rayiou": "RayIoU"} | {
+    f"rayiou_{metres}m": f"RayIoU at {metres} m" for metres in (1, 2, 4)
+}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ringvox.metrics.report import TITLES, caveats
 Runs = Mapping[str, Mapping[str, Any]]
 """By name, the contents of each one's metrics.json."""
 
-_SUMMARY = ("miou", "iou", "fwiou", "accuracy", "precision", "recall")
+_SUMMARY = (*TITLES, "accuracy", "precision", "recall")
 _WORDS = ("run", "split", "frames", "marks")
 _IN_LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",

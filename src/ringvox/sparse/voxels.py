@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -71,6 +72,30 @@ class VoxelSet:
         if (kernel, stride) not in self._maps:
             self._maps[kernel, stride] = self._build_map(kernel, stride)
         return self._maps[kernel, stride]
+
+    @uncompiled
+    def reached(self, kernel: Shape, stride: Shape, shape: Shape) -> tuple["VoxelSet", KernelMap]:
+        """The cells of a coarser grid of `shape` whose window holds a voxel, and the map onto them.
+
+        A window is its cell, widened about equally on both sides to `kernel`, which is at most
+        twice the stride. So a kernel larger than the stride spreads into empty cells.
+        """
+        cells, _ = self.coarser(stride)
+        step = constant(stride, self.coords)
+        before = [(size - each + 1) // 2 for size, each in zip(kernel, stride, strict=True)]
+        if kernel != stride:
+            sides = zip(before, kernel, stride, strict=True)
+            reaches = list(product(*({lead, lead + each - size} for lead, size, each in sides)))
+            coords = (self.coords[:, None] + constant(reaches, step)) // step
+            wraps = constant(self.periods, step) > 0
+            coords = coords.where(wraps, coords.clamp(min=0).minimum(constant(shape, step) - 1))
+            frame = self.frame.repeat_interleave(len(reaches))
+            cells = VoxelSet(
+                pack(frame, coords.flatten(0, 1), cells.periods).unique(), cells.periods
+            )
+        middle = [(size - 1) // 2 - lead for size, lead in zip(kernel, before, strict=True)]
+        sources = self.around(cells.frame, cells.coords * step + constant(middle, step), kernel)
+        return cells, KernelMap(sources, len(self), centred=False)
 
     def _build_map(self, kernel: Shape, stride: Shape) -> KernelMap:
         target = self if stride == (1, 1, 1) else self.coarser(stride)[0]

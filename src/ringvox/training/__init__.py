@@ -3,8 +3,10 @@
 from ringvox.training.data import (
     LidarData,
     NuScenesData,
+    Occ3DData,
     OpenOccupancyData,
     SemanticKittiData,
+    SurroundOccData,
 )
 from ringvox.training.folder_data import FolderData
 from ringvox.training.optimiser import Optimiser, ParameterGroup
@@ -14,11 +16,13 @@ __all__ = [
     "FolderData",
     "LidarData",
     "NuScenesData",
+    "Occ3DData",
     "OccupancyTask",
     "OpenOccupancyData",
     "Optimiser",
     "ParameterGroup",
     "SegmentationTask",
     "SemanticKittiData",
+    "SurroundOccData",
     "Task",
 ]

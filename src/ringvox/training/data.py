@@ -12,10 +12,12 @@ from tqdm import tqdm
 
 from ringvox.datasets import (
     NuScenesReader,
+    Occ3DReader,
     OpenOccupancyReader,
     Reader,
     SemanticKittiCompletionReader,
     SemanticKittiReader,
+    SurroundOccReader,
     resolve_root,
 )
 from ringvox.datasets.nuscenes import ALL
@@ -82,7 +84,8 @@ class LidarData(LightningDataModule, Configurable):
         if task not in self.readers:
             raise ConfigError(
                 f"{type(self).__name__} has no labels for the task '{task}'. "
-                "For occupancy, use OpenOccupancyData or SemanticKittiData."
+                "For occupancy, use OpenOccupancyData, Occ3DData, SurroundOccData or "
+                "SemanticKittiData."
             )
         sizes = batch_size, device_batch_size, epoch_size, val_frames
         if any(size is not None and size < 1 for size in sizes):
@@ -253,13 +256,16 @@ class OpenOccupancyData(LidarData):
     """nuScenes with sweeps and OpenOccupancy's labels; for segmentation, its lidarseg key frames.
 
     Args:
-        occupancy_root: The label folder. By default `nuScenes-Occupancy` beside the root.
+        occupancy_root: The label folder. By default the benchmark's own, beside or in the root.
         sweeps: How many earlier scans are added to the key frame; by default 10.
         min_distance: Drop points this near their sensor in both x and y. The benchmark's
             baselines keep all; the devkit's default is 1 m.
         cameras: The cameras to read, such as CAM_FRONT.
         image_size: Height and width. Images are scaled to the width, and cut at the top.
         blank_images: Replace the images by black ones, to measure what they add.
+        random_sweeps: Give half of the training frames fewer sweeps, down to none, so that the
+            model serves any number. It is on unless this is false.
+        ray_iou: Score RayIoU too. By default only Occ3D does.
     """
 
     readers: ClassVar = {"occ": OpenOccupancyReader, "seg": NuScenesReader}
@@ -274,6 +280,8 @@ class OpenOccupancyData(LidarData):
         cameras: tuple[str, ...] = (),
         image_size: tuple[int, int] = (896, 1600),
         blank_images: bool = False,
+        random_sweeps: bool | None = None,
+        ray_iou: Free[bool | None] = None,
         **options: Any,
     ) -> None:
         super().__init__(root, **options)
@@ -284,4 +292,28 @@ class OpenOccupancyData(LidarData):
             cameras=tuple(cameras),
             image_size=tuple(image_size),
             blank_images=blank_images,
+            random_sweeps=self.task == "occ" if random_sweeps is None else random_sweeps,
+            ray_iou=ray_iou,
         )
+
+
+class SurroundOccData(OpenOccupancyData):
+    """The same with SurroundOcc's labels."""
+
+    readers: ClassVar = {"occ": SurroundOccReader, "seg": NuScenesReader}
+
+
+class Occ3DData(OpenOccupancyData):
+    """The same with Occ3D's labels. For occupancy, points and cameras are in the vehicle's frame.
+
+    Args:
+        camera_mask: Train only on the voxels that the cameras see, which are those that mIoU
+            scores. Training on all of them suits RayIoU better.
+    """
+
+    readers: ClassVar = {"occ": Occ3DReader, "seg": NuScenesReader}
+
+    def __init__(self, root: Root = None, *, camera_mask: bool = True, **options: Any) -> None:
+        super().__init__(root, **options)
+        if not camera_mask:
+            self._set_for_occupancy(**self.reader_options, camera_mask=camera_mask)

@@ -90,7 +90,7 @@ class Frames(Dataset):
             return self._frame(int(rng.integers(len(self)))).scan
 
         backwards = self.augment.backwards > 0 and rng.random() < self.augment.backwards
-        frame = reader.frame(reader.frame_ids[index], backwards=backwards)
+        frame = reader.training_frame(reader.frame_ids[index], rng, backwards)
         return self.augment.apply(frame, draw_other, reader.sensor, reader.label_space, rng)
 
 

@@ -1,19 +1,21 @@
-"""The check of nuScenes' tables, scans, images and lidarseg labels, and of OpenOccupancy's labels.
+"""The check of nuScenes' tables, scans, images and lidarseg labels, and of its occupancy labels.
 
 Sweeps, images and each kind of label are downloads of their own. Having none of one is a note;
 having some makes each one that is missing a fault.
 """
 
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from ringvox.datasets.findings import Findings, class_counts, require_alignment, require_sound
-from ringvox.datasets.nuscenes.classes import NUSCENES, OPENOCCUPANCY
+from ringvox.datasets.nuscenes.benchmarks import OCCUPANCY_READERS
+from ringvox.datasets.nuscenes.classes import NUSCENES
 from ringvox.datasets.nuscenes.drive import NuScenesDrive, versions_in
 from ringvox.datasets.nuscenes.index import UNOFFICIAL, VERSIONS
 from ringvox.datasets.nuscenes.lidarseg import ALL
-from ringvox.datasets.nuscenes.openoccupancy import OpenOccupancyReader
+from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
 from ringvox.datasets.nuscenes.tables import read_table
 from ringvox.errors import DataError
 from ringvox.io.images import read_image
@@ -26,12 +28,12 @@ def check(root: Path, occupancy_root: str | None) -> Findings:
         with findings.noting_faults():
             drive = NuScenesDrive(root, version)
             if drive.on_disk([UNOFFICIAL]):
-                _Split(OpenOccupancyReader(root, ALL, occupancy_root), findings).check()
+                _Split(root, ALL, occupancy_root, findings).check()
                 findings.notes.append(f"some scenes are in no official split; `{ALL}` has them.")
                 continue
             for split, official in VERSIONS[version].items():
                 if drive.on_disk([split]):
-                    _Split(OpenOccupancyReader(root, split, occupancy_root), findings).check()
+                    _Split(root, split, occupancy_root, findings).check()
                 else:
                     findings.splits.append((split, 0, official))
     if not findings.faults and not any(found for _, found, _ in findings.splits):
@@ -53,8 +55,12 @@ def _check_table(path: Path) -> None:
 class _Split:
     """The scenes of a split that have any key frame on disk."""
 
-    def __init__(self, reader: OpenOccupancyReader, findings: Findings) -> None:
-        self.reader, self.findings = reader, findings
+    def __init__(
+        self, root: Path, split: str, occupancy_root: str | None, findings: Findings
+    ) -> None:
+        self.readers = [each(root, split, occupancy_root, sweeps=0) for each in OCCUPANCY_READERS]
+        self.reader = reader = self.readers[0]
+        self.findings = findings
         self.drive, self.index = reader.drive, reader.drive.index
         scenes = {self.index.key_frames[token].scene_token for token in reader.frame_ids}
         self.frames = {t: f for t, f in self.index.key_frames.items() if f.scene_token in scenes}
@@ -74,11 +80,13 @@ class _Split:
     def _check_labels(self) -> bool:
         """Whether there are any for occupancy."""
         reader, findings, tokens = self.reader, self.findings, list(self.frames)
-        occupancy = any(reader.truth_path(token).is_file() for token in tokens)
-        if occupancy:
-            findings.count_classes(OPENOCCUPANCY, findings.each("voxels", tokens, self._voxels))
-        else:
-            findings.notes.append(f"{reader.occupancy_root} has no occupancy labels.")
+        present = [r for r in self.readers if any(r.truth_path(t).is_file() for t in tokens)]
+        for each in present:
+            counts = findings.each(each.title, tokens, partial(_count_voxels, each))
+            findings.count_classes(each.label_space, counts)
+        if not (occupancy := bool(present)):
+            folders = ", ".join(dict.fromkeys(str(each.occupancy_root) for each in self.readers))
+            findings.notes.append(f"there are no occupancy labels in {folders}.")
         if any(reader.label_path(token).is_file() for token in tokens):
             counts = findings.each("labels", tokens, lambda t: class_counts(reader.point_labels(t)))
             findings.count_classes(NUSCENES, counts)
@@ -118,7 +126,8 @@ class _Split:
         self.drive.require_sweep(row)
         self._scan(row)
 
-    def _voxels(self, token: str) -> Tensor:
-        truth, scan = self.reader.truth(token), self.drive.scan(self.frames[token].row)
-        require_alignment(scan, truth, self.reader.truth_path(token))
-        return class_counts(truth.labels)
+
+def _count_voxels(reader: NuScenesOccupancyReader, token: str) -> Tensor:
+    labels, _ = reader.read_labels(path := reader.truth_path(token))
+    require_alignment(reader.scan(token), labels, path)
+    return class_counts(labels.labels)

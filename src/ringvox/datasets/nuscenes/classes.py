@@ -50,3 +50,26 @@ OPENOCCUPANCY = replace(
         1724391378,
     ),
 )  # fmt: skip
+
+# The LiDAR has y forward, and is 0.94 m ahead of the rear axle and 1.84 m above the road.
+EGO_FROM_LIDAR = ((0, 1, 0, 0.94), (-1, 0, 0, 0), (0, 0, 1, 1.84), (0, 0, 0, 1))
+
+# Its files have free as 17 and "others" as 0. Swapping them keeps free at 0, as everywhere here.
+OCC3D = replace(
+    OPENOCCUPANCY,
+    benchmark="occ3d",
+    names=(*OPENOCCUPANCY.names, "others"),
+    colours=(*OPENOCCUPANCY.colours, (60, 60, 60)),
+    raw_ids=((17,), *OPENOCCUPANCY.raw_ids[1:], (0,)),
+    grid=Grid((200, 200, 16), (-40.0, -40.0, -1.0), 0.4),
+    voxel_counts=(  # as SparseOcc (Liu et al., 2024) lists them
+        1892500630, 1897170, 152386, 2391677, 16957802, 724139, 189027, 2074468, 413451, 2384460,
+        5916653, 175883646, 4275424, 51393615, 61411620, 105975596, 116424404, 944004,
+    ),
+    grid_from_lidar=EGO_FROM_LIDAR,
+)  # fmt: skip
+
+# It has the same scenes and classes as OpenOccupancy, whose counts stand in for its own.
+SURROUNDOCC = replace(
+    OPENOCCUPANCY, benchmark="surroundocc", grid=Grid((200, 200, 16), (-50.0, -50.0, -5.0), 0.5)
+)

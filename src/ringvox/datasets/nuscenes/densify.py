@@ -1,4 +1,4 @@
-"""OpenOccupancy's layout from nuScenes-lidarseg: a scene's key frames, superimposed."""
+"""Occupancy labels from nuScenes-lidarseg: a scene's key frames, superimposed."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,15 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID
 from ringvox.datasets.nuscenes.lidarseg import NuScenesReader
-from ringvox.datasets.nuscenes.openoccupancy import occupancy_path
+from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
 from ringvox.datasets.nuscenes.tables import read_table, whole_tables
-from ringvox.datasets.reader import claim_for_densified
+from ringvox.datasets.reader import Reader, claim_for_densified
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose, pose_matrices
-from ringvox.io.voxel_rows import write_occupancy
-from ringvox.structures import NOISE, Occupancy
+from ringvox.structures import NOISE, Grid, Occupancy
 
 _EGO_VEHICLE = 31  # its raw id
 _SCENERY = range(24, 31)  # the raw ids of ground, buildings and plants, which no box carries
@@ -41,27 +39,26 @@ class Piece:
     labels: Tensor
 
 
-def densify(root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
-    reader = NuScenesReader(root, split).announced()
+def densify(benchmark: type[Reader], root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
+    assert issubclass(benchmark, NuScenesOccupancyReader)
+    reader = benchmark(root, split).announced()
     return len(reader.frame_ids), _written(reader, out)
 
 
-def _written(reader: NuScenesReader, out: Path) -> Iterator[int]:
+def _written(reader: NuScenesOccupancyReader, out: Path) -> Iterator[int]:
     """One scene is in memory at a time."""
-    key_frames = reader.drive.index.key_frames
-    boxes = read_boxes(reader.root / reader.drive.index.version)
-    scenes, wanted = defaultdict(list), defaultdict(list)
-    for token, frame in key_frames.items():
-        scenes[frame.scene_token].append(token)
-    for token in reader.frame_ids:
-        wanted[key_frames[token].scene_token].append(token)
+    index, wanted = reader.drive.index, defaultdict(list)
+    boxes = read_boxes(reader.root / index.version)
+    for frame in map(reader.key_frame, reader.frame_ids):
+        wanted[frame.scene_token].append(frame)
     for scene, targets in wanted.items():
-        pieces = [piece for token in scenes[scene] for piece in _cut(reader, token, boxes[token])]
+        tokens = (frame.token for frame in index.scenes[scene])
+        pieces = [piece for token in tokens for piece in _cut(reader, token, boxes[token])]
         claim_for_densified(out)
-        for token in targets:
-            world_from_lidar = reader.drive.index.world_from_lidar[key_frames[token].row]
-            occupancy = _assemble(pieces, boxes[token], np.linalg.inv(world_from_lidar))
-            write_occupancy(out / occupancy_path(key_frames[token]), occupancy)
+        for frame in targets:
+            pose = reader.grid_from_lidar(frame) @ np.linalg.inv(index.world_from_lidar[frame.row])
+            occupancy = _assemble(pieces, boxes[frame.token], reader.grid, pose)
+            reader.write_labels(out / reader.label_file(frame), occupancy)
             yield len(occupancy.labels)
 
 
@@ -106,11 +103,13 @@ def _cut(reader: NuScenesReader, token: str, boxes: dict[str, Box]) -> Iterator[
     yield Piece(None, world_from_lidar, xyz[scenery], labels[scenery])
 
 
-def _assemble(pieces: list[Piece], boxes: dict[str, Box], lidar_from_world: NDArray) -> Occupancy:
+def _assemble(
+    pieces: list[Piece], boxes: dict[str, Box], grid: Grid, grid_from_world: NDArray
+) -> Occupancy:
     """An object that has no box in this frame is not in it."""
-    anchors: dict[str | None, NDArray] = {None: lidar_from_world}
-    anchors |= {instance: lidar_from_world @ box.world_from_box for instance, box in boxes.items()}
+    anchors: dict[str | None, NDArray] = {None: grid_from_world}
+    anchors |= {instance: grid_from_world @ box.world_from_box for instance, box in boxes.items()}
     present = [piece for piece in pieces if piece.instance in anchors]
     xyz = [apply_pose(anchors[p.instance] @ p.anchor_from_points, p.xyz) for p in present]
     labels = torch.cat([piece.labels for piece in present])
-    return Occupancy.from_points(OPENOCCUPANCY_GRID, torch.cat(xyz), labels)
+    return Occupancy.from_points(grid, torch.cat(xyz), labels)

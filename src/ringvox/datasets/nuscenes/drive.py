@@ -100,7 +100,8 @@ class NuScenesDrive(Drive[int]):
             )
         return {row: self.root / index.image_filenames[row].decode() for row in rows}
 
-    def cameras(self, frame: KeyFrame, inputs: Inputs) -> Cameras:
+    def cameras(self, frame: KeyFrame, inputs: Inputs, from_lidar: NDArray[np.float64]) -> Cameras:
+        """Placed in the frame that the (4, 4) pose `from_lidar` leads to."""
         index, paths = self.index, self.images(frame, inputs.cameras)
         rows, read = list(paths), partial(read_image, size=inputs.image_size)
         each = map(read, paths.values(), index.image_sizes[rows])
@@ -110,5 +111,5 @@ class NuScenesDrive(Drive[int]):
         return Cameras(
             torch.from_numpy(np.zeros_like(images) if inputs.blank_images else images),
             torch.from_numpy(intrinsics).float(),
-            torch.from_numpy(poses[:, :3]).float(),
+            torch.from_numpy(from_lidar[:3] @ poses).float(),
         )

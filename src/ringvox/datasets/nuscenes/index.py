@@ -3,6 +3,7 @@
 import hashlib
 import os
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields
@@ -39,12 +40,15 @@ CAMERAS = (
     "CAM_BACK_LEFT",
     "CAM_FRONT_LEFT",
 )
-_REVISION = 1  # raise it when the arrays change, so that caches are not reused
+_REVISION = 2  # raise it when the arrays change, so that caches are not reused
 
 
 class KeyFrame(NamedTuple):
+    token: str  # the sample's
     lidar_token: str
+    scan_name: str  # of its file
     scene_token: str
+    scene_name: str
     split: str  # the official split that holds its scene
     row: int  # of its scan
     number: int  # among the key frames
@@ -55,9 +59,10 @@ class NuScenesIndex:
     """F key frames in order of time; S LiDAR scans, sweeps too; and the key frames' I images."""
 
     version: str
-    tokens: NDArray[np.bytes_]  # (F, 4): sample, LiDAR and scene tokens, and the split
+    tokens: NDArray[np.bytes_]  # (F, 6): the texts of a KeyFrame
     scan_rows: NDArray[np.int64]  # (F,)
     image_rows: NDArray[np.int64]  # (F, 6) in the order of CAMERAS; -1 where there is none
+    ego_from_lidar: NDArray[np.float64]  # (F, 4, 4)
 
     filenames: NDArray[np.bytes_]  # (S,), relative to the root
     world_from_lidar: NDArray[np.float64]  # (S, 4, 4)
@@ -73,11 +78,17 @@ class NuScenesIndex:
     @cached_property
     def key_frames(self) -> dict[str, KeyFrame]:
         """By sample token."""
-        rows = zip(self.tokens.astype(str).tolist(), self.scan_rows.tolist(), strict=True)
-        return {
-            sample: KeyFrame(lidar, scene, split, row, number)
-            for number, ((sample, lidar, scene, split), row) in enumerate(rows)
-        }
+        rows = zip(np.char.decode(self.tokens).tolist(), self.scan_rows.tolist(), strict=True)
+        frames = (KeyFrame._make([*texts, row, n]) for n, (texts, row) in enumerate(rows))
+        return {frame.token: frame for frame in frames}
+
+    @cached_property
+    def scenes(self) -> dict[str, list[KeyFrame]]:
+        """By scene token, each one's key frames in order."""
+        scenes = defaultdict(list)
+        for frame in self.key_frames.values():
+            scenes[frame.scene_token].append(frame)
+        return dict(scenes)
 
 
 def load_index(root: Path, version: str) -> NuScenesIndex:
@@ -146,24 +157,29 @@ def _arrays(folder: Path) -> dict[str, Any]:
     row_of = {record["token"]: row for part in (scans, images) for row, record in enumerate(part)}
     row_of[""] = -1
 
+    def poses(records: list[Any], table: str) -> NDArray[np.float64]:
+        return pose_matrices(*(linked(records, table, key) for key in ("translation", "rotation")))
+
     def world_from_sensor(records: list[Any]) -> NDArray[np.float64]:
-        world_from_ego, ego_from_sensor = (
-            pose_matrices(linked(records, table, "translation"), linked(records, table, "rotation"))
-            for table in ("ego_pose", "calibrated_sensor")
-        )
-        return world_from_ego @ ego_from_sensor
+        return poses(records, "ego_pose") @ poses(records, "calibrated_sensor")
 
     samples = sorted(tables["sample"].values(), key=lambda sample: sample["timestamp"])
     taken = [captures[sample["token"]] for sample in samples]
+    key_scans = [scans[row_of[by["LIDAR_TOP"]]] for by in taken]
+    names = linked(samples, "scene", "name")
     tokens = [
-        (sample["token"], by["LIDAR_TOP"], sample["scene_token"], split_of.get(scene, other))
-        for sample, by, scene in zip(samples, taken, linked(samples, "scene", "name"), strict=True)
+        (
+            *(sample["token"], scan["token"], scan["filename"].rpartition("/")[2]),
+            *(sample["scene_token"], scene, split_of.get(scene, other)),
+        )
+        for sample, scan, scene in zip(samples, key_scans, names, strict=True)
     ]
     lenses = linked(images, "calibrated_sensor", "camera_intrinsic")
     return {
-        "tokens": np.array(tokens, np.bytes_).reshape(-1, 4),
+        "tokens": np.char.encode(np.array(tokens, str)).reshape(-1, 6),
         "scan_rows": np.array([row_of[by["LIDAR_TOP"]] for by in taken]),
         "image_rows": np.array([[row_of[by.get(c, "")] for c in CAMERAS] for by in taken]),
+        "ego_from_lidar": poses(key_scans, "calibrated_sensor"),
         "filenames": np.array([scan["filename"].encode() for scan in scans]),
         "world_from_lidar": world_from_sensor(scans),
         "timestamps": np.array([scan["timestamp"] for scan in scans]),

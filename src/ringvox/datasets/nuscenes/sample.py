@@ -1,4 +1,4 @@
-"""The sample in the layouts of nuScenes-mini, lidarseg and OpenOccupancy: a street a scene."""
+"""The sample in the layouts of nuScenes-mini, lidarseg and its grids: a street a scene."""
 
 import json
 import uuid
@@ -13,16 +13,16 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ringvox.datasets.nuscenes.classes import NUSCENES, OPENOCCUPANCY_GRID
+from ringvox.datasets.nuscenes.benchmarks import OCCUPANCY_READERS
+from ringvox.datasets.nuscenes.classes import EGO_FROM_LIDAR, NUSCENES
+from ringvox.datasets.nuscenes.index import KeyFrame
 from ringvox.datasets.nuscenes.lidarseg import NuScenesReader
-from ringvox.datasets.nuscenes.openoccupancy import FOLDER_NAMES
 from ringvox.datasets.nuscenes.tables import MINI_SCENES
 from ringvox.datasets.reader import SYNTHETIC_MARKER
 from ringvox.datasets.synthetic.street import Street
 from ringvox.geometry import apply_pose
 from ringvox.io.binary import to_classes
 from ringvox.io.files import write_file
-from ringvox.io.voxel_rows import write_occupancy
 from ringvox.structures import NOISE, Occupancy
 
 Record = dict[str, Any]
@@ -62,13 +62,13 @@ def _pose(translation: tuple[float, float, float], yaw: float, roll: float = 0) 
 
 
 # From each sensor's frame to the vehicle's. The LiDAR has y forward; a camera has z forward.
-_MOUNTS = {"LIDAR_TOP": _pose((0.94, 0, NuScenesReader.sensor.height), -90)} | {
+_MOUNTS = {"LIDAR_TOP": np.array(EGO_FROM_LIDAR)} | {
     channel: _pose((1.0, 0, 1.5), yaw - 90, roll=-90) for channel, yaw in _CAMERA_YAWS.items()
 }
 
 
 def write(folder: Path, columns: int = 540) -> None:
-    """Write `folder/nuscenes` and `folder/nuScenes-Occupancy`."""
+    """Write `folder/nuscenes`, and beside it the labels of each occupancy benchmark."""
     writer = _Writer(folder, columns)
     for index, name in enumerate(_CATEGORIES):
         writer.add("category", name=name, description="", index=index)
@@ -79,8 +79,7 @@ def write(folder: Path, columns: int = 540) -> None:
 
 class _Writer:
     def __init__(self, folder: Path, columns: int) -> None:
-        self.root, self.occupancy_root = folder / "nuscenes", folder / FOLDER_NAMES[0]
-        self.columns = columns
+        self.root, self.columns = folder / "nuscenes", columns
         self.tables: dict[str, list[Record]] = defaultdict(list)
         self.log = self.add("log", logfile="synthetic", vehicle="", date_captured="", location="")
         self.calibrations = {}
@@ -177,12 +176,16 @@ class _Writer:
     def _write_occupancy(
         self, scene: Record, record: Record, xyz: torch.Tensor, labels: torch.Tensor
     ) -> None:
-        """As the benchmark's labels start out: all of the scene's scans, superimposed."""
+        """As the benchmarks' labels start out: all of the scene's scans, superimposed."""
         labels = labels.masked_fill(labels == 0, NOISE)
-        path = (
-            self.occupancy_root / f"scene_{scene['token']}" / "occupancy" / f"{record['token']}.npy"
-        )
-        write_occupancy(path, Occupancy.from_points(OPENOCCUPANCY_GRID, xyz, labels))
+        scan = record["sample_token"], record["token"], Path(record["filename"]).name
+        frame = KeyFrame(*scan, scene["token"], scene["name"], split="", row=0, number=0)
+        for reader in OCCUPANCY_READERS:
+            grid, pose = reader.label_space.grid, reader.label_space.grid_from_lidar
+            assert grid is not None
+            placed = apply_pose(np.array(pose), xyz) if pose else xyz
+            path = self.root.parent / reader.folder_names[0] / reader.label_file(frame)
+            reader.write_labels(path, Occupancy.from_points(grid, placed, labels))
 
     def finish(self) -> None:
         self.add(

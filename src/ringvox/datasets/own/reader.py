@@ -95,7 +95,7 @@ class FolderReader(Reader):
         )
         return min(kinds, key=lambda kind: len(found.difference(*kind)))
 
-    def frame(self, frame_id: str, labelled: bool = True, backwards: bool = False) -> Frame:
+    def frame(self, frame_id: str, labelled: bool = True) -> Frame:
         return Frame(frame_id, self._read(frame_id, labelled).scan, provenance=self.provenance)
 
     def scan(self, frame_id: str) -> Scan:

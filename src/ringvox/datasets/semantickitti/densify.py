@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.reader import claim_for_densified
+from ringvox.datasets.reader import Reader, claim_for_densified
 from ringvox.datasets.semantickitti.classes import COMPLETION_GRID as GRID
 from ringvox.datasets.semantickitti.completion import write_mask
 from ringvox.datasets.semantickitti.drive import frame_path
@@ -33,7 +33,7 @@ class Source:
     moving: Tensor  # (N,) bool
 
 
-def densify(root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
+def densify(_: type[Reader], root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
     reader = SemanticKittiReader(root, split).announced()
     if split in SPLITS:
         reader.frame_ids = [name for name in reader.frame_ids if int(name[3:]) % EVERY == 0]

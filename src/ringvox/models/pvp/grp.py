@@ -49,10 +49,19 @@ class OffsetAttention(nn.Module):
             for part in (self.query(queries), spread(self.key(normed)), spread(self.value(normed)))
         )
         bias = self.bias(offsets).movedim(-1, -3)
-        scores = torch.add(
-            bias if mask is None else bias + mask, q @ k.mT, alpha=q.shape[-1] ** -0.5
-        )
-        return self.output((scores.softmax(-1) @ v).transpose(-2, -3).flatten(-2))
+        attended = _attention(q, k, v, bias if mask is None else bias + mask)
+        return self.output(attended.transpose(-2, -3).flatten(-2))
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """On (..., heads, rows, width). The fused kernels take four axes, and widths in eights."""
+    (*groups, _, _, width), spare = q.shape, 0 if on_host(q) else -q.shape[-1] % 8
+    q, k, v = (F.pad(part, (0, spare)) if spare else part for part in (q, k, v))
+    q, k, v, bias = (
+        part.flatten(0, -4) for part in (q, k, v, bias.to(q.dtype).expand(*groups, -1, -1, -1))
+    )
+    attended = F.scaled_dot_product_attention(q, k, v, bias, scale=width**-0.5)
+    return attended[..., :width].unflatten(0, groups)
 
 
 class Geometry(NamedTuple):
@@ -67,8 +76,11 @@ class Geometry(NamedTuple):
 class GRP(nn.Module):
     """Condense windows, attend along whole lines, and propagate back. `grid` is the volume's."""
 
-    def __init__(self, channels: int, grid: CellGrid, window: Shape, heads: int = 4) -> None:
+    def __init__(
+        self, channels: int, grid: CellGrid, window: Shape, heads: int = 4, drop_path: float = 0.0
+    ) -> None:
         super().__init__()
+        self.drop_path = drop_path
         self.grid, self.window = grid, window
         self.condense = OffsetAttention(channels, heads)
         self.lines = nn.ModuleList(OffsetAttention(channels, heads) for _ in range(3))
@@ -82,7 +94,7 @@ class GRP(nn.Module):
 
     def forward(self, volume: Tensor) -> Tensor:
         if torch.is_grad_enabled() and on_host(volume):  # it is cheap to redo, and 1 GB to keep
-            return checkpoint(self._attend, volume, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(self._attend, volume, use_reentrant=False)
         return self._attend(volume)
 
     def _attend(self, volume: Tensor) -> Tensor:
@@ -103,11 +115,17 @@ class GRP(nn.Module):
 
         # Each cell attends over the 3 x 3 x 3 representatives around its window.
         around = partial(_neighbours, wraps=self.grid.wraps)
-        cells = cells + self.propagate(
-            cells, representatives, geometry.around, around, geometry.beyond
-        )
-        split = (cells + self.mlp(cells)).unflatten(4, self.window).permute(0, 1, 4, 2, 5, 3, 6, 7)
-        return split.reshape(volume.shape)
+        taken = self.propagate(cells, representatives, geometry.around, around, geometry.beyond)
+        cells = self._add(cells, taken)
+        split = self._add(cells, self.mlp(cells)).unflatten(4, self.window)
+        return split.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(volume.shape)
+
+    def _add(self, cells: Tensor, branch: Tensor) -> Tensor:
+        """In training, a frame may skip the branch."""
+        if not (self.training and self.drop_path):
+            return cells + branch
+        kept = F.dropout(branch.new_ones(len(branch), 1, 1, 1, 1, 1), self.drop_path)
+        return cells.addcmul(branch, kept)
 
 
 @uncompiled

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,20 +12,27 @@ from ringvox.geometry import planar_range
 from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_layer
 from ringvox.nn.linear import Perceptron
-from ringvox.nn.pooling import group_mean
-from ringvox.nn.sparse_layers import RowNorm, conv_norm
-from ringvox.sparse import Shape, SparseTensor, VoxelSet
+from ringvox.nn.pooling import group_max, group_mean
+from ringvox.nn.sparse_layers import ConvNorm, RowNorm, SparseConv, SparseNorm
+from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve
 from ringvox.structures import Batch
+
+Pooling = Literal["mean", "max"]
+Downsampling = Literal["spreading", "tiled", "padded"]
 
 
 class CellEncoder(nn.Module):
-    """A small MLP on each point inside the grid, averaged over its cell. Nothing is capped."""
+    """An MLP on each point inside the grid, pooled over its cell. Nothing is capped."""
 
-    def __init__(self, grid: CellGrid, channels: int) -> None:
+    def __init__(
+        self, grid: CellGrid, widths: Sequence[int], pooling: Pooling, channels: int
+    ) -> None:
         super().__init__()
-        self.grid = grid
-        self.point = Perceptron.of(9, channels, rectified=True)
-        self.cell = nn.Sequential(nn.Linear(channels + 1, channels, bias=False), RowNorm(channels))
+        self.grid, self.pool = grid, {"mean": group_mean, "max": group_max}[pooling]
+        self.point = Perceptron.of(9, *widths, rectified=True)
+        self.cell = nn.Sequential(
+            nn.Linear(widths[-1] + 1, channels, bias=False), RowNorm(channels)
+        )
 
     def forward(self, batch: Batch) -> SparseTensor:
         position = self.grid.position(batch.points.xyz)
@@ -42,19 +50,35 @@ class CellEncoder(nn.Module):
             4 * reflectivity.sqrt() - 1,  # most returns are dim
             lag / 2,
         ]
-        pooled = group_mean(self.point(torch.column_stack(features)), cell, len(cells))
+        pooled = self.pool(self.point(torch.column_stack(features)), cell, len(cells))
         crowd = tally(cell, len(cells)).log()
         return SparseTensor(self.cell(torch.column_stack([pooled, crowd])), cells)
+
+
+class WindowConv(SparseConv):
+    """A strided convolution onto each cell of a grid of `shape` whose window holds an input."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel: Shape, stride: Shape, shape: Shape
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel, stride)
+        self.shape = shape
+
+    def forward(self, x: SparseTensor, epilogue: Epilogue = Epilogue()) -> SparseTensor:
+        cells, kernel_map = x.voxels.reached(self.kernel, self.stride, self.shape)
+        return SparseTensor(convolve(x.features, self.weight, kernel_map, epilogue), cells)
 
 
 class LidarEncoder(nn.Module):
     def __init__(
         self,
+        grid: CellGrid,
         widths: Sequence[int],
         z_strides: Sequence[int],
         blocks: int,
         depth: int,
         stacking: Stacking,
+        downsampling: Downsampling,
     ) -> None:
         super().__init__()
         self.stages = nn.ModuleList([PDConv(sparse_layer, widths[0], widths[0], stacking)])
@@ -62,8 +86,11 @@ class LidarEncoder(nn.Module):
         for (narrow, wide), z_stride in zip(pairwise(widths), z_strides, strict=True):
             r, a, z = self.strides[-1]
             self.strides.append((2 * r, 2 * a, z_stride * z))
-            # A kernel as large as the stride centres each cell where the head samples it.
-            down = conv_norm(narrow, wide, kernel=(2, 2, z_stride), stride=(2, 2, z_stride))
+            stride, shape = (2, 2, z_stride), grid.coarsened(self.strides[-1]).shape
+            kernel = (3, 3, z_stride) if downsampling == "spreading" else stride
+            sizes = narrow, wide, kernel, stride
+            conv = SparseConv(*sizes) if downsampling == "padded" else WindowConv(*sizes, shape)
+            down = ConvNorm(conv, SparseNorm(wide))
             residuals = (PDResidual(sparse_layer, wide, stacking, depth) for _ in range(blocks))
             self.stages.append(nn.Sequential(down, *residuals))
 

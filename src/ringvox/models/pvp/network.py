@@ -10,14 +10,21 @@ from torch import Tensor, nn
 from ringvox.devices import constant
 from ringvox.errors import ConfigError
 from ringvox.models.network import OccupancyNetwork
+from ringvox.models.pvp.additions import Additions
 from ringvox.models.pvp.camera_branch import CameraBranch, CameraOptions
 from ringvox.models.pvp.cartesian_grid import CartesianGrid
 from ringvox.models.pvp.cell_grid import CellGrid, as_cells
 from ringvox.models.pvp.dense_encoder import DenseEncoder
 from ringvox.models.pvp.fusion import GatedFusion
 from ringvox.models.pvp.grp import GRP
-from ringvox.models.pvp.head import BLOCK, CartesianHead, Evidence
-from ringvox.models.pvp.lidar_encoder import CellEncoder, LidarEncoder, make_dense
+from ringvox.models.pvp.head import CartesianHead, Evidence
+from ringvox.models.pvp.lidar_encoder import (
+    CellEncoder,
+    Downsampling,
+    LidarEncoder,
+    Pooling,
+    make_dense,
+)
 from ringvox.models.pvp.pd_conv import Stacking
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.models.pvp.targets import coarse_labels, draw, occupancy_losses
@@ -76,11 +83,20 @@ class PVP(OccupancyNetwork):
         occupied_threshold: float | Literal["argmax"] = "argmax",
         return_spreads: tuple[int, ...] = (),
         camera: CameraOptions = CameraOptions(),
+        point_widths: tuple[int, ...] = (),
+        point_pooling: Pooling = "mean",
+        downsampling: Downsampling = "tiled",
+        drop_path: float = 0.0,
+        block_size: int = 4,
+        additions: bool = True,
+        fine_features: bool = True,
+        returns_around: bool = True,
+        line_of_travel: bool = False,
     ) -> None:
         super().__init__(label_space)
-        if label_space.grid is None or any(size % BLOCK for size in label_space.grid.shape):
+        if label_space.grid is None or any(size % block_size for size in label_space.grid.shape):
             raise ConfigError(
-                f"PVP needs classes with a grid whose sides are multiples of {BLOCK}. "
+                f"PVP needs classes with a grid whose sides are multiples of {block_size}. "
                 'Take them from a data module that has task="occ".'
             )
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
@@ -89,8 +105,12 @@ class PVP(OccupancyNetwork):
         self.cells: CellGrid = PolarGrid.covering(label_space.grid, polar_shape)
         if cells == "cartesian":
             self.cells = CartesianGrid.covering(label_space.grid, polar_shape, tile)
-        self.cell_encoder = CellEncoder(self.cells, lidar_widths[0])
-        self.lidar_encoder = LidarEncoder(lidar_widths, z_strides, blocks, block_depth, stacking)
+        self.cell_encoder = CellEncoder(
+            self.cells, point_widths or lidar_widths[:1], point_pooling, lidar_widths[0]
+        )
+        self.lidar_encoder = LidarEncoder(
+            self.cells, lidar_widths, z_strides, blocks, block_depth, stacking, downsampling
+        )
 
         channels, strides = dense_widths[0], self.lidar_encoder.strides
         self.volume_grid = self.cells.coarsened(strides[-1])
@@ -100,9 +120,13 @@ class PVP(OccupancyNetwork):
             self.camera = CameraBranch(camera, self.volume_grid, channels)
             self.fusion = GatedFusion(channels, stacking)
         self.grp = nn.Sequential(
-            *(GRP(channels, self.volume_grid, grp_window) for _ in range(grp_blocks))
+            *(
+                GRP(channels, self.volume_grid, grp_window, drop_path=drop_path)
+                for _ in range(grp_blocks)
+            )
         )
         self.dense_encoder = DenseEncoder(dense_widths, channels, blocks, block_depth, stacking)
+        ours = Additions(fine_features, returns_around, return_spreads, line_of_travel)
         self.head = CartesianHead(
             self.cells,
             label_space.grid,
@@ -114,7 +138,8 @@ class PVP(OccupancyNetwork):
             refine,
             split_threshold,
             occupied_threshold,
-            return_spreads,
+            block_size,
+            ours if additions else Additions(),
         )
         counts = label_space.voxel_counts or [math.e] * len(label_space.names)
         self.class_weights = [1 / math.log(max(count, math.e)) for count in counts]
@@ -167,18 +192,21 @@ class PVP(OccupancyNetwork):
 
     def _sample(self, frame: Evidence, truth: Occupancy) -> list[tuple[Tensor, Tensor]]:
         """Logits and labels of some of a frame's blocks, then of some voxels if it refines."""
-        blocks = self.head.all_blocks(truth.voxels.device)
-        blocks = blocks[torch.rand(len(blocks), device=blocks.device) < self.trained_blocks]
+        blocks, edge = self.head.all_blocks(truth.voxels.device), self.head.block
+        labels = coarse_labels(truth, dense := truth.dense(), edge).flatten()
+        drawn = torch.rand(len(blocks), device=blocks.device) < self.trained_blocks
+        rows = (drawn & (labels != NOISE)).nonzero()[:, 0]
+        blocks, labels = blocks[rows], labels[rows]
         logits = self.head.block_logits(frame, blocks)
-        labels = coarse_labels(truth, BLOCK)[blocks.unbind(1)]
         if not self.head.refine:
             return [(logits, labels)]
         # Voxels are learnt in the blocks that prediction would split, and those it should.
-        split = self.head.splits(frame, blocks, logits) | ((labels != FREE) & (labels != NOISE))
-        corners = draw(blocks[split], self.trained_voxels) * BLOCK
-        voxels = corners + torch.randint_like(corners, BLOCK)
-        refined = self.head.voxel_logits(frame, voxels), truth.dense()[voxels.unbind(1)]
-        return [(logits, labels), refined]
+        split = self.head.splits(frame, blocks, logits) | (labels != FREE)
+        corners = draw(blocks[split], self.trained_voxels) * edge
+        voxels = corners + torch.randint_like(corners, edge)
+        classes = dense[voxels.unbind(1)]
+        rows = (classes != NOISE).nonzero()[:, 0]
+        return [(logits, labels), (self.head.voxel_logits(frame, voxels[rows]), classes[rows])]
 
 
 def _tile(shape: Shape, z_strides: Shape, dense_widths: tuple[int, ...], window: Shape) -> Shape:

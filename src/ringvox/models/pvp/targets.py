@@ -7,21 +7,22 @@ from ringvox.losses import affinities, cross_entropy, lovasz_softmax
 from ringvox.structures import NOISE, Occupancy
 
 
-def coarse_labels(fine: Occupancy, block: int) -> Tensor:
-    """Dense labels of blocks: the commonest real class, or else noise if there is any, or free."""
-    grid, blocks = fine.grid.coarsened(block), fine.voxels // block
-    labels = blocks.new_zeros(grid.size, dtype=torch.uint8).index_fill_(
-        0, grid.flatten(blocks), NOISE
-    )
+def coarse_labels(fine: Occupancy, dense: Tensor, block: int) -> Tensor:
+    """Dense labels of blocks: the commonest real class; else free, unless all of it is noise.
+
+    `dense` is `fine.dense()`.
+    """
+    grid, least = fine.grid.coarsened(block), dense
+    for axis in range(3):
+        least = least.unflatten(axis, (-1, block)).amin(axis + 1)
     rows = (fine.labels != NOISE).nonzero()[:, 0]
-    real = Occupancy.by_majority(grid, blocks[rows], fine.labels[rows])
-    return labels.index_copy_(0, grid.flatten(real.voxels), real.labels.byte()).view(grid.shape)
+    real = Occupancy.by_majority(grid, fine.voxels[rows] // block, fine.labels[rows])
+    return least.view(-1).scatter_(0, grid.flatten(real.voxels), real.labels.byte()).view_as(least)
 
 
 def occupancy_losses(logits: Tensor, target: Tensor, class_weights: Tensor) -> dict[str, Tensor]:
-    """For (M, 1 + classes) logits and (M,) labels, in float32, skipping noise."""
-    scored = (target != NOISE).nonzero()[:, 0]
-    logits, target = logits.index_select(0, scored).float(), target[scored].long()
+    """For (M, 1 + classes) logits and (M,) labels, none of them noise; in float32."""
+    logits, target = logits.float(), target.long()
     probabilities = logits.softmax(1)
     geometric, semantic = affinities(probabilities, target)
     return {

@@ -1,5 +1,7 @@
 """The options that a checkpoint lends to a command."""
 
+import json
+
 from ringvox import training
 from ringvox.checkpoint.file import NETWORKS, Checkpoint
 from ringvox.checkpoint.trust import require_known
@@ -54,12 +56,14 @@ def inherited(saved: Checkpoint, trusted: bool) -> Config:
 
 
 def kept_on_resuming(saved: Checkpoint, asked: Config) -> list[str]:
-    """As words of a command line: options that are off in the run, but on in today's defaults."""
+    """As words of a command line: the run's values of options whose defaults have changed."""
     stored = flatten(saved.config | {"model": {"network": saved.spec.network}})
-    if str(asked.get("model.class_path")).rpartition(".")[2] != "SegmentationTask":
-        return []
-    names = (name for name in KEPT_ON_RESUMING if stored.get(name) is False and name not in asked)
-    return [f"--{name}=false" for name in names]
+    names = KEPT_ON_RESUMING.get(str(asked.get("model.class_path")).rpartition(".")[2], ())
+    return [
+        f"--{n}={json.dumps(stored[n])}".replace('"', "")
+        for n in names
+        if n in stored.keys() - asked
+    ]
 
 
 def for_other_scans(stored: Config) -> Config:
@@ -84,9 +88,10 @@ def kept_for_own_scans(saved: Checkpoint, data: Config, split: str) -> Config:
 def _data_by_benchmark(saved: Checkpoint) -> Config:
     """For a model that was trained with other loaders."""
     task, space = next(iter(saved.spec.label_spaces.items()))
-    for data in (training.SemanticKittiData, training.NuScenesData, training.OpenOccupancyData):
+    with_sweeps = training.OpenOccupancyData, training.Occ3DData, training.SurroundOccData
+    for data in (training.SemanticKittiData, training.NuScenesData, *with_sweeps):
         if task in data.readers and data.readers[task].label_space == space:
-            sweeps = ["sweeps"] * (data is training.OpenOccupancyData)
+            sweeps = ["sweeps"] * (data in with_sweeps)
             return {"data": with_args(plain(data), **_inputs(saved, also=sweeps))}
     return {}
 

@@ -1,0 +1,75 @@
+"""Occ3D-nuScenes: 0.4 m voxels in the vehicle's frame, scored where its cameras see."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ringvox.datasets.nuscenes.classes import OCC3D
+from ringvox.datasets.nuscenes.index import KeyFrame
+from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
+from ringvox.datasets.reader import PREDICT_AGAIN
+from ringvox.io.voxel_arrays import read_grids, write_grids
+from ringvox.structures import NOISE, Labels, Occupancy
+
+_UNNAMED = "arr_0"  # numpy's name for an array that was saved without one
+# By class. Noise is a thing of no listed class, which is what "others" holds.
+_FILE_IDS = np.zeros(NOISE + 1, np.uint8)
+_FILE_IDS[: len(OCC3D.raw_ids)] = [own[0] for own in OCC3D.raw_ids]
+
+
+class Occ3DReader(NuScenesOccupancyReader):
+    """Scans and cameras are given in the vehicle's frame. Without `camera_mask`, training uses
+    every voxel; the scores always use the mask."""
+
+    label_space, title = OCC3D, "Occ3D"
+    folder_names = (
+        "gts",
+        *(f"{name}/gts" for name in ("Occ3D-nuScenes", "Occupancy3D-nuScenes-trainval")),
+        "Occupancy3D-nuScenes-mini/gts",
+    )
+    has_leaderboard = ray_iou = True
+
+    def __init__(self, *args: Any, camera_mask: bool = True, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.camera_mask = camera_mask
+
+    @staticmethod
+    def label_file(frame: KeyFrame) -> Path:
+        return Path(frame.scene_name, frame.token, "labels.npz")
+
+    def read_labels(self, path: Path) -> tuple[Occupancy, Tensor]:
+        limits = {"semantics": OCC3D.num_classes, "mask_camera": 1}
+        ids, mask = read_grids(path, limits, self.grid, self.remedy)
+        return self._occupancy(ids), torch.from_numpy(mask != 0)
+
+    @classmethod
+    def write_labels(cls, path: Path, occupancy: Occupancy) -> None:
+        """Every voxel counts as seen."""
+        seen = np.ones(occupancy.grid.shape, np.uint8)
+        write_grids(path, semantics=_ids(occupancy), mask_lidar=seen, mask_camera=seen)
+
+    def training_truth(self, frame_id: str) -> Occupancy:
+        labels, mask = self.read_labels(self.truth_path(frame_id))
+        return labels.masked(mask) if self.camera_mask else labels
+
+    def prediction_path(self, frame_id: str) -> Path:
+        return Path(f"{frame_id}.npz")
+
+    def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
+        assert isinstance(prediction, Occupancy)
+        write_grids(folder / self.prediction_path(frame_id), **{_UNNAMED: _ids(prediction)})
+
+    def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
+        path, limits = folder / self.prediction_path(frame_id), {_UNNAMED: OCC3D.num_classes}
+        return self._occupancy(*read_grids(path, limits, self.grid, PREDICT_AGAIN))
+
+    def _occupancy(self, ids: NDArray[np.uint8]) -> Occupancy:
+        return Occupancy.from_dense(self.grid, OCC3D.classes_of(ids.ravel()))
+
+
+def _ids(occupancy: Occupancy) -> NDArray[np.uint8]:
+    return _FILE_IDS[occupancy.dense().cpu().numpy()]

@@ -1,0 +1,17 @@
+"""SurroundOcc: 0.5 m voxels around the LiDAR, as rows of (x, y, z, class)."""
+
+from pathlib import Path
+
+from ringvox.datasets.nuscenes.classes import SURROUNDOCC
+from ringvox.datasets.nuscenes.index import KeyFrame
+from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
+
+
+class SurroundOccReader(NuScenesOccupancyReader):
+    label_space, title = SURROUNDOCC, "SurroundOcc"
+    folder_names = ("nuscenes_occ",)
+    voxel_axes = "xyz"
+
+    @staticmethod
+    def label_file(frame: KeyFrame) -> Path:
+        return Path("samples", f"{frame.scan_name}.npy")
