@@ -7,7 +7,9 @@ import torch
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"  # read on its import
 
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -17,6 +19,8 @@ from ringvox.cli import main
 from ringvox.datasets.nuscenes import sample as nuscenes
 from ringvox.datasets.semantickitti import sample as semantickitti
 from ringvox.sparse import use_backend
+from ringvox.training.run import reporting
+from ringvox.training.run.tracking import Tracker
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -31,6 +35,22 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def with_pictures():
+    """Charts and pictures take half of a short run, so it draws them only inside this."""
+
+    @contextmanager
+    def drawing(charts=reporting.write_charts, scene=Tracker.log_scene):
+        with (
+            patch.object(reporting, "write_charts", charts),
+            patch.object(Tracker, "log_scene", scene),
+        ):
+            yield
+
+    with drawing(lambda *_: {}, lambda *_: None):
+        yield drawing
 
 
 @pytest.fixture(autouse=True)

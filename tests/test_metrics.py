@@ -1,3 +1,6 @@
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -84,3 +87,13 @@ def test_the_report_says_what_limits_it(capsys):
     printed = capsys.readouterr().out
     for words in ("66.7", "1 of 6,019 frames", "SYNTHETIC", "4 views", "[red]val"):
         assert words in printed
+
+
+def test_an_occupancy_from_dense_labels_is_copied_and_pickled_like_a_listed_one():
+    grid, labels = Grid((2, 2, 2), (0, 0, 0), 1), torch.tensor([0, 3, 0, 0, NOISE, 0, 0, 0])
+    occupancy = pickle.loads(pickle.dumps(Occupancy.from_dense(grid, labels).to("cpu")))
+    occupancy.dense().zero_()
+    assert occupancy.voxels.tolist() == [[0, 0, 1], [1, 0, 0]]
+    assert occupancy.labels.tolist() == [3, NOISE]
+    changed = replace(occupancy, labels=torch.tensor([1, 2])).to("cpu")
+    assert changed.dense().flatten().tolist() == [0, 1, 0, 0, 2, 0, 0, 0]

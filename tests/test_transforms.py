@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import SMALL_GRID, occupancy_frame, random_scan
+from scipy.ndimage import affine_transform
+from scipy.spatial.transform import Rotation
 
 from ringvox.datasets import SemanticKittiReader
 from ringvox.structures import NOISE, Grid, Occupancy
-from ringvox.transforms import Augmentation, laser_mix, polar_mix, rotate_quarters, shift_z
+from ringvox.transforms import Augmentation
+from ringvox.transforms.points import laser_mix, polar_mix
+from ringvox.transforms.voxels import move, sector_mix
 
 
 @pytest.fixture(scope="module")
@@ -19,16 +23,16 @@ def reader(kitti_root):
 @pytest.mark.parametrize("quarters", range(4))
 def test_points_stay_in_voxels_of_their_own_label(quarters, flip):
     frame = occupancy_frame(500)
-    turned = rotate_quarters(frame, quarters, flip)
+    turned = move(frame, 90 * quarters, flip)
     labels = turned.occupancy.dense()[SMALL_GRID.locate(turned.scan.xyz).unbind(1)]
     assert torch.equal(labels.long(), frame.scan.labels)
     assert torch.equal(turned.scan.xyz, frame.scan.xyz) == (quarters == 0 and not flip)
 
 
-@pytest.mark.parametrize(("metres", "layers"), [(-0.95, -5), (0.05, 0), (0.85, 4)])
-def test_lifted_points_stay_in_their_voxels_and_none_pile_up_on_the_border(metres, layers):
+@pytest.mark.parametrize("layers", [-5, 0, 4, 40])
+def test_lifted_points_stay_in_their_voxels_and_none_pile_up_on_the_border(layers):
     frame = occupancy_frame(500)
-    lifted = shift_z(frame, metres)
+    lifted = move(frame, step=(0, 0, layers))
     torch.testing.assert_close(lifted.scan.xyz[:, 2], frame.scan.xyz[:, 2] + 0.2 * layers)
     voxels = SMALL_GRID.locate(lifted.scan.xyz)
     inside = SMALL_GRID.contains(voxels)
@@ -36,6 +40,39 @@ def test_lifted_points_stay_in_their_voxels_and_none_pile_up_on_the_border(metre
     expected = expected.dense()
     expected[:, :, slice(layers) if layers >= 0 else slice(layers, None)] = NOISE
     assert torch.equal(lifted.occupancy.dense(), expected)
+
+
+@pytest.mark.parametrize(
+    ("degrees", "flip", "step"),
+    [(0, False, (9, -4, 0)), (33, False, (0, 0, 0)), (-110, True, (5, 3, -2))],
+)
+def test_moved_labels_equal_scipy_s_resampling(degrees, flip, step):
+    labels = torch.randint(6, SMALL_GRID.shape, dtype=torch.uint8)
+    frame = occupancy_frame(0).with_labels(Occupancy.from_dense(SMALL_GRID, labels))
+    rotation = Rotation.from_euler("z", degrees, degrees=True).as_matrix()
+    back, middle = np.linalg.inv(rotation * [1, -1 if flip else 1, 1]), np.array([31.5, 31.5, 0])
+    expected = affine_transform(
+        labels, back, middle - back @ (middle + step), order=0, mode="grid-constant", cval=NOISE
+    )
+    assert (move(frame, degrees, flip, step).occupancy.dense().numpy() != expected).mean() < 1e-3
+
+
+def test_points_from_beyond_the_grid_never_come_into_it():
+    frame = replace(occupancy_frame(10), scan=random_scan(2000, spread=9))
+    moved = move(frame, 40, step=(8, 0, 0)).scan
+    came_from = frame.scan.xyz[
+        moved.source_index[SMALL_GRID.contains(SMALL_GRID.locate(moved.xyz))]
+    ]
+    assert len(came_from) > 500 and came_from[:, :2].abs().max() < 6.4
+
+
+def test_sector_mix_takes_half_of_each_frame_s_points_with_their_voxels():
+    frame, other = occupancy_frame(900), occupancy_frame(900)
+    mixed = sector_mix(frame, other, np.pi / 2)
+    assert torch.equal(mixed.occupancy.dense()[:32], other.occupancy.dense()[:32])
+    assert torch.equal(mixed.occupancy.dense()[32:], frame.occupancy.dense()[32:])
+    expected = Occupancy.from_points(SMALL_GRID, mixed.scan.xyz, mixed.scan.labels)
+    assert torch.equal(mixed.occupancy.dense(), expected.dense())
 
 
 def test_laser_mix_alternates_bands_and_keeps_rings_apart(reader):
@@ -68,7 +105,7 @@ def test_augmentation_keeps_each_point_with_its_label_and_repeats_for_a_seed(rea
     frame = reader.frame(reader.frame_ids[0])
     augment = Augmentation(scale=0, sector=90)
     results = [
-        augment.apply(frame, lambda: frame.scan, reader.sensor, reader.label_space, rng).scan
+        augment.apply(frame, lambda: frame, reader.sensor, reader.label_space, rng).scan
         for rng in map(np.random.default_rng, (0, 0, 1))
     ]
     for scan in results:
@@ -104,7 +141,7 @@ def test_any_grid_is_only_moved_onto_itself(shape, origin, views, reader):
 
 def augmented(reader, **options):
     still = {"turn": False, "scale": 0, "laser_mix": 0, "polar_mix": 0}
-    context = lambda: reader[4].scan, reader.sensor, reader.label_space, np.random.default_rng(0)
+    context = lambda: reader[4], reader.sensor, reader.label_space, np.random.default_rng(0)
     return Augmentation(**still | options).apply(reader[0], *context).scan
 
 

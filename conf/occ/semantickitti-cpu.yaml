@@ -13,7 +13,11 @@ model:
         block_depth: 1
         grp_window: [4, 4, 1]
         head_width: 64
-        return_spreads: [2, 4, 8]
+        point_widths: [12]
+        point_pooling: mean
+        downsampling: tiled
+        grp_blocks: 1
+        drop_path: 0
         trained_blocks: 0.5
         trained_voxels: 32768
     optimiser: {learning_rate: 0.01, frozen_norm: 0.4}
@@ -23,6 +27,7 @@ data:
     batch_size: 1
     epoch_size: 250
     val_frames: 32
+    augment: {yaw: 30, slide: 2, shift: 0.3, gain: 0.1, sector_mix: 0.5}
 trainer:
   accelerator: cpu
   max_epochs: 4

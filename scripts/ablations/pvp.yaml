@@ -1,21 +1,35 @@
 # PVP's ablations, for scripts/ablate.py: each variant's name, and the options that it sets.
 
-# Each step of the paper's ladder. Run these on a fusion recipe: the first four switch its cameras off.
+# A ladder: the paper's parts one by one, and then our additions.
 cartesian:
-  <<: &lidar {model.network.camera.backbone: none, data.cameras: []}
+  model.network.additions: false
   model.network.cells: cartesian
   model.network.stacking: 3d
   model.network.grp_blocks: 0
-polar: {<<: *lidar, model.network.stacking: 3d, model.network.grp_blocks: 0}
-pd-conv: {<<: *lidar, model.network.grp_blocks: 0}
-grp: *lidar
-cameras: {}
+polar: {model.network.additions: false, model.network.stacking: 3d, model.network.grp_blocks: 0}
+pd-conv: {model.network.additions: false, model.network.grp_blocks: 0}
+grp: {model.network.additions: false}
+fine-features: {model.network.returns_around: false}
+returns-around: {}  # the recipe itself
+return-spreads: {model.network.return_spreads: [2, 4, 8]}
+line-of-travel: {model.network.return_spreads: [2, 4, 8], model.network.line_of_travel: true}
 
-# One change at a time from the recipe.
+# What PointOcc and other strong networks have, one at a time, for a -cpu recipe.
+point-encoder: {model.network.point_widths: [32, 32], model.network.point_pooling: max}
+finer-volume: {model.network.z_strides: [1, 1, 4]}
+spreading: {model.network.downsampling: spreading}
+two-grp: {model.network.grp_blocks: 2, model.network.drop_path: 0.1}
+moving-average: {model.optimiser.moving_average: 0.99}
+
+# Other changes from the recipe.
 cartesian-cells: {model.network.cells: cartesian}
 parallel: {model.network.stacking: parallel}
 plain-3d: {model.network.stacking: 3d}
 no-grp: {model.network.grp_blocks: 0}
 no-refinement: {model.network.refine: false}
+
+# For nuScenes. The last two are a fusion recipe without and with its cameras.
 sweeps-0: {data.sweeps: 0}
 sweeps-5: {data.sweeps: 5}
+no-cameras: {model.network.camera.backbone: none, data.cameras: []}
+cameras: {}

@@ -7,6 +7,7 @@ in a voxel, where `NOISE` is the ignored one.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import accumulate
 from math import hypot, prod
 from operator import itemgetter
@@ -196,11 +197,12 @@ class Occupancy:
         inside = grid.contains(voxels)
         return cls.by_majority(grid, voxels[inside], labels[inside])
 
-    @classmethod
-    def from_dense(cls, grid: Grid, labels: Tensor) -> Self:
-        """From a label for every voxel, in C order."""
-        voxels = labels.view(grid.shape).nonzero()
-        return cls(grid, voxels, labels.view(-1).gather(0, grid.flatten(voxels)).long())
+    @staticmethod
+    def from_dense(grid: Grid, labels: Tensor) -> "Occupancy":
+        """From a label for every voxel, in C order. It may keep `labels`: do not change them."""
+        occupancy = object.__new__(_DenseOccupancy)
+        vars(occupancy).update(grid=grid, every_label=labels.byte().reshape(grid.shape))
+        return occupancy
 
     def dense(self) -> Tensor:
         """(X, Y, Z) uint8."""
@@ -208,15 +210,38 @@ class Occupancy:
         flat.scatter_(0, self.grid.flatten(self.voxels), self.labels.byte())
         return flat.view(self.grid.shape)
 
-    def masked(self, mask: Tensor) -> Self:
+    def masked(self, mask: Tensor) -> "Occupancy":
         """With noise wherever the (X, Y, Z) `mask` is false."""
         return self.from_dense(self.grid, self.dense().masked_fill_(~mask, NOISE))
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Occupancy":
+        """With its tensors moved or pinned by `function`."""
         return replace(self, voxels=function(self.voxels), labels=function(self.labels))
 
-    def to(self, device: torch.device | str) -> Self:
+    def to(self, device: torch.device | str) -> "Occupancy":
         return self.map(lambda values: values.to(device))
+
+
+class _DenseOccupancy(Occupancy):
+    """It lists its voxels only when asked. Training never asks, and most may be noise."""
+
+    every_label: Tensor | None = None  # (X, Y, Z) uint8; a copy by `replace` has only the list
+
+    @cached_property
+    def voxels(self) -> Tensor:  # type: ignore[override]
+        return self.dense().nonzero()
+
+    @cached_property
+    def labels(self) -> Tensor:  # type: ignore[override]
+        return self.dense().view(-1).gather(0, self.grid.flatten(self.voxels)).long()
+
+    def dense(self) -> Tensor:
+        return super().dense() if self.every_label is None else self.every_label.clone()
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Occupancy:
+        if self.every_label is None:
+            return super().map(function)
+        return self.from_dense(self.grid, function(self.every_label))
 
 
 @dataclass(frozen=True)

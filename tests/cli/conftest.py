@@ -30,14 +30,15 @@ def options(kitti_root, nuscenes_root):
 
 
 @pytest.fixture(scope="session")
-def trained(ringvox, options, tmp_path_factory):
+def trained(ringvox, options, tmp_path_factory, with_pictures):
     """The directory of a finished run of a task."""
     runs = {}
 
     def run_of(task):
         if task not in runs:
             runs[task] = tmp_path_factory.mktemp(task)
-            ringvox("fit", *options[task], "--run_dir", runs[task])
+            with with_pictures():
+                ringvox("fit", *options[task], "--run_dir", runs[task])
         return runs[task]
 
     return run_of

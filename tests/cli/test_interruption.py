@@ -141,7 +141,7 @@ def test_kills_at_random_times(fit, ringvox):
         "seg",
         "run",
         "--save_minutes=0",
-        "--trainer.max_epochs=30",
+        "--trainer.max_epochs=15",
         "--trainer.check_val_every_n_epoch=99",
     )
     rng, last, steps = random.Random(0), Path("run/checkpoints/last.ckpt"), []

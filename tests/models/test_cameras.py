@@ -18,7 +18,8 @@ from ringvox.models.pvp.lifting import lift
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.structures import Batch, Cameras
 from ringvox.training.optimiser import Optimiser
-from ringvox.transforms import Augmentation, warp_images
+from ringvox.transforms import Augmentation
+from ringvox.transforms.images import warp_images
 
 timm = pytest.importorskip("timm")
 TINY = CameraOptions("test_resnet", "random", neck_width=4, depth_width=8)

@@ -21,7 +21,7 @@ from ringvox.models.pvp.targets import coarse_labels
 from ringvox.models.pvp.track import Track
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
-from ringvox.transforms import rotate_quarters, shift_z
+from ringvox.transforms.voxels import move
 
 stackings = pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
 
@@ -294,7 +294,7 @@ def test_the_track_follows_the_slope_and_moves_with_the_augmentation():
     frame = driven(occupancy_frame(50), [0.0, 4.0, 0.2])
     along, _, beside, above = Track(frame.scan).describe(torch.tensor([[8.0, 20.0, -1.0]]))[0, :4]
     assert (along * 25, beside, above) == pytest.approx((20, 2 / math.e, 0), abs=1e-5)
-    moved = shift_z(rotate_quarters(frame, 3, flip=True), 0.4).scan
+    moved = move(frame, 270, flip=True, step=(0, 0, 2)).scan
     expected = Track(frame.scan).describe(frame.scan.xyz)
     torch.testing.assert_close(Track(moved).describe(moved.xyz), expected, atol=1e-4, rtol=0)
 
@@ -320,7 +320,7 @@ def test_a_block_takes_its_commonest_class_and_is_noise_only_if_all_of_it_is():
     dense[:3, 0, 0] = torch.tensor([2, 7, 7])
     dense[4:16, :4, :4] = NOISE
     dense[4, 0, 0], dense[15, 3, 3] = 3, FREE
-    coarse = coarse_labels(Occupancy.from_dense(SMALL_GRID, dense), dense, 4)
+    coarse = coarse_labels(SMALL_GRID, dense, 4)
     assert coarse[:5, 0, 0].tolist() == [7, 3, NOISE, FREE, FREE]
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from ringvox.datasets import Reader
 from ringvox.errors import ConfigError, RingvoxError
-from ringvox.structures import Batch, Frame, Scan
+from ringvox.structures import Batch, Frame
 from ringvox.transforms import Augmentation
 
 Draw = tuple[int, int]
@@ -84,14 +84,16 @@ class Frames(Dataset):
 
     def _augmented(self, index: int, seed: int) -> Frame:
         assert self.augment is not None
-        rng, reader = np.random.default_rng(seed), self.reader
+        rng, reader, augment = np.random.default_rng(seed), self.reader, self.augment
 
-        def draw_other() -> Scan:
-            return self._frame(int(rng.integers(len(self)))).scan
+        def read(number: int) -> Frame:
+            backwards = augment.backwards > 0 and rng.random() < augment.backwards
+            return reader.training_frame(reader.frame_ids[number], rng, backwards)
 
-        backwards = self.augment.backwards > 0 and rng.random() < self.augment.backwards
-        frame = reader.training_frame(reader.frame_ids[index], rng, backwards)
-        return self.augment.apply(frame, draw_other, reader.sensor, reader.label_space, rng)
+        def draw_other() -> Frame:
+            return read(int(rng.integers(len(self))))
+
+        return augment.apply(read(index), draw_other, reader.sensor, reader.label_space, rng)
 
 
 @dataclass

@@ -192,8 +192,9 @@ class PVP(OccupancyNetwork):
 
     def _sample(self, frame: Evidence, truth: Occupancy) -> list[tuple[Tensor, Tensor]]:
         """Logits and labels of some of a frame's blocks, then of some voxels if it refines."""
-        blocks, edge = self.head.all_blocks(truth.voxels.device), self.head.block
-        labels = coarse_labels(truth, dense := truth.dense(), edge).flatten()
+        dense, edge = truth.dense(), self.head.block
+        blocks = self.head.all_blocks(dense.device)
+        labels = coarse_labels(truth.grid, dense, edge).flatten()
         drawn = torch.rand(len(blocks), device=blocks.device) < self.trained_blocks
         rows = (drawn & (labels != NOISE)).nonzero()[:, 0]
         blocks, labels = blocks[rows], labels[rows]

@@ -4,20 +4,19 @@ import torch
 from torch import Tensor
 
 from ringvox.losses import affinities, cross_entropy, lovasz_softmax
-from ringvox.structures import NOISE, Occupancy
+from ringvox.structures import Grid, Occupancy
 
 
-def coarse_labels(fine: Occupancy, dense: Tensor, block: int) -> Tensor:
-    """Dense labels of blocks: the commonest real class; else free, unless all of it is noise.
-
-    `dense` is `fine.dense()`.
-    """
-    grid, least = fine.grid.coarsened(block), dense
+def coarse_labels(grid: Grid, labels: Tensor, block: int) -> Tensor:
+    """From (X, Y, Z) uint8, each block's commonest real class; else free, unless all is noise."""
+    blocks, least = grid.coarsened(block), labels
     for axis in range(3):
         least = least.unflatten(axis, (-1, block)).amin(axis + 1)
-    rows = (fine.labels != NOISE).nonzero()[:, 0]
-    real = Occupancy.by_majority(grid, fine.voxels[rows] // block, fine.labels[rows])
-    return least.view(-1).scatter_(0, grid.flatten(real.voxels), real.labels.byte()).view_as(least)
+    voxels = (labels + 1 > 1).nonzero()  # noise wraps round to 0
+    real = Occupancy.by_majority(blocks, voxels // block, labels[voxels.unbind(1)].long())
+    return (
+        least.view(-1).scatter_(0, blocks.flatten(real.voxels), real.labels.byte()).view_as(least)
+    )
 
 
 def occupancy_losses(logits: Tensor, target: Tensor, class_weights: Tensor) -> dict[str, Tensor]:
