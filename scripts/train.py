@@ -7,6 +7,7 @@ import sys
 import torch
 
 from ringvox.datasets import recognise
+from ringvox.datasets.nuscenes.benchmarks import OCCUPANCY_READERS
 from ringvox.datasets.reader import existing_folder
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.hardware import require_usable_gpu
@@ -19,8 +20,10 @@ def choose_recipe(task: str, data: str, gpu: bool) -> str:
         print("No DATA was given, so this trains on a generated sample. Its scores are synthetic.")
         return f"{task}/sample"
     require_usable_gpu()
-    root, dataset = existing_folder(data), next(iter(recognise(data))).name
-    dataset = "openoccupancy" if (task, dataset) == ("occ", "nuscenes") else dataset
+    root, (found, level) = existing_folder(data), next(iter(recognise(data).items()))
+    if (task, dataset := found.name) == ("occ", "nuscenes"):
+        labelled = (each for each in OCCUPANCY_READERS if each.find_labels(level).is_dir())
+        dataset = next(labelled, OCCUPANCY_READERS[0]).label_space.benchmark
     print(f"Found {dataset} in {root}, and {'a' if gpu else 'no'} GPU.")
     return f"{task}/{dataset}" + ("" if gpu else "-cpu")
 

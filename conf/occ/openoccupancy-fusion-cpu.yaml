@@ -13,9 +13,7 @@ model:
         block_depth: 1
         grp_window: [4, 4, 1]
         head_width: 64
-        return_spreads: [2, 4, 8]
         cross_entropy_weight: 100  # one frame at a time, the other losses are mostly noise
-        occupied_threshold: 0.36
         trained_blocks: 0.12
         trained_voxels: 24576
         camera: {backbone: resnet18.a1_in1k, backbone_rate: 0, neck_width: 16, depth_width: 48}
@@ -28,9 +26,9 @@ data:
     cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
     image_size: [160, 288]
     batch_size: 1
-    epoch_size: 900
+    epoch_size: 650
     val_frames: 32
-    augment: {shift: 0.7, backwards: 0.5, camera_dropout: 0.15}
+    augment: {shift: 0.7, slide: 3, gain: 0.1, camera_dropout: 0.15}
 trainer:
   accelerator: cpu
   max_epochs: 4

@@ -5,8 +5,18 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
+        point_widths: [64, 128]
+        point_pooling: max
+        downsampling: spreading
+        dense_widths: [64, 128, 256, 512]
+        grp_blocks: 2
+        drop_path: 0.1
         camera: {backbone: resnet50.a1_in1k, checkpointing: cpu}
-    optimiser: {learning_rate: 0.0003, weight_decay: 0.01, warmup: 0.006}  # about 500 steps
+    optimiser:
+      learning_rate: 0.0003
+      weight_decay: 0.01
+      warmup: 0.006  # about 500 steps
+      moving_average: 0.999
 data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:

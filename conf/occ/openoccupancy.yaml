@@ -1,10 +1,21 @@
-# LiDAR PVP at paper size on OpenOccupancy, for GPUs. The network's defaults are that size.
+# LiDAR PVP at paper size on OpenOccupancy, for GPUs.
 model:
   class_path: ringvox.training.OccupancyTask
   init_args:
     network:
       class_path: ringvox.models.PVP
-    optimiser: {learning_rate: 0.0003, weight_decay: 0.01, warmup: 0.006}  # about 500 steps
+      init_args:
+        point_widths: [64, 128]
+        point_pooling: max
+        downsampling: spreading
+        dense_widths: [64, 128, 256, 512]
+        grp_blocks: 2
+        drop_path: 0.1
+    optimiser:
+      learning_rate: 0.0003
+      weight_decay: 0.01
+      warmup: 0.006  # about 500 steps
+      moving_average: 0.999
 data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:

@@ -13,11 +13,6 @@ model:
         block_depth: 1
         grp_window: [4, 4, 1]
         head_width: 64
-        point_widths: [12]
-        point_pooling: mean
-        downsampling: tiled
-        grp_blocks: 1
-        drop_path: 0
         trained_blocks: 0.5
         trained_voxels: 32768
     optimiser: {learning_rate: 0.01, frozen_norm: 0.4}

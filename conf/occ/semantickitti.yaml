@@ -6,7 +6,17 @@ model:
       class_path: ringvox.models.PVP
       init_args:
         polar_shape: [512, 512, 64]
-    optimiser: {learning_rate: 0.0003, weight_decay: 0.01, warmup: 0.02}  # about 500 steps
+        point_widths: [64, 128]
+        point_pooling: max
+        downsampling: spreading
+        dense_widths: [64, 128, 256, 512]
+        grp_blocks: 2
+        drop_path: 0.1
+    optimiser:
+      learning_rate: 0.0003
+      weight_decay: 0.01
+      warmup: 0.02  # about 500 steps
+      moving_average: 0.999
 data:
   class_path: ringvox.training.SemanticKittiData
   init_args:

@@ -1,11 +1,11 @@
-# A small LiDAR PVP on OpenOccupancy, for a CPU. It predicts at the benchmark's full resolution.
+# A small LiDAR PVP on SurroundOcc, for a CPU. It predicts at the benchmark's full resolution.
 model:
   class_path: ringvox.training.OccupancyTask
   init_args:
     network:
       class_path: ringvox.models.PVP
       init_args:
-        polar_shape: [224, 384, 16]
+        polar_shape: [288, 384, 16]
         z_strides: [1, 1, 4]  # fine levels keep the label grid's layers
         lidar_widths: [12, 16, 24, 48]
         dense_widths: [32, 48, 64]
@@ -13,10 +13,8 @@ model:
         block_depth: 1
         grp_window: [4, 4, 1]
         head_width: 64
-        return_spreads: [2, 4, 8]
         cross_entropy_weight: 100  # one frame at a time, the other losses are mostly noise
-        occupied_threshold: 0.36
-        trained_blocks: 0.12
+        trained_blocks: 0.25
         trained_voxels: 24576
     optimiser: {learning_rate: 0.01, weight_decay: 0.1, frozen_norm: 0.4}
 data:
@@ -25,9 +23,9 @@ data:
     sweeps: 10
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
-    epoch_size: 900
+    epoch_size: 650
     val_frames: 32
-    augment: {shift: 0.7, backwards: 0.5}
+    augment: {shift: 0.7, slide: 3, gain: 0.1, sector_mix: 0.5}
 trainer:
   accelerator: cpu
   max_epochs: 4

@@ -228,11 +228,11 @@ class _DenseOccupancy(Occupancy):
     every_label: Tensor | None = None  # (X, Y, Z) uint8; a copy by `replace` has only the list
 
     @cached_property
-    def voxels(self) -> Tensor:  # type: ignore[override]
+    def voxels(self) -> Tensor:
         return self.dense().nonzero()
 
     @cached_property
-    def labels(self) -> Tensor:  # type: ignore[override]
+    def labels(self) -> Tensor:
         return self.dense().view(-1).gather(0, self.grid.flatten(self.voxels)).long()
 
     def dense(self) -> Tensor:

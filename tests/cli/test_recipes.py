@@ -25,13 +25,10 @@ NARROWED = {
         "--model.network.backbone.down=[6, 6, 6, 18, 18]",
         "--model.network.backbone.up=[6, 6, 6, 6]",
     ],
-    "occ/openoccupancy": SMALL_PVP,
-    "occ/openoccupancy-cpu": SMALL_PVP[-1:],
-    "occ/openoccupancy-fusion": SMALL_PVP + SMALL_IMAGES,
-    "occ/openoccupancy-fusion-cpu": SMALL_PVP[-1:] + SMALL_IMAGES,
-    "occ/semantickitti": SMALL_PVP,
-    "occ/semantickitti-cpu": SMALL_PVP[-1:],
 }
+for name in (name for name in recipe_names() if name.startswith("occ/")):
+    small = name.endswith(("cpu", "sample"))
+    NARROWED[name] = SMALL_PVP[-1 if small else 0 :] + SMALL_IMAGES * ("fusion" in name)
 
 
 @pytest.mark.parametrize("recipe", sorted({*recipe_names()} - {"seg/finetune"}))
@@ -47,7 +44,12 @@ def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_r
     ringvox(
         *("fit", "-c", recipe, "--run_dir=run", *warm, *NARROWED.get(recipe, [])),
         *("--data.root", kitti_root if kitti else nuscenes_root, "--data.val_split=one.txt"),
-        *("--data.batch_size=2", "--data.device_batch_size=1", f"--trainer.max_steps={steps}"),
+        *(
+            "--data.num_workers=0",
+            "--data.batch_size=2",
+            "--data.device_batch_size=1",
+            f"--trainer.max_steps={steps}",
+        ),
     )
     checkpoint = torch.load(tmp_path / "run/checkpoints/last.ckpt", weights_only=True)
     assert checkpoint["global_step"] == steps

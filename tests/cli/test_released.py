@@ -11,6 +11,7 @@ import yaml
 
 import ringvox as package
 from ringvox.checkpoint.file import read_checkpoint
+from ringvox.checkpoint.upgrade import _checkpoint_to_2
 from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
 from ringvox.training import OccupancyTask, SegmentationTask
 
@@ -163,3 +164,38 @@ def test_the_command_that_began_a_run_still_resumes_it(released, ringvox):
         ringvox("fit", "-c", "recipe.yaml", "--run_dir=run", root)
     assert read_checkpoint(LAST).step == 40
     assert not package.load(LAST).network.ring_segmenter.head.interpolate
+
+
+def test_a_recipe_that_is_silent_on_pvp_s_newer_options_still_resumes(released, ringvox):
+    root, _ = released("0.2.0/occ")
+    recipe = yaml.safe_load(Path("run/config.yaml").read_text())
+    del recipe["weights_only"]
+    Path("recipe.yaml").write_text(yaml.safe_dump(recipe))
+    ringvox("fit", "-c", "recipe.yaml", "--run_dir=run", root, "--data.val_frames=1")
+    ringvox(
+        "fit",
+        "-c",
+        "recipe.yaml",
+        "--run_dir=new",
+        root,
+        "--trainer.max_steps=1",
+        "--trainer.limit_val_batches=0",
+    )
+    old, new = (read_checkpoint(path).spec for path in (LAST, "new/checkpoints/last.ckpt"))
+    assert [each.network["init_args"]["line_of_travel"] for each in (old, new)] == [True, False]
+    assert [each.inputs.random_sweeps for each in (old, new)] == [False, True]
+
+
+def test_format_2_is_upgraded_like_format_1(released):
+    released("0.2.0/occ")
+    expected = read_checkpoint(LAST)
+
+    def as_format_2(checkpoint):
+        _checkpoint_to_2(checkpoint, LAST, trusted=False)
+        assert "line_of_travel" not in str(checkpoint["ringvox"])
+
+    edit(as_format_2)
+    assert (read_checkpoint(LAST).spec, read_checkpoint(LAST).config) == (
+        expected.spec,
+        expected.config,
+    )

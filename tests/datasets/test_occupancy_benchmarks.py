@@ -217,7 +217,7 @@ def test_it_is_checked_trained_scored_and_labelled(
             "--data.sweeps=1",
         ),
         *("--model.network.polar_shape=[64, 64, 16]", "--model.network.trained_voxels=2048"),
-        *("--model.network.occupied_threshold=0.1", "--model.network.split_threshold=1"),
+        *("--model.network.occupied_threshold=0.01", "--model.network.split_threshold=1"),
     )
     ringvox("predict", "--ckpt_path=run/checkpoints/last.ckpt", "--data.sweeps=0")
     ringvox(

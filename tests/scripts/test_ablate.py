@@ -30,7 +30,7 @@ def test_every_pvp_variant_is_made_of_real_options(ringvox, capsys):
         with pytest.raises(SystemExit, match="0"):
             ringvox("fit", "-c", "occ/openoccupancy-fusion-cpu", *options, "--print_config")
         configs.add(capsys.readouterr().out)
-    assert len(configs) == 12 and sum("backbone: none" in config for config in configs) == 4
+    assert len(configs) == 21 and sum("additions: false" in config for config in configs) == 4
 
 
 def test_variants_become_options():

@@ -1,6 +1,7 @@
 """What `make train` chooses."""
 
 import runpy
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -27,10 +28,16 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
         ("occ", kitti_root, False): "occ/semantickitti-cpu",
     }
     assert {case: train["choose_recipe"](*case) for case in expected} == expected
-    by_request = ("fusion", "finetune", "litept", "warm")
+    by_request = ("fusion", "finetune", "litept", "warm", "occ3d", "surroundocc")
     assert sorted(expected.values()) == [
         name for name in recipe_names() if not any(word in name for word in by_request)
     ]
+
+
+def test_occupancy_takes_the_benchmark_whose_labels_are_there(nuscenes_copy):
+    for folder, recipe in (("nuScenes-Occupancy", "occ/occ3d"), ("gts", "occ/surroundocc")):
+        shutil.rmtree(nuscenes_copy.parent / folder)
+        assert train["choose_recipe"]("occ", nuscenes_copy, True) == recipe
 
 
 def test_wrong_data_never_falls_back_to_the_sample(tmp_path, monkeypatch):

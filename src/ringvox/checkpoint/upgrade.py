@@ -52,7 +52,7 @@ _AUGMENT = {"yaw": 0.0, "slide": 0.0, "sector_mix": 0.0}
 KEPT_ON_RESUMING = {
     "SegmentationTask": ("model.network.interpolate", "data.augment.paste_cars"),
     "OccupancyTask": (
-        *(f"model.network.{name}" for name in (*_PVP, "grp_blocks")),
+        *(f"model.network.{name}" for name in ("downsampling", "block_size", "line_of_travel")),
         "data.random_sweeps",
     ),
 }

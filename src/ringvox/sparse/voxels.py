@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import chain, product
 
 import torch
 from torch import Tensor
@@ -85,8 +85,9 @@ class VoxelSet:
         before = [(size - each + 1) // 2 for size, each in zip(kernel, stride, strict=True)]
         if kernel != stride:
             sides = zip(before, kernel, stride, strict=True)
-            reaches = list(product(*({lead, lead + each - size} for lead, size, each in sides)))
-            coords = (self.coords[:, None] + constant(reaches, step)) // step
+            ends = ({lead, lead + each - size} for lead, size, each in sides)
+            reaches = constant([*chain(*product(*ends))], step).view(-1, 3)
+            coords = (self.coords[:, None] + reaches) // step
             wraps = constant(self.periods, step) > 0
             coords = coords.where(wraps, coords.clamp(min=0).minimum(constant(shape, step) - 1))
             frame = self.frame.repeat_interleave(len(reaches))

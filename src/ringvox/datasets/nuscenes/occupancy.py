@@ -52,19 +52,25 @@ class NuScenesOccupancyReader(NuScenesReader):
         self.ray_iou = self.ray_iou if ray_iou is None else ray_iou
         if unknown := [name for name in self.inputs.cameras if name not in CAMERAS]:
             raise ConfigError(f"There is no camera {unknown[0]}. Choose from {', '.join(CAMERAS)}.")
-        if occupancy_root is None:
-            places = [self.root.parent, self.root.resolve().parent, self.root]
-            default = self.root.parent / self.folder_names[0]
-        else:
-            default = existing_folder(occupancy_root)
-            places = [default]
-        candidates = (place / name for place in places for name in self.folder_names)
-        self.occupancy_root = next((path for path in candidates if path.is_dir()), default)
+        self.occupancy_root = self.find_labels(self.root, occupancy_root)
         self.densified = (self.occupancy_root / DENSIFIED_MARKER).is_file()
         self.remedy = (
             f"Unpack {self.title}'s labels beside the root, or make labels with `ringvox densify "
             f"--benchmark {self.label_space.benchmark}`; occupancy_root names their folder."
         )
+
+    @classmethod
+    def find_labels(cls, root: Path, given: str | Path | None = None) -> Path:
+        """Their folder, in or at the one `given`, or else near the root. It may not exist."""
+        if given is None:
+            places, default = (
+                [root.parent, root.resolve().parent, root],
+                root.parent / cls.folder_names[0],
+            )
+        else:
+            places = [default := existing_folder(given)]
+        candidates = (place / name for place in places for name in cls.folder_names)
+        return next(filter(Path.is_dir, candidates), default)
 
     @property
     def grid(self) -> Grid:

@@ -12,6 +12,11 @@ class SurroundOccReader(NuScenesOccupancyReader):
     folder_names = ("nuscenes_occ",)
     voxel_axes = "xyz"
 
+    @classmethod
+    def find_labels(cls, root: Path, given: str | Path | None = None) -> Path:
+        folder = super().find_labels(root, given)
+        return folder.parent if folder.name == "samples" else folder
+
     @staticmethod
     def label_file(frame: KeyFrame) -> Path:
         return Path("samples", f"{frame.scan_name}.npy")

@@ -47,7 +47,7 @@ class PVP(OccupancyNetwork):
         grp_blocks: How many GRP blocks there are; 0 switches it off.
         grp_window: GRP's window in r, theta and z, in cells at stride 8.
         head_width: The width of the head's hidden layers.
-        split_threshold: Refine the blocks that hold a return, or are likelier occupied than this.
+        split_threshold: Refine the blocks that are likelier occupied than this.
         trained_blocks: The share of each frame's blocks that a training step samples.
         trained_voxels: How many voxels of each frame's split blocks a training step samples.
         cross_entropy_weight: The other three losses have weight 1. They reward confident guesses,
@@ -56,9 +56,22 @@ class PVP(OccupancyNetwork):
         refine: Without it, each voxel takes the class of its block.
         occupied_threshold: Call a voxel occupied if that is likelier than this. With `argmax` it
             takes the likeliest of free and the classes.
-        return_spreads: The head also sees how dense the returns are within each of these many
+        return_spreads: Ours: the head sees how dense the returns are within each of these many
             voxels, layer by layer.
         camera: The camera branch, which is off until it names a backbone.
+        point_widths: The layers of the MLP on each point. By default one of `lidar_widths[0]`.
+        point_pooling: How the points of a cell are pooled.
+        downsampling: `tiled` has a kernel as large as the stride. `spreading` has 3 in r and
+            theta, and reaches empty cells. `padded` is `tiled` with `conv3d`'s padding, which
+            leaves cells out if a z stride is above 2; older checkpoints have it.
+        drop_path: The probability that a frame skips a branch of a GRP block in training.
+        block_size: Voxels along each edge of a coarse block. By default 4, or 2 if they are 0.3 m
+            or more.
+        additions: If false, the model is the paper's: each option marked as ours is off.
+        fine_features: Ours: the head samples the sparse levels, and the volume unfolded in z.
+        returns_around: Ours: a voxel sees the returns in the 27 around it, and a block that holds
+            one is always refined.
+        line_of_travel: Ours: the head sees where it is by the vehicle's line of travel.
     """
 
     def __init__(
@@ -87,18 +100,26 @@ class PVP(OccupancyNetwork):
         point_pooling: Pooling = "mean",
         downsampling: Downsampling = "tiled",
         drop_path: float = 0.0,
-        block_size: int = 4,
+        block_size: int | None = None,
         additions: bool = True,
         fine_features: bool = True,
         returns_around: bool = True,
         line_of_travel: bool = False,
     ) -> None:
         super().__init__(label_space)
-        if label_space.grid is None or any(size % block_size for size in label_space.grid.shape):
+        if label_space.grid is None:
             raise ConfigError(
-                f"PVP needs classes with a grid whose sides are multiples of {block_size}. "
-                'Take them from a data module that has task="occ".'
+                'PVP needs classes with a grid. Take them from a data module that has task="occ".'
             )
+        if block_size is None:
+            block_size = 4 if label_space.grid.voxel_size < 0.3 else 2
+        if block_size < 1 or any(size % block_size for size in label_space.grid.shape):
+            raise ConfigError(
+                f"The sides of the grid, {list(label_space.grid.shape)}, must be multiples of "
+                f"{block_size}. Give a block_size that divides them."
+            )
+        if not 0 <= drop_path < 1:
+            raise ConfigError(f"drop_path is {drop_path}. Give a probability from 0 to below 1.")
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
         self.cross_entropy_weight = cross_entropy_weight
         tile = _tile(polar_shape, z_strides, dense_widths, grp_window if grp_blocks else (1, 1, 1))
