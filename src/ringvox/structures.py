@@ -214,12 +214,15 @@ class Occupancy:
         """With noise wherever the (X, Y, Z) `mask` is false."""
         return self.from_dense(self.grid, self.dense().masked_fill_(~mask, NOISE))
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Occupancy":
-        """With its tensors moved or pinned by `function`."""
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, voxels=function(self.voxels), labels=function(self.labels))
 
     def to(self, device: torch.device | str) -> "Occupancy":
-        return self.map(lambda values: values.to(device))
+        return self.transferred(lambda values: values.to(device))
+
+    def transferred(self, transfer: Callable[[Tensor], Tensor]) -> "Occupancy":
+        """With whatever tensors hold it moved or pinned, and their values left as they are."""
+        return self.map(transfer)
 
 
 class _DenseOccupancy(Occupancy):
@@ -238,10 +241,10 @@ class _DenseOccupancy(Occupancy):
     def dense(self) -> Tensor:
         return super().dense() if self.every_label is None else self.every_label.clone()
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> Occupancy:
+    def transferred(self, transfer: Callable[[Tensor], Tensor]) -> Occupancy:
         if self.every_label is None:
-            return super().map(function)
-        return self.from_dense(self.grid, function(self.every_label))
+            return self.map(transfer)
+        return self.from_dense(self.grid, transfer(self.every_label))
 
 
 @dataclass(frozen=True)
@@ -371,6 +374,7 @@ class Batch:
             self,
             points=self.points.map(function),
             frame_index=function(self.frame_index),
-            occupancy=self.occupancy and tuple(grid.map(function) for grid in self.occupancy),
+            occupancy=self.occupancy
+            and tuple(grid.transferred(function) for grid in self.occupancy),
             cameras=self.cameras and tuple(rig.map(function) for rig in self.cameras),
         )

@@ -25,7 +25,8 @@ class Occ3DReader(NuScenesOccupancyReader):
     """Scans and cameras are given in the vehicle's frame. Without `camera_mask`, training uses
     every voxel; the scores always use the mask."""
 
-    label_space, title = OCC3D, "Occ3D"
+    title = "Occ3D"
+    label_space = file_space = OCC3D
     folder_names = (
         "gts",
         *(f"{name}/gts" for name in ("Occ3D-nuScenes", "Occupancy3D-nuScenes-trainval")),
@@ -35,7 +36,7 @@ class Occ3DReader(NuScenesOccupancyReader):
 
     def __init__(self, *args: Any, camera_mask: bool = True, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.camera_mask = camera_mask
+        self.masks_training = camera_mask
 
     @staticmethod
     def label_file(frame: KeyFrame) -> Path:
@@ -51,10 +52,6 @@ class Occ3DReader(NuScenesOccupancyReader):
         """Every voxel counts as seen."""
         seen = np.ones(occupancy.grid.shape, np.uint8)
         write_grids(path, semantics=_ids(occupancy), mask_lidar=seen, mask_camera=seen)
-
-    def training_truth(self, frame_id: str) -> Occupancy:
-        labels, mask = self.read_labels(self.truth_path(frame_id))
-        return labels.masked(mask) if self.camera_mask else labels
 
     def prediction_path(self, frame_id: str) -> Path:
         return Path(f"{frame_id}.npz")

@@ -1,5 +1,6 @@
 """What the occupancy benchmarks on nuScenes share: sweeps, cameras and a folder of labels."""
 
+import copy
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property, partial
@@ -22,7 +23,7 @@ from ringvox.io.images import require_image
 from ringvox.io.voxel_rows import read_occupancy, write_occupancy
 from ringvox.metrics.rays import choose_origins
 from ringvox.sensors import Inputs
-from ringvox.structures import Cameras, Frame, Grid, Occupancy, RayTruth, Scan
+from ringvox.structures import Cameras, Frame, Grid, LabelSpace, Occupancy, RayTruth, Scan
 
 SWEEPS = 10  # as the benchmarks' baselines have
 
@@ -34,9 +35,13 @@ class NuScenesOccupancyReader(NuScenesReader):
     options are the fields of `Inputs`.
     """
 
+    file_space: ClassVar[LabelSpace]  # that of its files, from which a subclass may make its own
     title: ClassVar[str]  # the benchmark's, for messages
     folder_names: ClassVar[tuple[str, ...]]  # that its labels unpack into
     has_leaderboard = ray_iou = False
+    masks_training = True  # whether a visibility mask applies in training too
+    _masks = True
+    _later_until: set[int] | None = None  # if set, sweeps are later scans, up to these rows
     inputs: Inputs
 
     def __init__(
@@ -74,8 +79,8 @@ class NuScenesOccupancyReader(NuScenesReader):
 
     @property
     def grid(self) -> Grid:
-        assert self.label_space.grid is not None
-        return self.label_space.grid
+        assert self.file_space.grid is not None
+        return self.file_space.grid
 
     @staticmethod
     @abstractmethod
@@ -84,7 +89,7 @@ class NuScenesOccupancyReader(NuScenesReader):
 
     def read_labels(self, path: Path) -> tuple[Occupancy, Tensor | None]:
         """With the (X, Y, Z) mask of the voxels that count, if the benchmark has one."""
-        return read_occupancy(path, self.remedy, self.label_space, self.voxel_axes), None
+        return read_occupancy(path, self.remedy, self.file_space, self.voxel_axes), None
 
     @classmethod
     def write_labels(cls, path: Path, occupancy: Occupancy) -> None:
@@ -95,7 +100,11 @@ class NuScenesOccupancyReader(NuScenesReader):
         return self.drive.index.ego_from_lidar[frame.number] if in_ego_frame else np.eye(4)
 
     def scan(self, frame_id: str) -> Scan:
-        return self._scan(self.key_frame(frame_id), self.inputs)
+        frame = self.key_frame(frame_id)
+        scan = self.drive.with_sweeps(frame.row, self.inputs, self._later_until)
+        if self.label_space.grid_from_lidar is None:
+            return scan
+        return scan.moved(partial(apply_pose, self.grid_from_lidar(frame)))
 
     def cameras(self, frame_id: str) -> Cameras | None:
         if not self.inputs.cameras:
@@ -106,22 +115,18 @@ class NuScenesOccupancyReader(NuScenesReader):
     def truth(self, frame_id: str) -> Occupancy:
         labels, mask = self.read_labels(self.truth_path(frame_id))
         rays = RayTruth(labels, self.ray_origins(frame_id)) if self.ray_iou else None
-        return replace(labels if mask is None else labels.masked(mask), rays=rays)
-
-    def training_truth(self, frame_id: str) -> Occupancy:
-        return self.read_labels(self.truth_path(frame_id))[0]
+        labels = labels.masked(mask) if self._masks and mask is not None else labels
+        return labels if rays is None else replace(labels, rays=rays)
 
     def training_frame(self, frame_id: str, rng: Generator, backwards: bool = False) -> Frame:
-        inputs = self.inputs
+        """Read by a copy of this reader that has training's settings."""
+        reader, inputs = copy.copy(self), self.inputs
+        reader.ray_iou, reader._masks = False, self.masks_training
+        reader._later_until = self._rows_of_other_splits if backwards else None
         if inputs.random_sweeps and rng.random() < 0.5:
             # The first few sweeps add the most, so few are drawn more often than many.
-            inputs = replace(inputs, sweeps=int((inputs.sweeps + 1) ** rng.random()) - 1)
-        until = self._rows_of_other_splits if backwards else None
-        scan, truth = (
-            self._scan(self.key_frame(frame_id), inputs, until),
-            self.training_truth(frame_id),
-        )
-        return Frame(frame_id, scan, truth, self.cameras(frame_id), self.provenance)
+            reader.inputs = replace(inputs, sweeps=int((inputs.sweeps + 1) ** rng.random()) - 1)
+        return replace(reader.frame(frame_id), provenance=self.provenance)
 
     def ray_origins(self, frame_id: str) -> Tensor:
         """(K, 3) RayIoU's choice of the LiDAR's positions at the scene's key frames."""
@@ -152,12 +157,6 @@ class NuScenesOccupancyReader(NuScenesReader):
     # Rows of voxels, and not lidarseg's bytes.
     write_prediction, read_prediction = Reader.write_prediction, Reader.read_prediction
     submission_files = Reader.submission_files
-
-    def _scan(self, frame: KeyFrame, inputs: Inputs, until: set[int] | None = None) -> Scan:
-        scan = self.drive.with_sweeps(frame.row, inputs, until)
-        if self.label_space.grid_from_lidar is None:
-            return scan
-        return scan.moved(partial(apply_pose, self.grid_from_lidar(frame)))
 
     @cached_property
     def _rows_of_other_splits(self) -> set[int]:

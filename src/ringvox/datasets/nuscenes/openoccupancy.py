@@ -8,7 +8,8 @@ from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
 
 
 class OpenOccupancyReader(NuScenesOccupancyReader):
-    label_space, title = OPENOCCUPANCY, "OpenOccupancy"
+    title = "OpenOccupancy"
+    label_space = file_space = OPENOCCUPANCY
     folder_names = "nuScenes-Occupancy", "nuScenes-Occupancy-v0.1"
 
     @staticmethod

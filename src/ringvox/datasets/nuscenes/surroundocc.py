@@ -8,7 +8,8 @@ from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
 
 
 class SurroundOccReader(NuScenesOccupancyReader):
-    label_space, title = SURROUNDOCC, "SurroundOcc"
+    title = "SurroundOcc"
+    label_space = file_space = SURROUNDOCC
     folder_names = ("nuscenes_occ",)
     voxel_axes = "xyz"
 
