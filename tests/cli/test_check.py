@@ -99,7 +99,8 @@ def test_each_fault_of_nuscenes_is_listed_once(nuscenes_copy, faults_after):
 def test_a_sound_subset_passes_with_its_counts_and_notes(
     nuscenes_copy, kitti_root, ringvox, capsys
 ):
-    for folder in ("sweeps", "maps", "../nuScenes-Occupancy", *nuscenes_copy.glob("samples/CAM*")):
+    grids = "../nuScenes-Occupancy", "../gts", "../nuscenes_occ"
+    for folder in ("sweeps", "maps", *grids, *nuscenes_copy.glob("samples/CAM*")):
         shutil.rmtree(nuscenes_copy / folder)
     ringvox("check", nuscenes_copy)
     ringvox("check", kitti_root)
