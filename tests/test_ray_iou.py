@@ -76,7 +76,7 @@ def test_ray_iou_equals_a_search_of_every_box_pooled_over_frames():
     metric, confusion, rows = RayIoU(OCC3D), BenchmarkConfusion(replace(OCC3D, grid=GRID)), []
     for guess, truth in frames:
         metric.update(guess, truth, ORIGINS)
-        confusion.update(guess, replace(truth, rays=RayTruth(truth, ORIGINS)))
+        confusion(guess, replace(truth, rays=RayTruth(truth, ORIGINS)))
         rows.append(np.stack([*nearest_boxes(guess), *nearest_boxes(truth)]))
         np.testing.assert_allclose(np.stack(cast(guess, ORIGINS)), rows[-1][:2], atol=1e-9)
     rows = np.concatenate(rows, 1)

@@ -23,6 +23,7 @@ data:
   class_path: ringvox.training.Occ3DData
   init_args:
     sweeps: 10
+    random_sweeps: true
     cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
     image_size: [896, 1600]
     batch_size: 8

@@ -21,6 +21,7 @@ data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:
     sweeps: 10
+    random_sweeps: true
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
     epoch_size: 650

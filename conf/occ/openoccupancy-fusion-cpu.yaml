@@ -22,6 +22,7 @@ data:
   class_path: ringvox.training.OpenOccupancyData
   init_args:
     sweeps: 10
+    random_sweeps: true
     min_distance: 1.0  # drops most returns from the vehicle itself
     cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
     image_size: [160, 288]

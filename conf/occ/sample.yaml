@@ -21,6 +21,7 @@ data:
   init_args:
     root: "@sample"
     sweeps: 2
+    random_sweeps: true
     batch_size: 4
     epoch_size: 200
 trainer:

@@ -6,7 +6,7 @@ model:
       class_path: ringvox.models.PVP
       init_args:
         polar_shape: [256, 320, 32]
-        z_strides: [1, 1, 8]  # fine levels keep the label grid's layers
+        z_strides: [1, 1, 4]  # fine levels keep the label grid's layers
         lidar_widths: [12, 16, 24, 48]
         dense_widths: [32, 48, 64]
         blocks: 1
@@ -20,7 +20,7 @@ data:
   class_path: ringvox.training.SemanticKittiData
   init_args:
     batch_size: 1
-    epoch_size: 250
+    epoch_size: 925
     val_frames: 32
     augment: {yaw: 30, slide: 2, shift: 0.3, gain: 0.1, sector_mix: 0.5}
 trainer:

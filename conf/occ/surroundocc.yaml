@@ -21,6 +21,7 @@ data:
   class_path: ringvox.training.SurroundOccData
   init_args:
     sweeps: 10
+    random_sweeps: true
     batch_size: 8
     device_batch_size: 8  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4

@@ -12,9 +12,8 @@ grp: {model.network.additions: false}
 fine-features: {model.network.returns_around: false}
 returns-around: {}  # the recipe itself
 return-spreads: {model.network.return_spreads: [2, 4, 8]}
-line-of-travel: {model.network.return_spreads: [2, 4, 8], model.network.line_of_travel: true}
 
-# What PointOcc and other strong networks have, one at a time, for a -cpu recipe.
+# What PointOcc and other strong networks have, one at a time, for occ/semantickitti-cpu.
 point-encoder: {model.network.point_widths: [32, 32], model.network.point_pooling: max}
 finer-volume: {model.network.z_strides: [1, 1, 4]}
 spreading: {model.network.downsampling: spreading}
@@ -29,6 +28,8 @@ no-grp: {model.network.grp_blocks: 0}
 no-refinement: {model.network.refine: false}
 
 # For nuScenes. The last two are a fusion recipe without and with its cameras.
+unmixed: {data.augment.sector_mix: 0}
+line-of-travel: {data.augment.sector_mix: 0, model.network.line_of_travel: true}
 sweeps-0: {data.sweeps: 0}
 sweeps-5: {data.sweeps: 5}
 no-cameras: {model.network.camera.backbone: none, data.cameras: []}

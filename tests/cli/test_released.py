@@ -183,7 +183,6 @@ def test_a_recipe_that_is_silent_on_pvp_s_newer_options_still_resumes(released, 
     )
     old, new = (read_checkpoint(path).spec for path in (LAST, "new/checkpoints/last.ckpt"))
     assert [each.network["init_args"]["line_of_travel"] for each in (old, new)] == [True, False]
-    assert [each.inputs.random_sweeps for each in (old, new)] == [False, True]
 
 
 def test_format_2_is_upgraded_like_format_1(released):
@@ -199,3 +198,16 @@ def test_format_2_is_upgraded_like_format_1(released):
         expected.spec,
         expected.config,
     )
+
+
+def test_an_openoccupancy_model_starts_a_run_on_occ3d_s_grid(released, ringvox):
+    root, _ = released("0.2.0/occ")
+    short = (
+        "--trainer.max_steps=1",
+        "--trainer.limit_val_batches=0",
+        "--model.optimiser.learning_rate=0",
+    )
+    ringvox("fit", "--data=Occ3DData", root, "--init_from", LAST, "--run_dir=new", *short)
+    old, new = (read_checkpoint(path).weights for path in (LAST, "new/checkpoints/last.ckpt"))
+    assert torch.equal(old["network.head.fine.0.weight"], new["network.head.fine.0.weight"])
+    assert len(new["network.head.fine.4.bias"]) == 18

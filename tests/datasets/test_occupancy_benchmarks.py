@@ -14,9 +14,10 @@ from pyquaternion import Quaternion
 import ringvox as package
 from ringvox.datasets import READERS, NuScenesReader, Occ3DReader, SurroundOccReader
 from ringvox.datasets.nuscenes.classes import OCC3D
-from ringvox.datasets.predictions import score
+from ringvox.datasets.predictions import score, write_submission
 from ringvox.errors import DataError
 from ringvox.geometry import project
+from ringvox.inference.scenes import file_scene
 from ringvox.structures import NOISE, Occupancy
 from ringvox.training import Occ3DData, OpenOccupancyData
 from ringvox.transforms import Augmentation
@@ -85,6 +86,29 @@ def test_a_bad_occ3d_file_is_named(change, message, one):
     path.write_bytes(path.read_bytes()[: None if change else -200])
     with pytest.raises(DataError, match=f"labels.npz .*{message}.*--benchmark occ3d"):
         one.truth(one.frame_ids[0])
+
+
+def test_a_submission_is_uint8_and_has_free_as_17(one, tmp_path):
+    path, ids = tmp_path / f"{one.frame_ids[0]}.npz", np.full(SHAPE, 17)
+    np.savez(path, ids)
+    write_submission(one, tmp_path, tmp_path / "a.zip")
+    with zipfile.ZipFile(tmp_path / "a.zip") as archive:
+        np.testing.assert_array_equal(
+            np.load(archive.open(path.name))["arr_0"], ids.astype(np.uint8), strict=True
+        )
+    np.savez(path, ids * 0)
+    with pytest.raises(DataError, match="no free voxel"):
+        write_submission(one, tmp_path, tmp_path / "b.zip")
+    assert not (tmp_path / "b.zip").exists()
+
+
+def test_show_draws_a_surroundocc_file_as_voxels(nuscenes_root):
+    reader = SurroundOccReader(nuscenes_root)
+    truth = reader.truth(reader.frame_ids[0])
+    (panel,) = file_scene(reader.truth_path(reader.frame_ids[0]), None).panels
+    np.testing.assert_array_equal(
+        panel.xyz, truth.grid.centres(truth.voxels[truth.labels != NOISE])
+    )
 
 
 def test_only_training_may_go_without_the_camera_mask(one):
@@ -188,7 +212,7 @@ def test_after_every_augmentation_points_lie_in_voxels_of_their_label(
 
 
 def test_training_draws_every_number_of_sweeps_and_evaluation_takes_them_all(nuscenes_root):
-    for random, counts in ((None, {0, 1, 2, 3}), (False, {3})):
+    for random, counts in ((True, {0, 1, 2, 3}), (False, {3})):
         reader = OpenOccupancyData(nuscenes_root, sweeps=3, random_sweeps=random).reader("fit")
         token, rng = reader.frame_ids[0], np.random.default_rng(0)
         scans = [reader.training_frame(token, rng).scan for _ in range(30)]

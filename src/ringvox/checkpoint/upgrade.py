@@ -51,9 +51,8 @@ _AUGMENT = {"yaw": 0.0, "slide": 0.0, "sector_mix": 0.0}
 # Older recipes need not mention these, and their defaults have changed. A run keeps its own.
 KEPT_ON_RESUMING = {
     "SegmentationTask": ("model.network.interpolate", "data.augment.paste_cars"),
-    "OccupancyTask": (
-        *(f"model.network.{name}" for name in ("downsampling", "block_size", "line_of_travel")),
-        "data.random_sweeps",
+    "OccupancyTask": tuple(
+        f"model.network.{name}" for name in ("downsampling", "block_size", "line_of_travel")
     ),
 }
 
@@ -111,8 +110,6 @@ def _options_to_3(config: Config) -> Config:
         model["network"] = _network_to_3(model["network"])
     if "augment" in data:
         data["augment"] |= _AUGMENT
-    if {"sweeps", "min_distance"} <= data.keys():  # OpenOccupancyData and its subclasses
-        data["random_sweeps"] = False
     return config
 
 

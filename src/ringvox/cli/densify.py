@@ -32,4 +32,5 @@ def run(command: str, args: list[str]) -> None:
     frames, written = dataset.densify(benchmark, options.root, options.split, out)
     voxels = list(tqdm(written, "Densifying", frames, False, disable=None))
     print(f"Wrote {len(voxels):,} frames, of {sum(voxels) // len(voxels):,} voxels on average.")
-    print(f"To train on them: --data.occupancy_root {shlex.quote(str(out))}")
+    recipe = f"occ/{benchmark.label_space.benchmark.removesuffix('-completion')}"
+    print(f"To train on them: -c {recipe} --data.occupancy_root {shlex.quote(str(out))}")

@@ -72,9 +72,8 @@ class Findings:
             console.print(f"Fault: {fault}", soft_wrap=True)
 
     def _frequencies(self) -> Table:
-        several = sum(space.grid is not None for space in self.classes) > 1
         units = [
-            f"{space.benchmark}\n" * several + ("% of voxels" if space.grid else "% of points")
+            f"% of voxels\n{space.benchmark}" if space.grid else "% of points"
             for space in self.classes
         ]
         names = max((space.names for space in self.classes), key=len)

@@ -52,7 +52,7 @@ def write_submission(reader: Reader, predictions: Path, out: Path) -> None:
     metadata = reader.submission_files(folder)
     with (
         replacing(out) as file,
-        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
     ):
         # SemanticKITTI's validator looks for an entry for each directory.
         parents = {parent for name in [*names, *metadata] for parent in PurePosixPath(name).parents}
@@ -63,7 +63,7 @@ def write_submission(reader: Reader, predictions: Path, out: Path) -> None:
         frames = tqdm(reader.frame_ids, "Checking", leave=False, disable=None)
         for frame_id, name in zip(frames, names, strict=True):
             _check_frame(reader, folder, frame_id)
-            archive.write(folder / name, name)
+            archive.writestr(name, reader.submitted(folder, frame_id))
 
 
 def _check_frame(reader: Reader, folder: Path, frame_id: str) -> None:

@@ -124,6 +124,10 @@ class Reader(ABC):
             part.frame_ids, part.subset = [self.frame_ids[place] for place in places], True
         return part
 
+    def submitted(self, folder: Path, frame_id: str) -> bytes:
+        """The frame's file, as it goes into a leaderboard's zip."""
+        return (folder / self.prediction_path(frame_id)).read_bytes()
+
     def submission_files(self, folder: Path) -> dict[str, str]:
         """What a leaderboard's zip needs besides the predictions in `folder`: text, by name."""
         return {}

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from ringvox.datasets import Reader
-from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
+from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
 from ringvox.datasets.predictions import predictions_in
 from ringvox.errors import DataError
 from ringvox.inference.sidecars import classes_beside
 from ringvox.io.clouds import SUFFIXES, find_clouds, is_bag, read_cloud
 from ringvox.io.clouds.cloud import has_return
-from ringvox.io.voxel_rows import read_occupancy
+from ringvox.io.voxel_rows import Axes, read_occupancy
 from ringvox.structures import LabelSpace
 from ringvox.viz.scene import Scene, bare_scene, labelled_scene
 
@@ -37,10 +37,15 @@ def file_scene(path: Path, truth_field: str | None) -> Scene:
     """Of a folder, its first scan; of a bag, its first message."""
     path = next(iter(find_clouds(path)[0]), path) if not is_bag(path) else path
     label_space = classes_beside(path) if path.name.endswith(_GRID_NAMES) else None
+    axes: Axes = "zyx"
+    if path.suffix == ".npz":
+        raise DataError(f"{path} is no scan. For Occ3D's files, give: show occ3d ROOT PREDICTIONS.")
     if path.suffix == ".npy" and path.parent.name == "occupancy":
         label_space = label_space or OPENOCCUPANCY
+    elif path.name.endswith(".pcd.bin.npy") and path.parent.name == "samples" and not label_space:
+        label_space, axes = SURROUNDOCC, "xyz"
     if label_space and label_space.grid:
-        voxels = read_occupancy(path, "Give a grid that ringvox wrote.", label_space)
+        voxels = read_occupancy(path, "Give a grid that ringvox wrote.", label_space, axes)
         if max(map(abs, voxels.grid.origin)) > _FAR:
             voxels = replace(voxels, grid=replace(voxels.grid, origin=(0.0, 0.0, 0.0)))
         return labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space)

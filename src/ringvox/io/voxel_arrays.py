@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_file
-from ringvox.io.files import write_file
 from ringvox.structures import Grid
 
 _UNREADABLE = (
@@ -39,7 +38,7 @@ def read_grids(
     except _UNREADABLE:
         raise DataError(f"{path} is damaged, or is not an .npz of numbers. {remedy}") from None
     for array, (name, limit) in zip(arrays, limits.items(), strict=True):
-        if array.shape != grid.shape or array.dtype.kind not in "biuf":
+        if array.shape != grid.shape or array.dtype.kind not in "iuf" + "b" * (limit == 1):
             raise DataError(
                 f"{path} has {name} as {array.dtype} {array.shape}, not as numbers on "
                 f"{grid.shape} voxels. {remedy}"
@@ -49,6 +48,6 @@ def read_grids(
     return [array.astype(np.uint8) for array in arrays]
 
 
-def write_grids(path: Path, **arrays: Any) -> None:
-    np.savez_compressed(content := BytesIO(), **arrays)
-    write_file(path, content.getvalue())
+def npz_bytes(*unnamed: NDArray, **named: Any) -> bytes:
+    np.savez_compressed(content := BytesIO(), *unnamed, **named)
+    return content.getvalue()

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from ringvox.devices import uncompiled
-from ringvox.metrics.ray_iou import RayIoU, ray_figures
+from ringvox.metrics.ray_iou import add_rays, no_rays, ray_figures
 from ringvox.metrics.report import Scores
 from ringvox.metrics.voxel_counts import BANDS, count_listed
 from ringvox.structures import FREE, Labels, LabelSpace, Occupancy
@@ -18,6 +18,7 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
     """
 
     frames: Tensor
+    rays: Tensor
     banded: Tensor  # the same for each range band, without the voxels that are free in both
 
     def __init__(self, label_space: LabelSpace) -> None:
@@ -25,7 +26,7 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         self.label_space = label_space
         self.add_state("frames", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("banded", self.confmat.repeat(len(BANDS), 1, 1), dist_reduce_fx="sum")
-        self.ray_iou = RayIoU(label_space)
+        self.add_state("rays", no_rays(label_space), dist_reduce_fx="sum")
 
     @uncompiled
     def update(self, preds: Labels, target: Labels) -> None:
@@ -33,15 +34,11 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         if isinstance(preds, Occupancy) and isinstance(target, Occupancy):
             self._add_voxels(preds, target)
             if target.rays is not None:
-                self.ray_iou.update(preds, target.rays.occupancy, target.rays.origins)
+                add_rays(self.rays, preds, target.rays)
         else:
             assert isinstance(preds, Tensor) and isinstance(target, Tensor)
             super().update(preds[target > 0], target[target > 0])
         self.frames += 1
-
-    def reset(self) -> None:
-        super().reset()
-        self.ray_iou.reset()
 
     def _add_voxels(self, prediction: Occupancy, truth: Occupancy) -> None:
         counts, classes = count_listed(prediction, truth, self.num_classes), self.num_classes
@@ -55,8 +52,7 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         space = self.label_space
         with self.sync_context():
             whole, banded, frames = self.confmat.cpu(), self.banded.cpu(), int(self.frames)
-        with self.ray_iou.sync_context():
-            rays = ray_figures(self.ray_iou.counts) if self.ray_iou.counts.any() else {}
+            rays = ray_figures(self.rays) if self.rays.cpu().any() else {}
         figures = _figures(whole, space)
         return Scores(
             {key: figures[key] for key in ("miou", *space.also_reported)}

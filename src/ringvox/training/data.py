@@ -264,7 +264,7 @@ class OpenOccupancyData(LidarData):
         image_size: Height and width. Images are scaled to the width, and cut at the top.
         blank_images: Replace the images by black ones, to measure what they add.
         random_sweeps: Give half of the training frames fewer sweeps, down to none, so that the
-            model serves any number. It is on unless this is false.
+            model serves any number. The recipes switch it on.
         ray_iou: Score RayIoU too. By default only Occ3D does.
     """
 
@@ -280,7 +280,7 @@ class OpenOccupancyData(LidarData):
         cameras: tuple[str, ...] = (),
         image_size: tuple[int, int] = (896, 1600),
         blank_images: bool = False,
-        random_sweeps: bool | None = None,
+        random_sweeps: bool = False,
         ray_iou: Free[bool | None] = None,
         **options: Any,
     ) -> None:
@@ -292,7 +292,7 @@ class OpenOccupancyData(LidarData):
             cameras=tuple(cameras),
             image_size=tuple(image_size),
             blank_images=blank_images,
-            random_sweeps=self.task == "occ" if random_sweeps is None else random_sweeps,
+            random_sweeps=random_sweeps,
             ray_iou=ray_iou,
         )
 
@@ -308,7 +308,7 @@ class Occ3DData(OpenOccupancyData):
 
     Args:
         camera_mask: Train only on the voxels that the cameras see, which are those that mIoU
-            scores. Training on all of them suits RayIoU better.
+            scores. Training on all of them suits RayIoU better. It never changes the scoring.
     """
 
     readers: ClassVar = {"occ": Occ3DReader, "seg": NuScenesReader}

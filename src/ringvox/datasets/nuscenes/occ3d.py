@@ -12,8 +12,10 @@ from ringvox.datasets.nuscenes.classes import OCC3D
 from ringvox.datasets.nuscenes.index import KeyFrame
 from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
 from ringvox.datasets.reader import PREDICT_AGAIN
-from ringvox.io.voxel_arrays import read_grids, write_grids
-from ringvox.structures import NOISE, Labels, Occupancy
+from ringvox.errors import DataError
+from ringvox.io.files import write_file
+from ringvox.io.voxel_arrays import npz_bytes, read_grids
+from ringvox.structures import FREE, NOISE, Labels, Occupancy
 
 _UNNAMED = "arr_0"  # numpy's name for an array that was saved without one
 # By class. Noise is a thing of no listed class, which is what "others" holds.
@@ -51,18 +53,26 @@ class Occ3DReader(NuScenesOccupancyReader):
     def write_labels(cls, path: Path, occupancy: Occupancy) -> None:
         """Every voxel counts as seen."""
         seen = np.ones(occupancy.grid.shape, np.uint8)
-        write_grids(path, semantics=_ids(occupancy), mask_lidar=seen, mask_camera=seen)
+        write_file(path, npz_bytes(semantics=_ids(occupancy), mask_lidar=seen, mask_camera=seen))
 
     def prediction_path(self, frame_id: str) -> Path:
         return Path(f"{frame_id}.npz")
 
     def write_prediction(self, folder: Path, frame_id: str, prediction: Labels) -> None:
         assert isinstance(prediction, Occupancy)
-        write_grids(folder / self.prediction_path(frame_id), **{_UNNAMED: _ids(prediction)})
+        write_file(folder / self.prediction_path(frame_id), npz_bytes(_ids(prediction)))
 
     def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
         path, limits = folder / self.prediction_path(frame_id), {_UNNAMED: OCC3D.num_classes}
         return self._occupancy(*read_grids(path, limits, self.grid, PREDICT_AGAIN))
+
+    def submitted(self, folder: Path, frame_id: str) -> bytes:
+        """As uint8, whatever wrote it."""
+        ids = _ids(self.read_prediction(folder, frame_id))
+        if not (ids == _FILE_IDS[FREE]).any():
+            path = folder / self.prediction_path(frame_id)
+            raise DataError(f"{path} has no free voxel. Write free as 17; Occ3D's 0 is others.")
+        return npz_bytes(ids)
 
     def _occupancy(self, ids: NDArray[np.uint8]) -> Occupancy:
         return Occupancy.from_dense(self.grid, OCC3D.classes_of(ids.ravel()))

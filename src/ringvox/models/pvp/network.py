@@ -118,6 +118,8 @@ class PVP(OccupancyNetwork):
                 f"The sides of the grid, {list(label_space.grid.shape)}, must be multiples of "
                 f"{block_size}. Give a block_size that divides them."
             )
+        if min(point_widths, default=1) < 1:
+            raise ConfigError(f"point_widths is {list(point_widths)}. Give widths of 1 or more.")
         if not 0 <= drop_path < 1:
             raise ConfigError(f"drop_path is {drop_path}. Give a probability from 0 to below 1.")
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
@@ -171,6 +173,11 @@ class PVP(OccupancyNetwork):
 
     def class_layers(self) -> list[nn.Module]:
         return [self.head.coarse[-1], *([self.head.fine[-1]] if self.head.refine else [])]
+
+    def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The head unfolds the volume into the label grid's layers, so another grid starts anew."""
+        own = {name: w for name, w in self.state_dict().items() if name.startswith("head.unfold.")}
+        return {**weights, **{n: w for n, w in own.items() if weights.get(n, w).shape != w.shape}}
 
     def slow_parts(self) -> Mapping[nn.Module, float]:
         return {self.camera.image_encoder.backbone: self.backbone_rate} if self.camera else {}
