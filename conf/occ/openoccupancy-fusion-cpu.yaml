@@ -27,9 +27,9 @@ data:
     cameras: [CAM_FRONT, CAM_FRONT_RIGHT, CAM_BACK_RIGHT, CAM_BACK, CAM_BACK_LEFT, CAM_FRONT_LEFT]
     image_size: [160, 288]
     batch_size: 1
-    epoch_size: 650
+    epoch_size: 600
     val_frames: 32
-    augment: {shift: 0.7, slide: 3, gain: 0.1, camera_dropout: 0.15}
+    augment: {yaw: 45, shift: 0.7, slide: 3, gain: 0.1, camera_dropout: 0.15}
 trainer:
   accelerator: cpu
   max_epochs: 4

@@ -24,9 +24,9 @@ data:
     random_sweeps: true
     min_distance: 1.0  # drops most returns from the vehicle itself
     batch_size: 1
-    epoch_size: 650
+    epoch_size: 600
     val_frames: 32
-    augment: {shift: 0.7, slide: 3, gain: 0.1, sector_mix: 0.5}
+    augment: {yaw: 45, shift: 0.7, slide: 3, gain: 0.1, sector_mix: 0.5}
 trainer:
   accelerator: cpu
   max_epochs: 4

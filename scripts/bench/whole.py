@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+import yaml
 
 from measure import Bench, Row, count_flops, in_new_process
+from ringvox.cli.recipes import find_recipe
 from ringvox.datasets import Reader
 from ringvox.datasets.nuscenes.index import CAMERAS
 from ringvox.geometry import azimuth, rotate_z
@@ -18,10 +20,12 @@ from ringvox.training import OccupancyTask, SegmentationTask, Task
 
 def sizes(bench: Bench) -> Iterator[Row]:
     """PVP's parameters, and the FLOPs of one prediction's products; a multiply-add is two."""
+    recipe = yaml.safe_load(find_recipe("occ/openoccupancy").read_bytes())
+    options = recipe["model"]["init_args"]["network"]["init_args"]
     fusion = CameraOptions("resnet50.a1_in1k", weights="random")
     for name, camera, cameras in (("LiDAR", CameraOptions(), ()), ("fusion", fusion, CAMERAS)):
         reader = bench.reader("openoccupancy", cameras=cameras)
-        network = PVP(reader.label_space, camera=camera).to(bench.device).eval()
+        network = PVP(reader.label_space, **options, camera=camera).to(bench.device).eval()
         batch = Batch.collate([reader.frame(reader.frame_ids[-1])]).to(bench.device)
         with torch.no_grad():
             (frame,), _ = network.encode(batch)
