@@ -6,7 +6,7 @@ model:
       class_path: ringvox.models.PVP
       init_args:
         polar_shape: [768, 1024, 64]
-        point_widths: [64, 128]
+        point_widths: [32, 64]
         point_pooling: max
         downsampling: spreading
         dense_widths: [64, 128, 256, 512]

@@ -5,12 +5,13 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
-        point_widths: [64, 128]
+        point_widths: [32, 64]
         point_pooling: max
         downsampling: spreading
         dense_widths: [64, 128, 256, 512]
         grp_blocks: 2
         drop_path: 0.1
+        trained_voxels: 196608
         camera: {backbone: resnet50.a1_in1k, checkpointing: cpu}
     optimiser:
       learning_rate: 0.0003

@@ -6,12 +6,13 @@ model:
       class_path: ringvox.models.PVP
       init_args:
         polar_shape: [512, 512, 64]
-        point_widths: [64, 128]
+        point_widths: [32, 64]
         point_pooling: max
         downsampling: spreading
         dense_widths: [64, 128, 256, 512]
         grp_blocks: 2
         drop_path: 0.1
+        trained_voxels: 196608
     optimiser:
       learning_rate: 0.0003
       weight_decay: 0.01

@@ -5,7 +5,7 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
-        point_widths: [64, 128]
+        point_widths: [32, 64]
         point_pooling: max
         downsampling: spreading
         dense_widths: [64, 128, 256, 512]
