@@ -37,15 +37,17 @@ def move(
             moved, (rise, -rise) if abs(rise) < nz else (nz, -nz), value=NOISE
         )
 
-    before, after = grid.locate(frame.scan.xyz), grid.locate(motion(frame.scan.xyz))
-    was_inside, is_inside = grid.contains(before), grid.contains(after)
+    frame, before = frame.moved(motion, frame.occupancy), frame.scan.xyz
+    if degrees % 90 or rise or not known.all():  # else the grid maps onto itself
+        before, after = grid.locate(before), grid.locate(frame.scan.xyz)
+        was_inside, is_inside = grid.contains(before), grid.contains(after)
+        frame = replace(frame, scan=frame.scan.select(was_inside | ~is_inside))
     if degrees % 90:  # voxels no longer meet one to one, so each return takes its label along
         rows = (was_inside & is_inside).nonzero()[:, 0]
         own = labels.view(-1)[grid.flatten(before)[rows]]
         rows, own = rows[own != FREE], own[own != FREE]
         moved.view(-1)[grid.flatten(after)[rows]] = own
-    scan = frame.scan.select(was_inside | ~is_inside)
-    return replace(frame, scan=scan).moved(motion, Occupancy.from_dense(grid, moved))
+    return frame.with_labels(Occupancy.from_dense(grid, moved))
 
 
 def sector_mix(frame: Frame, other: Frame, start: float) -> Frame:
