@@ -36,6 +36,12 @@ def one(nuscenes_root, tmp_path):
     return reader
 
 
+def real_set(request, name):
+    if not (folder := request.getfixturevalue("real_data") / name).is_dir():
+        pytest.skip(f"the real data has no {name}")
+    return folder
+
+
 def random_labels(rng):
     ids = rng.choice([0, 1, 4, 11, 16, 17, 17, 17], SHAPE).astype(np.uint8)
     return {"semantics": ids, "mask_camera": rng.random(SHAPE) < 0.2, "mask_lidar": ids * 0}
@@ -46,9 +52,7 @@ def test_occ3d_s_miou_is_that_of_the_masked_arrays(source, one, tmp_path, reques
     rng, token = np.random.default_rng(0), one.frame_ids[0]
     labels = random_labels(rng)
     if source == "real":
-        labels = dict(
-            np.load(next(request.getfixturevalue("real_data").glob("real-labels/occ3d/*/*/*")))
-        )
+        labels = dict(np.load(next(real_set(request, "real-labels/occ3d").glob("*/*/*"))))
     np.savez(one.truth_path(token), **labels)
     guess = np.where(
         rng.random(SHAPE) < 0.1, np.roll(labels["semantics"], 1, 0), labels["semantics"]
@@ -171,7 +175,7 @@ def test_after_every_augmentation_points_lie_in_voxels_of_their_label(
             request.getfixturevalue("nuscenes_root" if name == "nuscenes" else "kitti_root")
         )
     elif name == "nuscenes":
-        root = request.getfixturevalue("real_data") / "other-scene/nuscenes"
+        root = real_set(request, "other-scene/nuscenes")
         (split := tmp_path / "two.txt").write_text("\n".join(NuScenesReader(root).frame_ids[4:6]))
         ringvox(
             "densify",
@@ -185,8 +189,8 @@ def test_after_every_augmentation_points_lie_in_voxels_of_their_label(
         )
         reader = READERS[benchmark](root, str(split), tmp_path / "labels")
     else:
-        real = request.getfixturevalue("real_data")
-        reader = READERS[benchmark](real / name, "val", real / "semantickitti-voxels")
+        voxels = real_set(request, "semantickitti-voxels")
+        reader = READERS[benchmark](real_set(request, name), "val", voxels)
     reader.inputs = reader.inputs and replace(reader.inputs, sweeps=0)
 
     def labelled(frame_id):

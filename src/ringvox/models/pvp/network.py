@@ -65,7 +65,7 @@ class PVP(OccupancyNetwork):
             theta, and reaches empty cells. `padded` is `tiled` with `conv3d`'s padding, which
             leaves cells out if a z stride is above 2; older checkpoints have it.
         drop_path: The probability that a frame skips a branch of a GRP block in training.
-        block_size: Voxels along each edge of a coarse block. By default 4, or 2 if they are 0.3 m
+        block_size: Voxels along each edge of a coarse block. `auto` is 4, or 2 if they are 0.3 m
             or more.
         additions: If false, the model is the paper's: each option marked as ours is off.
         fine_features: Ours: the head samples the sparse levels, and the volume unfolded in z.
@@ -100,7 +100,7 @@ class PVP(OccupancyNetwork):
         point_pooling: Pooling = "mean",
         downsampling: Downsampling = "tiled",
         drop_path: float = 0.0,
-        block_size: int | None = None,
+        block_size: int | Literal["auto"] = "auto",
         additions: bool = True,
         fine_features: bool = True,
         returns_around: bool = True,
@@ -111,7 +111,7 @@ class PVP(OccupancyNetwork):
             raise ConfigError(
                 'PVP needs classes with a grid. Take them from a data module that has task="occ".'
             )
-        if block_size is None:
+        if block_size == "auto":
             block_size = 4 if label_space.grid.voxel_size < 0.3 else 2
         if block_size < 1 or any(size % block_size for size in label_space.grid.shape):
             raise ConfigError(
