@@ -60,6 +60,12 @@ class Grid:
         """(M, 3) indices to (M, 3) positions."""
         return (voxels + 0.5) * self.voxel_size + constant(self.origin, voxels, torch.float32)
 
+    def columns(self, device: torch.device | None = None) -> Tensor:
+        """(X Y, 3) the centres of the lowest layer, in C order."""
+        return self.centres(
+            self.unflatten(torch.arange(0, self.size, self.shape[2], device=device))
+        )
+
     def locate(self, xyz: Tensor) -> Tensor:
         """(N, 3) positions to (N, 3) indices, which may lie outside the grid."""
         return ((xyz - constant(self.origin, xyz)) / self.voxel_size).floor().long()

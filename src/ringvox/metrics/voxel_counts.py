@@ -59,6 +59,5 @@ def _count(
 @cache
 def _column_bands(grid: Grid, device: torch.device) -> Tensor:
     """(X, Y) the range band of each column's centre."""
-    lowest = grid.unflatten(torch.arange(0, grid.size, grid.shape[2], device=device))
-    bands = (planar_range(grid.centres(lowest)) / _BAND).byte().clamp(max=len(BANDS) - 1)
+    bands = (planar_range(grid.columns(device)) / _BAND).byte().clamp(max=len(BANDS) - 1)
     return bands.view(grid.shape[:2])

@@ -54,11 +54,9 @@ class VoxelSet:
     def coarser(self, stride: Shape) -> tuple["VoxelSet", Tensor]:
         """The set of floor(coords / stride), and the row in it of each of these voxels (V,)."""
         if stride not in self._coarser:
-            if any(period % step for period, step in zip(self.periods, stride, strict=True)):
-                raise ConfigError(f"Stride {stride} does not divide the periods {self.periods}.")
-            a, b, c = (period // step for period, step in zip(self.periods, stride, strict=True))
+            periods = self._coarser_periods(stride)
             coords = self.coords // constant(stride, self.coords)
-            self._coarser[stride] = VoxelSet.of(self.frame, coords, (a, b, c))
+            self._coarser[stride] = VoxelSet.of(self.frame, coords, periods)
         return self._coarser[stride]
 
     @uncompiled
@@ -80,10 +78,11 @@ class VoxelSet:
         A window is its cell, widened about equally on both sides to `kernel`, which is at most
         twice the stride. So a kernel larger than the stride spreads into empty cells.
         """
-        cells, _ = self.coarser(stride)
         step = constant(stride, self.coords)
         before = [(size - each + 1) // 2 for size, each in zip(kernel, stride, strict=True)]
-        if kernel != stride:
+        if kernel == stride:
+            cells, _ = self.coarser(stride)
+        else:
             sides = zip(before, kernel, stride, strict=True)
             ends = ({lead, lead + each - size} for lead, size, each in sides)
             reaches = constant([*chain(*product(*ends))], step).view(-1, 3)
@@ -91,12 +90,17 @@ class VoxelSet:
             wraps = constant(self.periods, step) > 0
             coords = coords.where(wraps, coords.clamp(min=0).minimum(constant(shape, step) - 1))
             frame = self.frame.repeat_interleave(len(reaches))
-            cells = VoxelSet(
-                pack(frame, coords.flatten(0, 1), cells.periods).unique(), cells.periods
-            )
+            periods = self._coarser_periods(stride)
+            cells = VoxelSet(pack(frame, coords.flatten(0, 1), periods).unique(), periods)
         middle = [(size - 1) // 2 - lead for size, lead in zip(kernel, before, strict=True)]
         sources = self.around(cells.frame, cells.coords * step + constant(middle, step), kernel)
         return cells, KernelMap(sources, len(self), centred=False)
+
+    def _coarser_periods(self, stride: Shape) -> Shape:
+        if any(period % step for period, step in zip(self.periods, stride, strict=True)):
+            raise ConfigError(f"Stride {stride} does not divide the periods {self.periods}.")
+        a, b, c = (period // step for period, step in zip(self.periods, stride, strict=True))
+        return a, b, c
 
     def _build_map(self, kernel: Shape, stride: Shape) -> KernelMap:
         target = self if stride == (1, 1, 1) else self.coarser(stride)[0]

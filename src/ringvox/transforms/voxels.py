@@ -11,6 +11,8 @@ from ringvox.geometry import rotate_z
 from ringvox.structures import FREE, NOISE, Frame, Grid, Occupancy, Scan
 from ringvox.transforms.points import in_sector
 
+_columns = cache(Grid.columns)
+
 
 def move(
     frame: Frame, degrees: float = 0, flip: bool = False, step: tuple[int, ...] = (0, 0, 0)
@@ -63,9 +65,3 @@ def sector_mix(frame: Frame, other: Frame, start: float) -> Frame:
     columns = swapped(_columns(grid)).view(*grid.shape[:2], 1)
     labels = torch.where(columns, other.occupancy.dense(), frame.occupancy.dense())
     return replace(frame, scan=scan, occupancy=Occupancy.from_dense(grid, labels))
-
-
-@cache
-def _columns(grid: Grid) -> Tensor:
-    """(X Y, 3) the centres of the lowest layer."""
-    return grid.centres(grid.unflatten(torch.arange(0, grid.size, grid.shape[2])))

@@ -56,7 +56,7 @@ def _written(reader: NuScenesOccupancyReader, out: Path) -> Iterator[int]:
         pieces = [piece for token in tokens for piece in _cut(reader, token, boxes[token])]
         claim_for_densified(out)
         for frame in targets:
-            pose = reader.grid_from_lidar(frame) @ np.linalg.inv(index.world_from_lidar[frame.row])
+            pose = reader.grid_from_world(frame)
             occupancy = _assemble(pieces, boxes[frame.token], reader.grid, pose)
             reader.write_labels(out / reader.label_file(frame), occupancy)
             yield len(occupancy.labels)

@@ -99,6 +99,10 @@ class NuScenesOccupancyReader(NuScenesReader):
         in_ego_frame = self.label_space.grid_from_lidar is not None
         return self.drive.index.ego_from_lidar[frame.number] if in_ego_frame else np.eye(4)
 
+    def grid_from_world(self, frame: KeyFrame) -> NDArray[np.float64]:
+        world_from_lidar = self.drive.index.world_from_lidar[frame.row]
+        return self.grid_from_lidar(frame) @ np.linalg.inv(world_from_lidar)
+
     def scan(self, frame_id: str) -> Scan:
         frame = self.key_frame(frame_id)
         scan = self.drive.with_sweeps(frame.row, self.inputs, self._later_until)
@@ -132,8 +136,7 @@ class NuScenesOccupancyReader(NuScenesReader):
         """(K, 3) RayIoU's choice of the LiDAR's positions at the scene's key frames."""
         index, frame = self.drive.index, self.key_frame(frame_id)
         poses = self.drive.poses([each.row for each in index.scenes[frame.scene_token]])
-        from_world = self.grid_from_lidar(frame) @ np.linalg.inv(index.world_from_lidar[frame.row])
-        positions = apply_pose(from_world, torch.from_numpy(poses[:, :3, 3]))
+        positions = apply_pose(self.grid_from_world(frame), torch.from_numpy(poses[:, :3, 3]))
         return choose_origins(positions, self.grid)
 
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
