@@ -27,7 +27,7 @@ def pose_matrices(translations: ArrayLike, quaternions: ArrayLike) -> NDArray[np
 
 def apply_pose(pose: NDArray[np.float64], xyz: Tensor) -> Tensor:
     """Move (N, 3) points by a (4, 4) pose, in float64 because poses may be kilometres long."""
-    matrix = torch.from_numpy(pose)
+    matrix = torch.from_numpy(pose).to(xyz.device, non_blocking=True)
     return (xyz.double() @ matrix[:3, :3].T + matrix[:3, 3]).float()
 
 

@@ -5,7 +5,7 @@ grid has a frame of its own. Real classes count from 1. Class 0 is "ignored" on 
 in a voxel, where `NOISE` is the ignored one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate
@@ -24,12 +24,22 @@ from ringvox.sensors import Provenance
 from ringvox.sensors import Sensor as Sensor
 
 TaskName = Literal["seg", "occ"]
+TaskChoice = Literal["seg", "occ", "joint"]
 Colour = tuple[int, int, int]
 
 FREE = 0
 NOISE = 255
 MAX_POINTS = 5_000_000  # in a scan; a 128-beam sensor gives about half a million at most
 MAX_FRAMES = 512  # in a batch; a sparse voxel's key has 9 bits for its frame
+
+
+def tasks_of(choice: TaskChoice) -> list[TaskName]:
+    return ["seg", "occ"] if choice == "joint" else [choice]
+
+
+def subfolder(task: TaskName, tasks: Sized) -> str:
+    """For a task's outputs: none, unless there are several tasks."""
+    return task if len(tasks) > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,10 @@ class LabelSpace:
     def task(self) -> TaskName:
         return "seg" if self.grid is None else "occ"
 
+    @property
+    def lidar_from_grid(self) -> NDArray[np.float64] | None:
+        return None if self.grid_from_lidar is None else np.linalg.inv(self.grid_from_lidar)
+
     def predicts_like(self, other: "LabelSpace") -> bool:
         """Whether a prediction means the same in both, whatever their files' ids."""
         return (list(self.names[1:]), self.grid) == (list(other.names[1:]), other.grid)
@@ -173,6 +187,10 @@ class Scan:
     def select(self, mask: Tensor) -> Self:
         rows = mask.nonzero()[:, 0]
         return self.map(lambda column: column.index_select(0, rows))
+
+    def key_frame(self) -> Self:
+        """Without the points of its sweeps."""
+        return self if self.origin is None else self.select(self.lag == 0)
 
     def beyond(self, distance: float) -> Self:
         """Without the points that are nearer the origin than this in both x and y."""
@@ -299,6 +317,7 @@ class Frame:
     occupancy: Occupancy | None = None
     cameras: Cameras | None = None
     provenance: Provenance = Provenance()
+    skipped: frozenset[TaskName] = frozenset()  # tasks whose benchmarks do not have this frame
 
     def moved(self, motion: Callable[[Tensor], Tensor], occupancy: Occupancy) -> Self:
         """With both sensors moved, and the `occupancy` that goes with them."""
@@ -312,9 +331,12 @@ class Frame:
         return {task: labels for task, labels in every.items() if labels is not None}
 
     def with_labels(self, labels: Labels) -> Self:
-        """Also labelled for the task whose kind of `labels` these are."""
+        """Also labelled for the task whose kind of `labels` these are. The key frame's points
+        come first, and those of its sweeps are ignored."""
         if isinstance(labels, Occupancy):
             return replace(self, occupancy=labels)
+        if self.scan.origin is not None:
+            labels = torch.cat([labels, labels.new_zeros(int(self.scan.lag.count_nonzero()))])
         return replace(self, scan=replace(self.scan, labels=labels))
 
 
@@ -326,9 +348,10 @@ class Batch:
     sizes: tuple[int, ...]  # points in each frame
     points: Scan
     frame_index: Tensor  # (N,) int64 in [0, B)
-    occupancy: tuple[Occupancy, ...] | None = None
+    occupancy: tuple[Occupancy | None, ...] | None = None  # only a joint batch has gaps
     cameras: tuple[Cameras, ...] | None = None
     provenance: Provenance = Provenance()  # the first frame's
+    skipped: frozenset[TaskName] = frozenset()  # by all of its frames
 
     @classmethod
     def collate(cls, frames: Sequence[Frame]) -> Self:
@@ -336,15 +359,16 @@ class Batch:
             raise ConfigError(
                 f"A device takes at most {MAX_FRAMES} frames. Set --data.device_batch_size."
             )
-        sizes = tuple(len(frame.scan) for frame in frames)
+        sizes, grids = tuple(len(frame.scan) for frame in frames), [f.occupancy for f in frames]
         return cls(
             tuple(frame.id for frame in frames),
             sizes,
             Scan.concatenate([frame.scan for frame in frames]),
             torch.repeat_interleave(torch.tensor(sizes)),
-            tuple(frame.occupancy for frame in frames if frame.occupancy is not None) or None,
+            tuple(grids) if any(grids) else None,
             tuple(frame.cameras for frame in frames if frame.cameras is not None) or None,
             frames[0].provenance,
+            frozenset.intersection(*(frame.skipped for frame in frames)),
         )
 
     def __len__(self) -> int:
@@ -358,6 +382,7 @@ class Batch:
                 self.occupancy[index] if self.occupancy else None,
                 self.cameras[index] if self.cameras else None,
                 self.provenance,
+                self.skipped,
             )
             for index, (frame_id, size, end) in enumerate(
                 zip(self.frame_ids, self.sizes, accumulate(self.sizes), strict=True)
@@ -381,6 +406,6 @@ class Batch:
             points=self.points.map(function),
             frame_index=function(self.frame_index),
             occupancy=self.occupancy
-            and tuple(grid.transferred(function) for grid in self.occupancy),
+            and tuple(grid and grid.transferred(function) for grid in self.occupancy),
             cameras=self.cameras and tuple(rig.map(function) for rig in self.cameras),
         )

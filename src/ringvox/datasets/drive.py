@@ -21,6 +21,7 @@ from ringvox.structures import Scan
 
 Key = TypeVar("Key")
 
+_LEAST_LAG = 1e-6  # seconds; a lag of 0 marks the key frame, even if stamps repeat
 _MOST_CLIPPED = 0.01  # of a scan's points; a stray value is no reason to stop a training
 _WITHOUT_INTENSITY = (
     "Scans without it can be used as your own: -c seg/finetune, with "
@@ -85,12 +86,14 @@ class Drive(ABC, Generic[Key]):
         poses = self.poses(keys)
         return np.linalg.inv(poses[0]) @ poses
 
-    def merge(self, keys: Sequence[Key], lags: Sequence[float], min_distance: float) -> Scan:
-        """The first scan, with the others moved into its frame. `lags` are in seconds."""
+    def merge(self, keys: Sequence[Key], lags: Sequence[float], min_distance: float, whole: bool) -> Scan:
+        """The first scan, with the others moved into its frame. `lags` are in seconds. If the
+        first is to stay `whole`, `min_distance` is only for the others."""
         scans: list[Scan] = []
         for key, pose, lag in zip(keys, self.relative_poses(keys), lags, strict=True):
-            scan = self.scan(key).beyond(min_distance)
+            scan = self.scan(key).beyond(min_distance if scans or not whole else 0)
             xyz = apply_pose(pose, scan.xyz) if scans else scan.xyz
             origin = apply_pose(pose, torch.zeros(1, 3)).expand_as(xyz)
-            scans.append(replace(scan, xyz=xyz, lag=scan.lag + lag, origin=origin))
+            age = max(lag, _LEAST_LAG) if scans else 0
+            scans.append(replace(scan, xyz=xyz, lag=scan.lag + age, origin=origin))
         return Scan.merge(scans)

@@ -10,16 +10,19 @@ from ringvox.datasets.reader import PREDICT_AGAIN, Reader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.files import replacing
 from ringvox.metrics import BenchmarkConfusion, Report
+from ringvox.structures import TaskName
 
 
-def predictions_in(folder: Path) -> Path:
-    """`folder`, or if it is a run directory, its predictions."""
+def predictions_in(folder: Path, task: TaskName) -> Path:
+    """`folder`; or if it is a run directory, its predictions; and of a joint run's, the task's."""
     folder = folder.expanduser()
-    return folder / "predictions" if (folder / "predictions").is_dir() else folder
+    for name in ("predictions", task):
+        folder = folder / name if (folder / name).is_dir() else folder
+    return folder
 
 
 def _covering(reader: Reader, folder: Path) -> Path:
-    folder = predictions_in(folder)
+    folder = predictions_in(folder, reader.label_space.task)
     paths = (folder / reader.prediction_path(frame_id) for frame_id in reader.frame_ids)
     if missing := [path for path in paths if not path.is_file()]:
         raise DataError(

@@ -4,6 +4,7 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from ringvox.io.files import npy_bytes, write_file
 from ringvox.io.voxel_rows import Axes, read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
 from ringvox.sensors import Conventions, Inputs, Provenance
-from ringvox.structures import NOISE, Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor
+from ringvox.structures import NOISE, Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor, TaskName
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file that the sample generator leaves beside its data, so that its scores are marked."""
@@ -41,6 +42,7 @@ class Reader(ABC):
     sensor: Sensor
     densified = subset = False
     inputs: Inputs | None = None  # if options change them
+    labels_points = False  # of an occupancy's frames too, so the key frame must stay whole
     conventions = Conventions()
     has_leaderboard = False
     voxel_axes: Axes = "zyx"  # of the rows in an occupancy's .npy
@@ -70,6 +72,10 @@ class Reader(ABC):
     @abstractmethod
     def truth(self, frame_id: str) -> Labels: ...
 
+    def has_truth(self, frame_id: str) -> bool:
+        """For joint training, in which a frame may lack one kind of label."""
+        return True
+
     def prediction_path(self, frame_id: str) -> Path:
         """The frame's file, relative to a predictions folder. A benchmark has its own layout."""
         return Path(f"{frame_id}.npy")
@@ -96,7 +102,20 @@ class Reader(ABC):
 
     def training_frame(self, frame_id: str, rng: Generator, backwards: bool = False) -> Frame:
         """Before augmentation. With sweeps, `backwards` plays the drive in reverse."""
-        return self.frame(frame_id)
+        return replace(self.for_training(rng, backwards).frame(frame_id), provenance=self.provenance)
+
+    def for_training(self, rng: Generator, backwards: bool) -> Self:
+        """A copy that has the settings of one training frame."""
+        reader, inputs = copy.copy(self), self.inputs
+        if inputs and inputs.random_sweeps and rng.random() < 0.5:
+            # The first few sweeps add the most, so few are drawn more often than many.
+            reader.inputs = replace(inputs, sweeps=int((inputs.sweeps + 1) ** rng.random()) - 1)
+        return reader
+
+    @property
+    def benchmarks(self) -> dict[TaskName, "Reader"]:
+        """What scores and writes each task's predictions."""
+        return {self.label_space.task: self}
 
     def __len__(self) -> int:
         return len(self.frame_ids)
@@ -118,10 +137,9 @@ class Reader(ABC):
 
     def spread(self, count: int | None) -> Self:
         """The split, or if it is larger, `count` of its frames at even steps."""
-        total, part = len(self.frame_ids), copy.copy(self)
-        if count and count < total:
-            places = ((2 * n + 1) * total // (2 * count) for n in range(count))
-            part.frame_ids, part.subset = [self.frame_ids[place] for place in places], True
+        part = copy.copy(self)
+        if count and count < len(self):
+            part.frame_ids, part.subset = at_even_steps(self.frame_ids, count), True
         return part
 
     def submitted(self, folder: Path, frame_id: str) -> bytes:
@@ -135,6 +153,12 @@ class Reader(ABC):
     def report(self, scores: Scores, **facts: Any) -> Report:
         split = self.label_space.benchmark, self.split, self.expected_frames
         return Report(scores, *split, self.synthetic, self.densified, self.subset, **facts)
+
+
+def at_even_steps(frame_ids: list[str], count: int) -> list[str]:
+    total = len(frame_ids)
+    count = min(count, total)
+    return [frame_ids[(2 * n + 1) * total // (2 * count)] for n in range(count)]
 
 
 def existing_folder(folder: str | Path) -> Path:

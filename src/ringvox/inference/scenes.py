@@ -27,7 +27,7 @@ def frame_scene(reader: Reader, frame_id: str | None, predictions: Path | None =
         raise DataError(f"The split {reader.split} has no frame {frame_id}. Give its --split.")
     scan = reader.scan(frame_id)
     truth = None if reader.split == "test" else reader.truth(frame_id)
-    folder = predictions and predictions_in(predictions)
+    folder = predictions and predictions_in(predictions, reader.label_space.task)
     prediction = reader.read_prediction(folder, frame_id) if folder else None
     title = f"{reader.label_space.benchmark} {frame_id}{' (synthetic)' * reader.synthetic}"
     return labelled_scene(title, scan.xyz, prediction, truth, reader.label_space)

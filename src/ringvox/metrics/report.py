@@ -10,6 +10,10 @@ from rich.table import Column, Table
 
 from ringvox.errors import DataError
 from ringvox.io.documents import read_json
+from ringvox.structures import TaskName, tasks_of
+
+Metrics = dict[str, Any]
+"""A `Report` as plain data."""
 
 TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU", "rayiou": "RayIoU"} | {
     f"rayiou_{metres}m": f"RayIoU at {metres} m" for metres in (1, 2, 4)
@@ -113,18 +117,25 @@ def caveats(metrics: Mapping[str, Any]) -> list[str]:
     return [mark for mark, holds in marks.items() if holds]
 
 
-def read_metrics(path: Path) -> dict[str, Any]:
+def metrics_document(by_task: Mapping[TaskName, Metrics]) -> Mapping[Any, Any]:
+    """What metrics.json holds: one task's as they are, or several by name."""
+    return by_task if len(by_task) > 1 else next(iter(by_task.values()))
+
+
+def read_metrics(path: Path) -> dict[TaskName, Metrics]:
     path = path / "metrics.json" if path.is_dir() else path
     try:
         metrics = read_json(path)
     except (OSError, ValueError):
         metrics = {}
-    if not _are_metrics(metrics):
-        raise DataError(
-            f"{path} is missing or holds no scores. Give the directory of a run that has been "
-            "validated, or the output of `ringvox score --json`."
-        )
-    return metrics
+    if _are_metrics(metrics):
+        return {"occ" if "iou" in metrics else "seg": metrics}
+    if isinstance(metrics, dict) and all(_are_metrics(metrics.get(t)) for t in tasks_of("joint")):
+        return {task: metrics[task] for task in tasks_of("joint")}
+    raise DataError(
+        f"{path} is missing or holds no scores. Give the directory of a run that has been "
+        "validated, or the output of `ringvox score --json`."
+    )
 
 
 def _are_metrics(metrics: Any) -> bool:

@@ -1,8 +1,9 @@
-"""The two papers' networks, as plain `nn.Module`s."""
+"""The two papers' networks, and one that joins them, as plain `nn.Module`s."""
 
 from ringvox.models.backbones import Backbone
 from ringvox.models.backbones.litept import LitePT
 from ringvox.models.backbones.unet import UNet
+from ringvox.models.joint.network import Joint
 from ringvox.models.network import Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.models.pvp.network import PVP
 from ringvox.models.rapid_seg.network import RapidSeg
@@ -10,6 +11,7 @@ from ringvox.models.rapid_seg.network import RapidSeg
 __all__ = [
     "PVP",
     "Backbone",
+    "Joint",
     "LitePT",
     "Network",
     "OccupancyNetwork",

@@ -94,7 +94,12 @@ class SegmentationNetwork(Network):
         """(N, num_classes) logits for the batch's points. Column c is class c + 1."""
 
     def predictions(self, batch: Batch) -> Predictions:
-        return {"seg": (self(batch).argmax(1) + 1).split(list(batch.sizes))}
+        return point_predictions(self(batch), batch)
+
+
+def point_predictions(scores: Tensor, batch: Batch) -> Predictions:
+    """From (N, num_classes) logits or votes."""
+    return {"seg": (scores.argmax(1) + 1).split(list(batch.sizes))}
 
 
 class OccupancyNetwork(Network):

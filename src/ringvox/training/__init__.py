@@ -10,10 +10,11 @@ from ringvox.training.data import (
 )
 from ringvox.training.folder_data import FolderData
 from ringvox.training.optimiser import Optimiser, ParameterGroup
-from ringvox.training.tasks import OccupancyTask, SegmentationTask, Task
+from ringvox.training.tasks import JointTask, OccupancyTask, SegmentationTask, Task
 
 __all__ = [
     "FolderData",
+    "JointTask",
     "LidarData",
     "NuScenesData",
     "Occ3DData",

@@ -20,11 +20,12 @@ from ringvox.datasets import (
     SurroundOccReader,
     resolve_root,
 )
+from ringvox.datasets.joint import JointReader
 from ringvox.datasets.nuscenes import ALL
 from ringvox.errors import ConfigError
 from ringvox.options import Configurable, Free, plain
 from ringvox.sensors import Inputs
-from ringvox.structures import TaskName
+from ringvox.structures import TaskChoice, TaskName, tasks_of
 from ringvox.training.loading import (
     Draws,
     Frames,
@@ -46,8 +47,8 @@ class LidarData(LightningDataModule, Configurable):
 
     Args:
         root: The folder that the dataset unpacked into, or `@sample` for the generated sample.
-        task: Which labels to read; by default the first of `readers`. The command line sets it
-            from the model.
+        task: Which labels to read: `seg`, `occ`, or `joint` for both. By default the first of
+            `readers`. The command line sets it from the model.
         train_split: An official split's name, or a text file of frame ids.
         val_split: The same, for validation.
         test_split: The same, for `test`, which needs labels. By default the validation split.
@@ -65,7 +66,7 @@ class LidarData(LightningDataModule, Configurable):
     def __init__(
         self,
         root: Root = None,
-        task: TaskName | None = None,
+        task: TaskChoice | None = None,
         train_split: Free[str] = "train",
         val_split: Free[str] = "val",
         test_split: Free[str | None] = None,
@@ -81,7 +82,8 @@ class LidarData(LightningDataModule, Configurable):
         if not self.readers:
             raise ConfigError("Name the data module, as in --data SemanticKittiData.")
         task = task or next(iter(self.readers))
-        if task not in self.readers:
+        tasks = tasks_of(task)
+        if not all(each in self.readers for each in tasks):
             raise ConfigError(
                 f"{type(self).__name__} has no labels for the task '{task}'. "
                 "For occupancy, use OpenOccupancyData, Occ3DData, SurroundOccData or "
@@ -100,7 +102,9 @@ class LidarData(LightningDataModule, Configurable):
         }
         self.batch_size, self.device_batch_size = batch_size, device_batch_size
         self.epoch_size, self.num_workers, self.augment = epoch_size, num_workers, augment
-        self.label_space, self.sensor = self.readers[task].label_space, self.readers[task].sensor
+        self.tasks, self.sensor = tasks, self.readers[tasks[0]].sensor
+        spaces = tuple(self.readers[each].label_space for each in tasks)
+        self.label_space: Any = spaces if task == "joint" else spaces[0]  # as a network takes it
         self.reader_options: dict[str, Any] = {}  # besides the root and the split
         self._seed = torch.initial_seed()
         self.resume_at = (0, 0)  # the epoch, and the step in it
@@ -114,9 +118,9 @@ class LidarData(LightningDataModule, Configurable):
             return self.reader("validate").spread(self.val_frames)
         split = self.splits[command]
         if split not in self._opened:
-            root = resolve_root(self._require_root(), self.readers[self.task])
-            open_reader: Callable[..., Reader] = self.readers[self.task]
-            self._opened[split] = open_reader(root, split, **self.reader_options)
+            *others, last = self.tasks  # the last reads the inputs
+            reader = self._open(last, split, self.reader_options)
+            self._opened[split] = JointReader(self._open("seg", split, {}), reader) if others else reader
         return self._opened[split]
 
     def check(
@@ -132,6 +136,8 @@ class LidarData(LightningDataModule, Configurable):
             self._require_held_out()
         for each in ("fit", "monitor") if command == "fit" else (command,):
             reader, labelled = self.reader(each).announced(), each != "predict"
+            if labelled and isinstance(reader, JointReader):
+                print(reader.census())
             if each not in checked:
                 _check_files(reader, labelled)
             for frame_id in reader.spread(_FRAMES_TRIED).frame_ids:
@@ -182,6 +188,10 @@ class LidarData(LightningDataModule, Configurable):
         padded: Any = range(len(frames) + -len(frames) % ranks)
         return self._loader(frames, sampler=DistributedSampler(padded, ranks, rank, shuffle=False))
 
+    def _open(self, task: TaskName, split: str, options: dict[str, Any]) -> Reader:
+        open_reader: Callable[..., Reader] = self.readers[task]
+        return open_reader(resolve_root(self._require_root(), self.readers[task]), split, **options)
+
     def _require_root(self) -> str:
         if not self.root:
             raise ConfigError("No dataset was given. Name its folder with --data.root.")
@@ -197,12 +207,17 @@ class LidarData(LightningDataModule, Configurable):
                 f"--data.val_split; or `{ALL}` there, to score the training frames too."
             )
 
+    def _set_sweeps(self, sweeps: int, **options: Any) -> None:
+        """Without any, a reader gives the scan as it is stored."""
+        if sweeps:
+            self.reader_options |= options | {"sweeps": sweeps}
+
     def _set_for_occupancy(self, **options: Any) -> None:
         """Give the reader those that are set. Segmentation takes none, so it refuses them."""
         unset = plain(Inputs())
         given = {name: value for name, value in options.items() if value is not None}
-        if self.task == "occ":
-            self.reader_options = given
+        if "occ" in self.tasks:
+            self.reader_options |= given
         elif unused := [name for name in given if plain(given[name]) != unset.get(name)]:
             raise ConfigError(f"--data.{unused[0]} is only for occupancy. Leave it out.")
 
@@ -233,33 +248,67 @@ def _check_files(reader: Reader, labelled: bool) -> None:
 
 
 class SemanticKittiData(LidarData):
-    """SemanticKITTI's scans, with their point labels or their scene-completion voxels.
+    """SemanticKITTI's scans, with their point labels, their scene-completion voxels, or both.
 
     Args:
         occupancy_root: The folder of the voxels' `sequences/`. By default the root.
+        sweeps: How many earlier scans are added to the key frame.
+        random_sweeps: Give half of the training frames fewer sweeps, down to none, so that the
+            model serves any number.
     """
 
     readers: ClassVar = {"seg": SemanticKittiReader, "occ": SemanticKittiCompletionReader}
 
-    def __init__(self, root: Root = None, *, occupancy_root: Root = None, **options: Any) -> None:
+    def __init__(
+        self,
+        root: Root = None,
+        *,
+        occupancy_root: Root = None,
+        sweeps: int = 0,
+        random_sweeps: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(root, **options)
+        if self.augment.backwards and sweeps:
+            raise ConfigError("augment.backwards is only for nuScenes. Leave it out.")
         self._set_for_occupancy(occupancy_root=occupancy_root)
+        self._set_sweeps(sweeps, random_sweeps=random_sweeps)
 
 
 class NuScenesData(LidarData):
-    """nuScenes' key frames and their lidarseg labels."""
+    """nuScenes' key frames and their lidarseg labels.
+
+    Args:
+        sweeps: How many earlier scans are added to the key frame, as unlabelled context.
+        min_distance: Drop their points that are this near their sensor in both x and y.
+        random_sweeps: Give half of the training frames fewer sweeps, down to none, so that the
+            model serves any number.
+    """
 
     readers: ClassVar = {"seg": NuScenesReader}
 
+    def __init__(
+        self,
+        root: Root = None,
+        *,
+        sweeps: int = 0,
+        min_distance: float = 0.0,
+        random_sweeps: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(root, **options)
+        self._set_sweeps(sweeps, min_distance=min_distance, random_sweeps=random_sweeps)
+
 
 class OpenOccupancyData(LidarData):
-    """nuScenes with sweeps and OpenOccupancy's labels; for segmentation, its lidarseg key frames.
+    """nuScenes with sweeps, and OpenOccupancy's labels, lidarseg's, or both.
 
     Args:
         occupancy_root: The label folder. By default the benchmark's own, beside or in the root.
-        sweeps: How many earlier scans are added to the key frame; by default 10.
-        min_distance: Drop points this near their sensor in both x and y. The benchmark's
-            baselines keep all; the devkit's default is 1 m.
+        sweeps: How many earlier scans are added to the key frame; by default 10, or for
+            segmentation alone, none.
+        min_distance: Drop points this near their sensor in both x and y, except those that are to
+            be labelled. The benchmark's baselines keep all; the devkit's default is 1 m.
         cameras: The cameras to read, such as CAM_FRONT.
         image_size: Height and width. Images are scaled to the width, and cut at the top.
         blank_images: Replace the images by black ones, to measure what they add.
@@ -285,14 +334,16 @@ class OpenOccupancyData(LidarData):
         **options: Any,
     ) -> None:
         super().__init__(root, **options)
+        sweeping = {"min_distance": min_distance, "random_sweeps": random_sweeps}
+        if "occ" in self.tasks:
+            self._set_for_occupancy(sweeps=sweeps, **sweeping)
+        else:
+            self._set_sweeps(sweeps or 0, **sweeping)
         self._set_for_occupancy(
             occupancy_root=occupancy_root,
-            sweeps=sweeps,
-            min_distance=min_distance,
             cameras=tuple(cameras),
             image_size=tuple(image_size),
             blank_images=blank_images,
-            random_sweeps=random_sweeps,
             ray_iou=ray_iou,
         )
 
@@ -316,4 +367,4 @@ class Occ3DData(OpenOccupancyData):
     def __init__(self, root: Root = None, *, camera_mask: bool = True, **options: Any) -> None:
         super().__init__(root, **options)
         if not camera_mask:
-            self._set_for_occupancy(**self.reader_options, camera_mask=camera_mask)
+            self._set_for_occupancy(camera_mask=camera_mask)

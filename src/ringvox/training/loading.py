@@ -10,10 +10,13 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import Dataset, DistributedSampler
 
 from ringvox.datasets import Reader
+from ringvox.datasets.joint import JointReader
 from ringvox.errors import ConfigError, RingvoxError
+from ringvox.geometry import apply_pose
 from ringvox.structures import Batch, Frame
 from ringvox.transforms import Augmentation
 
@@ -67,6 +70,8 @@ class Frames(Dataset):
 
     def __init__(self, reader: Reader, labelled: bool, augment: Augmentation | None = None) -> None:
         self.reader, self.labelled, self.augment = reader, labelled, augment
+        if labelled and isinstance(reader, JointReader):
+            reader.census()  # here, so that each worker need not look for the labels again
 
     def __len__(self) -> int:
         return len(self.reader.frame_ids)
@@ -85,15 +90,29 @@ class Frames(Dataset):
     def _augmented(self, index: int, seed: int) -> Frame:
         assert self.augment is not None
         rng, reader, augment = np.random.default_rng(seed), self.reader, self.augment
+        frame_id, to_lidar = reader.frame_ids[index], None
+        if isinstance(reader, JointReader):  # a frame is mixed with others of its kind
+            has = {task: frame_id in frame_ids for task, frame_ids in reader.labelled.items()}
+            if has["seg"] and (not has["occ"] or rng.random() < augment.points_only):
+                reader, to_lidar = reader.points_alone, reader.voxels.label_space.lidar_from_grid
+            else:
+                reader = reader.with_voxels
 
-        def read(number: int) -> Frame:
+        def read(frame_id: str) -> Frame:
             backwards = augment.backwards > 0 and rng.random() < augment.backwards
-            return reader.training_frame(reader.frame_ids[number], rng, backwards)
+            return _moved(reader.training_frame(frame_id, rng, backwards), to_lidar)
 
         def draw_other() -> Frame:
-            return read(int(rng.integers(len(self))))
+            return read(reader.frame_ids[int(rng.integers(len(reader)))])
 
-        return augment.apply(read(index), draw_other, reader.sensor, reader.label_space, rng)
+        frame = augment.apply(read(frame_id), draw_other, reader.sensor, reader.label_space, rng)
+        return frame if to_lidar is None else _moved(frame, np.linalg.inv(to_lidar))
+
+
+def _moved(frame: Frame, pose: NDArray[np.float64] | None) -> Frame:
+    if pose is None:
+        return frame
+    return replace(frame, scan=frame.scan.moved(partial(apply_pose, pose)))
 
 
 @dataclass

@@ -1,12 +1,12 @@
-"""The LightningModule, and its two named cases."""
+"""The LightningModule, and its three named cases."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import mean
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from jsonargparse import ArgumentParser
@@ -24,12 +24,12 @@ from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
 from ringvox.geometry import rotate_z
 from ringvox.metrics import BenchmarkConfusion, Scores
-from ringvox.models import Network, OccupancyNetwork, SegmentationNetwork
-from ringvox.models.network import Predictions
+from ringvox.models import Joint, Network, OccupancyNetwork, SegmentationNetwork
+from ringvox.models.network import Predictions, point_predictions
 from ringvox.options import UNSTORED, Config, Configurable, Free, option_types, plain, with_args
 from ringvox.sensors import Provenance
 from ringvox.sparse.norm import Norm
-from ringvox.structures import Batch, LabelSpace, TaskName
+from ringvox.structures import Batch, LabelSpace, TaskChoice, TaskName, tasks_of
 from ringvox.training.data import LidarData
 from ringvox.training.loading import run_seed
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
@@ -47,7 +47,7 @@ class Task(LightningModule, Configurable):
         label_space: The classes. The command line takes them from the data module.
     """
 
-    task: ClassVar[TaskName]  # whose labels the command line reads for a named case
+    task: ClassVar[TaskChoice]  # whose labels the command line reads for a named case
     tta: int | None = None
 
     def __init__(
@@ -95,13 +95,18 @@ class Task(LightningModule, Configurable):
         vars(self).pop("schedule", None)
         if (data := self._data) is None:
             return
-        given, own = data.label_space, self.network.label_spaces
-        if given.task not in own or not given.predicts_like(own[given.task]):
-            raise ConfigError(
-                f"The network is for {self.network.label_space.benchmark}, and the data module "
-                f"has other classes: {given.benchmark}'s. Build it from the module's label_space."
-            )
-        self.confusions = self._confusions(own | {given.task: given})  # the benchmark's own rule
+        spaces = data.label_space if data.task == "joint" else [data.label_space]
+        given, own = {space.task: space for space in spaces}, self.network.label_spaces
+        for task, space in given.items():
+            if task not in own or not space.predicts_like(own[task]):
+                raise ConfigError(
+                    f"The network is for {own.get(task, self.network.label_space).benchmark}, and "
+                    f"the data module has other classes: {space.benchmark}'s. Build it from the "
+                    "module's label_space."
+                )
+        if isinstance(self.network, Joint) and data.task != "joint":
+            raise ConfigError('The network is for both tasks. Give the data module task="joint".')
+        self.confusions = self._confusions(own | given)  # the benchmarks' own rules
 
     def configure_callbacks(self) -> list[Callback]:
         fitting = self.trainer.state.fn == "fit"
@@ -165,17 +170,18 @@ class Task(LightningModule, Configurable):
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
-        predictions = self.predict(batch.without_labels())
+        predictions = self._of_key_frames(batch)
         for index, frame in enumerate(batch.frames()):
-            for task in predictions.keys() & frame.labels.keys():
-                self.confusions[task].update(predictions[task][index], frame.labels[task])
+            labels = replace(frame, scan=frame.scan.key_frame()).labels
+            for task in predictions.keys() & labels.keys():
+                self.confusions[task].update(predictions[task][index], labels[task])
         return {"predictions": predictions}
 
     def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Predictions:
-        return self.predict(batch.without_labels())
+        return self._of_key_frames(batch)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -222,7 +228,7 @@ class Task(LightningModule, Configurable):
         """As Lightning's. `trust` lets the checkpoint import classes that are not ringvox's."""
         saved = read_checkpoint(checkpoint_path, trust)
         if hasattr(cls, "task"):
-            saved.require_tasks([cls.task])
+            saved.require_tasks(tasks_of(cls.task))
         if "network" not in kwargs:
             kwargs["network"] = saved.new_network(trust)
         stored = saved.config["model"]["init_args"]
@@ -242,6 +248,14 @@ class Task(LightningModule, Configurable):
     def _data(self) -> LidarData | None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         return data if isinstance(data, LidarData) else None
+
+    def _of_key_frames(self, batch: Batch) -> Predictions:
+        """The points of sweeps are only context."""
+        predictions = self.predict(batch.without_labels())
+        if "seg" not in predictions or batch.points.origin is None:
+            return predictions
+        each = zip(predictions["seg"], batch.points.lag.split(list(batch.sizes)), strict=True)
+        return predictions | {"seg": [cast(Tensor, labels)[lag == 0] for labels, lag in each]}
 
     def _config(self) -> Config:
         model = with_args(self.recorded_config, ["label_space"], network=plain(self.network))
@@ -268,7 +282,7 @@ class Task(LightningModule, Configurable):
             values |= {group + name: value for name, value in self.scores[task].by_key().items()}
         for name, value in (values | {"miou": self.miou}).items():
             # Every rank holds the same total already; "max" leaves it exact.
-            shown = name in ("miou", "iou")
+            shown = name.rpartition("/")[2] in ("miou", "iou")
             self.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True, reduce_fx="max")
 
 
@@ -293,19 +307,10 @@ class SegmentationTask(Task):
         label_space: LabelSpace | None = None,
     ) -> None:
         super().__init__(network, optimiser, label_space)
-        if tta < 1:
-            raise ConfigError(f"tta is {tta}. Give a number of views; 1 switches it off.")
-        self.tta = tta
+        self.tta = _views(tta)
 
     def predict(self, batch: Batch) -> Predictions:
-        if self.tta == 1:
-            return super().predict(batch)
-        points, yaws = batch.points, math.ceil(self.tta / 2)
-        votes = points.xyz.new_zeros(len(points), self.network.label_space.num_classes)
-        for view in range(self.tta):
-            xyz = rotate_z(points.xyz, view // 2 * math.tau / yaws, flip=view % 2 == 1)
-            votes += self.network(replace(batch, points=replace(points, xyz=xyz))).softmax(1)
-        return {"seg": (votes.argmax(1) + 1).split(list(batch.sizes))}
+        return super().predict(batch) if self.tta == 1 else _voted(self.network, batch, self.tta)
 
 
 class OccupancyTask(Task):
@@ -326,3 +331,49 @@ class OccupancyTask(Task):
         label_space: LabelSpace | None = None,
     ) -> None:
         super().__init__(network, optimiser, label_space)
+
+
+class JointTask(Task):
+    """Labels every point and every voxel. Its `val/miou` is the mean of the two.
+
+    Args:
+        network: A network, or what builds one for `label_space`.
+        optimiser: The optimiser and its schedule.
+        tta: Outside training, average the points' probabilities over this many views.
+        label_space: Both tasks' classes. The command line takes them from the data module.
+    """
+
+    task = "joint"
+    tta: int
+    network: Joint
+
+    def __init__(
+        self,
+        network: Callable[[Sequence[LabelSpace]], Joint],
+        optimiser: Optimiser = Optimiser(),
+        tta: Free[int] = 1,
+        label_space: Any = None,
+    ) -> None:
+        super().__init__(cast(Any, network), optimiser, label_space)
+        self.tta = _views(tta)
+
+    def predict(self, batch: Batch) -> Predictions:
+        if self.tta == 1:
+            return super().predict(batch)
+        points = _voted(self.network.seg, self.network.around_lidar(batch), self.tta)
+        return points if "occ" in batch.skipped else super().predict(batch) | points
+
+
+def _views(tta: int) -> int:
+    if tta < 1:
+        raise ConfigError(f"tta is {tta}. Give a number of views; 1 switches it off.")
+    return tta
+
+
+def _voted(network: Network, batch: Batch, views: int) -> Predictions:
+    points, yaws = batch.points, math.ceil(views / 2)
+    votes = points.xyz.new_zeros(len(points), network.label_space.num_classes)
+    for view in range(views):
+        xyz = rotate_z(points.xyz, view // 2 * math.tau / yaws, flip=view % 2 == 1)
+        votes += network(replace(batch, points=replace(points, xyz=xyz))).softmax(1)
+    return point_predictions(votes, batch)

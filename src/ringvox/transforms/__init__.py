@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ringvox.errors import ConfigError
 from ringvox.geometry import rotate_z
-from ringvox.structures import Frame, LabelSpace, Scan, Sensor, TaskName
+from ringvox.structures import Frame, LabelSpace, Scan, Sensor, TaskChoice
 from ringvox.transforms.images import warp_images
 from ringvox.transforms.points import in_sector, laser_mix, polar_mix
-from ringvox.transforms.voxels import move, sector_mix
+from ringvox.transforms.voxels import cropped_to_grid, move, sector_mix
 
 
-def _only_for(task: TaskName, default: float) -> Any:
+def _only_for(task: TaskChoice, default: float) -> Any:
     return field(default=default, metadata={"task": task})
 
 
@@ -27,7 +27,8 @@ class Augmentation:
     """What is done to a training frame.
 
     For occupancy, `turn` is the flips and rotations by 90 degrees that map the grid onto itself,
-    and `shift` is in z, by whole voxels. Cameras move with their frame.
+    and `shift` is in z, by whole voxels. Cameras and point labels move with their frame. In joint
+    training, a frame without voxels is augmented as for segmentation.
 
     Args:
         turn: Rotate about z and flip, at random.
@@ -47,6 +48,9 @@ class Augmentation:
         yaw: The greatest further rotation of an occupancy frame, in degrees. It resamples labels.
         slide: The greatest shift of an occupancy frame in x and in y, in metres, by whole voxels.
         sector_mix: The share of occupancy samples that take 180 degrees from another frame.
+        points_only: In joint training, the share of frames with voxels that are used without them.
+        crop_to_grid: In joint training, a frame with voxels keeps only the points over or under
+            its grid, which makes a step cheaper.
     """
 
     turn: bool = True
@@ -65,6 +69,8 @@ class Augmentation:
     yaw: float = _only_for("occ", 0.0)
     slide: float = _only_for("occ", 0.0)
     sector_mix: float = _only_for("occ", 0.0)
+    points_only: float = _only_for("joint", 0.0)
+    crop_to_grid: bool = _only_for("joint", False)
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:
@@ -74,16 +80,18 @@ class Augmentation:
         for name in ("scene_mix", "sector_mix"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ConfigError(f"{name} is {getattr(self, name)}; give a share from 0 to 1.")
+        if not 0 <= self.points_only < 1:
+            raise ConfigError(f"points_only is {self.points_only}; give a share from 0 to below 1.")
         if min(self.shift, self.gain, self.yaw, self.slide) < 0:
             raise ConfigError("shift, gain, yaw and slide are greatest changes. Give 0 or more.")
         if not 0 < self.sector <= 360:
             raise ConfigError(f"sector is {self.sector}; give degrees above 0 and up to 360.")
 
-    def require_effect(self, task: TaskName) -> None:
+    def require_effect(self, task: TaskChoice) -> None:
         """Refuse an option that was switched on, but does nothing to this task's frames."""
         for option in fields(self):
             owner, value = option.metadata.get("task", task), getattr(self, option.name)
-            if owner != task and value not in (option.default, 0):
+            if task not in (owner, "joint") and value not in (option.default, 0):
                 raise ConfigError(f"augment.{option.name} is only for '{owner}'. Leave it out.")
 
     def apply(
@@ -124,13 +132,13 @@ class Augmentation:
         if self.sector < 360:
             scan = scan.select(in_sector(scan.xyz, rng.uniform(0, math.tau), self.sector))
 
-        xyz = scan.xyz
         if self.turn:
             # With any yaw, flipping y alone covers flipping x.
-            xyz = rotate_z(xyz, rng.uniform(0, math.tau), flip=rng.random() < 0.5)
-        xyz = xyz * (1 + rng.uniform(-self.scale, self.scale))
-        xyz = xyz + xyz.new_tensor(rng.uniform(-self.shift, self.shift, 3))
-        return self._gained(replace(scan, xyz=xyz), rng)
+            yaw, flip = rng.uniform(0, math.tau), rng.random() < 0.5
+            scan = scan.moved(lambda xyz: rotate_z(xyz, yaw, flip))
+        size = 1 + rng.uniform(-self.scale, self.scale)
+        shift = scan.xyz.new_tensor(rng.uniform(-self.shift, self.shift, 3))
+        return self._gained(scan.moved(lambda xyz: xyz * size + shift), rng)
 
     def _gained(self, scan: Scan, rng: Generator) -> Scan:
         gain = 1 + rng.uniform(-self.gain, self.gain)
@@ -158,6 +166,8 @@ class Augmentation:
         frame = self._moved(frame, rng)
         if rng.random() < self.sector_mix:
             frame = sector_mix(frame, self._moved(draw_other(), rng), rng.uniform(0, math.tau))
+        if self.crop_to_grid:
+            frame = cropped_to_grid(frame)
         if frame.cameras is None:
             return frame
         draws = rng.random(len(frame.cameras))

@@ -65,3 +65,11 @@ def sector_mix(frame: Frame, other: Frame, start: float) -> Frame:
     columns = swapped(_columns(grid)).view(*grid.shape[:2], 1)
     labels = torch.where(columns, other.occupancy.dense(), frame.occupancy.dense())
     return replace(frame, scan=scan, occupancy=Occupancy.from_dense(grid, labels))
+
+
+def cropped_to_grid(frame: Frame) -> Frame:
+    """Without the points that are beside the grid, seen from above."""
+    assert frame.occupancy is not None
+    grid = frame.occupancy.grid
+    columns = grid.locate(frame.scan.xyz) * torch.tensor([1, 1, 0])
+    return replace(frame, scan=frame.scan.select(grid.contains(columns)))

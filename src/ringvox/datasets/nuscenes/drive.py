@@ -83,10 +83,12 @@ class NuScenesDrive(Drive[int]):
             "--data.sweeps 0.",
         )
 
-    def with_sweeps(self, row: int, inputs: Inputs, until: Container[int] | None = None) -> Scan:
+    def with_sweeps(
+        self, row: int, inputs: Inputs, whole: bool, until: Container[int] | None = None
+    ) -> Scan:
         rows, stamps = self.sweep_rows(row, inputs.sweeps, until), self.index.timestamps
         lags = abs(stamps[row] - stamps[rows]) * 1e-6
-        return self.merge(rows, lags.tolist(), inputs.min_distance)
+        return self.merge(rows, lags.tolist(), inputs.min_distance, whole)
 
     def images(self, frame: KeyFrame, cameras: Sequence[str]) -> dict[int, Path]:
         """The key frame's files, by their rows in the index."""

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from ringvox.errors import DataError
 from ringvox.io.binary import read_ids, require_ids, to_classes
 from ringvox.io.documents import read_json
 from ringvox.io.files import write_file
+from ringvox.sensors import Inputs
 from ringvox.structures import Labels, Scan
 
 # The version that holds each split, and the official splits that make it up.
@@ -44,13 +46,17 @@ SUBMISSION_META = {
 
 
 class NuScenesReader(Reader):
-    """On a root that has only the mini tables, `train` and `val` mean the mini splits."""
+    """On a root that has only the mini tables, `train` and `val` mean the mini splits.
+
+    The other options are the fields of `Inputs`.
+    """
 
     label_space = NUSCENES
     sensor = NuScenesDrive.sensor
     has_leaderboard = True
 
-    def __init__(self, root: str | Path, split: str = "val") -> None:
+    def __init__(self, root: str | Path, split: str = "val", **inputs: Any) -> None:
+        self.inputs = Inputs(**inputs) if inputs else None
         found = find_tables(existing_folder(root))
         if found is None:
             raise DataError(
@@ -129,15 +135,25 @@ class NuScenesReader(Reader):
         return self.drive.index.key_frames[frame_id]
 
     def scan(self, frame_id: str) -> Scan:
-        return self.drive.scan(self.key_frame(frame_id).row)
+        row = self.key_frame(frame_id).row
+        if self.inputs is None:
+            return self.drive.scan(row)
+        return self.drive.with_sweeps(row, self.inputs, whole=True)
 
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
-        row = self.key_frame(frame_id).row
-        scan, points = self.drive.scan_path(row), self.drive.count_points(row)
+        drive, row = self.drive, self.key_frame(frame_id).row
+        points = drive.count_points(row)
+        scans = [*map(drive.scan_path, drive.sweep_rows(row, self.provenance.inputs.sweeps))]
         if not labelled:
-            return [scan]
-        require_ids(self.label_path(frame_id), np.uint8, scan, points, _UNPACK)
-        return [scan, self.label_path(frame_id)]
+            return scans
+        require_ids(self.label_path(frame_id), np.uint8, scans[0], points, _UNPACK)
+        return [*scans, self.label_path(frame_id)]
+
+    def has_truth(self, frame_id: str) -> bool:
+        return self.truth_path(frame_id).is_file()
+
+    def truth_path(self, frame_id: str) -> Path:
+        return self.label_path(frame_id)
 
     def truth(self, frame_id: str) -> Labels:
         return self.point_labels(frame_id)

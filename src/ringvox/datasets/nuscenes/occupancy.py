@@ -1,11 +1,10 @@
 """What the occupancy benchmarks on nuScenes share: sweeps, cameras and a folder of labels."""
 
-import copy
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from ringvox.io.images import require_image
 from ringvox.io.voxel_rows import read_occupancy, write_occupancy
 from ringvox.metrics.rays import choose_origins
 from ringvox.sensors import Inputs
-from ringvox.structures import Cameras, Frame, Grid, LabelSpace, Occupancy, RayTruth, Scan
+from ringvox.structures import Cameras, Grid, LabelSpace, Occupancy, RayTruth, Scan
 
 SWEEPS = 10  # as the benchmarks' baselines have
 
@@ -105,7 +104,7 @@ class NuScenesOccupancyReader(NuScenesReader):
 
     def scan(self, frame_id: str) -> Scan:
         frame = self.key_frame(frame_id)
-        scan = self.drive.with_sweeps(frame.row, self.inputs, self._later_until)
+        scan = self.drive.with_sweeps(frame.row, self.inputs, self.labels_points, self._later_until)
         if self.label_space.grid_from_lidar is None:
             return scan
         return scan.moved(partial(apply_pose, self.grid_from_lidar(frame)))
@@ -122,15 +121,11 @@ class NuScenesOccupancyReader(NuScenesReader):
         labels = labels.masked(mask) if self._masks and mask is not None else labels
         return labels if rays is None else replace(labels, rays=rays)
 
-    def training_frame(self, frame_id: str, rng: Generator, backwards: bool = False) -> Frame:
-        """Read by a copy of this reader that has training's settings."""
-        reader, inputs = copy.copy(self), self.inputs
+    def for_training(self, rng: Generator, backwards: bool) -> Self:
+        reader = super().for_training(rng, backwards)
         reader.ray_iou, reader._masks = False, self.masks_training
         reader._later_until = self._rows_of_other_splits if backwards else None
-        if inputs.random_sweeps and rng.random() < 0.5:
-            # The first few sweeps add the most, so few are drawn more often than many.
-            reader.inputs = replace(inputs, sweeps=int((inputs.sweeps + 1) ** rng.random()) - 1)
-        return replace(reader.frame(frame_id), provenance=self.provenance)
+        return reader
 
     def ray_origins(self, frame_id: str) -> Tensor:
         """(K, 3) RayIoU's choice of the LiDAR's positions at the scene's key frames."""
@@ -142,7 +137,6 @@ class NuScenesOccupancyReader(NuScenesReader):
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
         drive, frame = self.drive, self.key_frame(frame_id)
         paths = super().check_files(frame_id, labelled=False)
-        paths += map(drive.scan_path, drive.sweep_rows(frame.row, self.inputs.sweeps)[1:])
         for path in drive.images(frame, self.inputs.cameras).values():
             require_image(path)
             paths.append(path)

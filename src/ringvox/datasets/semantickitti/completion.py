@@ -1,6 +1,7 @@
 """SemanticKITTI's scene-completion voxels. A frame id is `08/000005`."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,12 +34,12 @@ class SemanticKittiCompletionReader(SemanticKittiReader):
     label_space = SEMANTICKITTI_COMPLETION
 
     def __init__(
-        self, root: str | Path, split: str = "val", occupancy_root: str | Path | None = None
+        self, root: str | Path, split: str = "val", occupancy_root: str | Path | None = None, **inputs: Any
     ) -> None:
         folder = existing_folder(occupancy_root or root)
         folder = folder if occupancy_root else find_sequences(folder) or folder
         self.voxels = find_sequences(folder, holding="voxels") or folder
-        super().__init__(root, split)
+        super().__init__(root, split, **inputs)
         self.densified = (self.voxels / DENSIFIED_MARKER).is_file()
 
     def _official(self, split: str) -> tuple[list[str], int]:

@@ -1,4 +1,4 @@
-"""KITTI's odometry sequences: scans and poses. A scan's key is `08/000004`."""
+"""KITTI's odometry sequences: scans, poses and times. A scan's key is `08/000004`."""
 
 import re
 from collections.abc import Sequence
@@ -12,9 +12,11 @@ from ringvox.datasets.drive import Drive
 from ringvox.datasets.reader import find_level
 from ringvox.datasets.rings import recover_rings
 from ringvox.errors import DataError
-from ringvox.sensors import Sensor
+from ringvox.sensors import Inputs, Sensor
+from ringvox.structures import Scan
 
 _SCAN_NAME = re.compile(r"[0-9]{6}\.bin")
+_MOST_MISSING = 10  # scans, which is a second; sweeps reach no further back than that for gaps
 _REMEDY = (
     "Unpack SemanticKITTI's labels, and then data_odometry_calib.zip, over the scans; "
     "the calib.txt that comes with KITTI's images has no `Tr:`."
@@ -48,6 +50,7 @@ class KittiDrive(Drive[str]):
     def __init__(self, sequences: Path) -> None:
         self.sequences = sequences
         self._poses: dict[Path, NDArray[np.float64]] = {}
+        self._times: dict[Path, NDArray[np.float64]] = {}
 
     def scan_path(self, key: str) -> Path:
         return frame_path(self.sequences, key, "velodyne", ".bin")
@@ -64,6 +67,30 @@ class KittiDrive(Drive[str]):
             raise DataError(f"{path} ends before the pose of scan {max(numbers)}. {_REMEDY}")
         return self._poses[path][numbers]
 
+    def times(self, keys: Sequence[str]) -> NDArray[np.float64]:
+        """(N,) in seconds."""
+        path, numbers = self.sequences / keys[0][:2] / "times.txt", [int(key[3:]) for key in keys]
+        if path not in self._times:
+            self._times[path] = _read_rows(path, 1)[:, 0]
+        if max(numbers) >= len(self._times[path]):
+            raise DataError(f"{path} ends before the time of scan {max(numbers)}. {_REMEDY}")
+        return self._times[path][numbers]
+
+    def sweep_keys(self, key: str, sweeps: int) -> list[str]:
+        """`key`, then up to `sweeps` earlier scans that are on disk."""
+        keys, number = [key], int(key[3:])
+        for earlier in reversed(range(max(number - sweeps - _MOST_MISSING, 0), number)):
+            if len(keys) > sweeps:
+                break
+            if (each := f"{key[:3]}{earlier:06d}") in self._counts or self.scan_path(each).exists():
+                keys.append(each)
+        return keys
+
+    def with_sweeps(self, key: str, inputs: Inputs, whole: bool) -> Scan:
+        keys = self.sweep_keys(key, inputs.sweeps)
+        lags = abs((times := self.times(keys)) - times[0])
+        return self.merge(keys, lags.tolist(), inputs.min_distance, whole)
+
 
 def frame_path(sequences: Path, key: str, folder: str, suffix: str) -> Path:
     sequence, number = key.split("/")
@@ -72,15 +99,21 @@ def frame_path(sequences: Path, key: str, folder: str, suffix: str) -> Path:
 
 def _read_matrices(path: Path, prefix: str = "") -> NDArray[np.float64]:
     """(N, 4, 4) from the lines of 12 numbers that start with `prefix`."""
+    numbers = _read_rows(path, 12, prefix)
+    matrices = np.tile(np.eye(4), (len(numbers), 1, 1))
+    matrices[:, :3] = numbers.reshape(-1, 3, 4)
+    return matrices
+
+
+def _read_rows(path: Path, width: int, prefix: str = "") -> NDArray[np.float64]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
         rows = [line.removeprefix(prefix).split() for line in lines if line.startswith(prefix)]
         numbers = np.array([row for row in rows if row], np.float64)
     except (OSError, ValueError):
         numbers = np.zeros(0)
-    if numbers.shape[1:] != (12,) or not np.isfinite(numbers).all():
+    if numbers.shape[1:] != (width,) or not np.isfinite(numbers).all():
         lines_wanted = f"a line of `{prefix}` and" if prefix else "lines of"
-        raise DataError(f"{path} is missing, or lacks {lines_wanted} 12 numbers. {_REMEDY}")
-    matrices = np.tile(np.eye(4), (len(numbers), 1, 1))
-    matrices[:, :3] = numbers.reshape(-1, 3, 4)
-    return matrices
+        count = f"{width} number{'s' * (width > 1)}"
+        raise DataError(f"{path} is missing, or lacks {lines_wanted} {count}. {_REMEDY}")
+    return numbers

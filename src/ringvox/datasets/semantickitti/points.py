@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from ringvox.errors import DataError
 from ringvox.io.binary import read_ids, require_ids, to_classes
 from ringvox.io.clouds import left_out_notes
 from ringvox.io.files import write_file
+from ringvox.sensors import Inputs
 from ringvox.structures import NOISE, Labels, Scan
 
 # Each split's sequences, and how many scans they hold.
@@ -33,11 +35,14 @@ _UNPACK = "Unpack the SemanticKITTI labels over the scans (the test split has no
 
 
 class SemanticKittiReader(Reader):
+    """The other options are `sweeps` and `random_sweeps`, as in `Inputs`."""
+
     label_space = SEMANTICKITTI
     sensor = KittiDrive.sensor
     has_leaderboard = True
 
-    def __init__(self, root: str | Path, split: str = "val") -> None:
+    def __init__(self, root: str | Path, split: str = "val", **inputs: Any) -> None:
+        self.inputs = Inputs(**inputs) if inputs else None
         sequences = find_sequences(existing_folder(root))
         if sequences is None:
             raise DataError(
@@ -77,14 +82,26 @@ class SemanticKittiReader(Reader):
         return frame_ids, len(frame_ids)
 
     def scan(self, frame_id: str) -> Scan:
-        return self.drive.scan(frame_id)
+        if self.inputs is None:
+            return self.drive.scan(frame_id)
+        return self.drive.with_sweeps(frame_id, self.inputs, whole=True)
 
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
-        scan, points = self.drive.scan_path(frame_id), self.drive.count_points(frame_id)
+        drive = self.drive
+        keys = drive.sweep_keys(frame_id, self.provenance.inputs.sweeps)
+        scans, (points, *_) = [*map(drive.scan_path, keys)], map(drive.count_points, keys)
+        if self.inputs:
+            drive.poses(keys), drive.times(keys)
         if not labelled:
-            return [scan]
-        require_ids(self.label_path(frame_id), "<u4", scan, points, _UNPACK)
-        return [scan, self.label_path(frame_id)]
+            return scans
+        require_ids(self.label_path(frame_id), "<u4", scans[0], points, _UNPACK)
+        return [*scans, self.label_path(frame_id)]
+
+    def has_truth(self, frame_id: str) -> bool:
+        return self.truth_path(frame_id).is_file()
+
+    def truth_path(self, frame_id: str) -> Path:
+        return self.label_path(frame_id)
 
     def truth(self, frame_id: str) -> Labels:
         return self.point_labels(frame_id)

@@ -11,6 +11,7 @@ from ringvox.devices import constant, on_host
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.additions import Additions, ScanFeatures
 from ringvox.models.pvp.cell_grid import CellGrid, sample_dense, sample_sparse
+from ringvox.models.pvp.painting import ClassPrior
 from ringvox.nn.linear import Linear, Perceptron
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Batch, Grid, Occupancy
@@ -29,6 +30,7 @@ class Evidence:
     layers: Tensor | None  # (R, A, Z', C'), the same unfolded in z to the label grid's layers
     lidar: Sequence[SparseTensor]  # the sparse backbone's first three levels, of the whole batch
     scan: ScanFeatures
+    class_prior: ClassPrior | None
 
 
 class CartesianHead(nn.Module):
@@ -70,23 +72,22 @@ class CartesianHead(nn.Module):
         self.strides = strides
 
     def evidence(
-        self, volume: Tensor, lidar: Sequence[SparseTensor], batch: Batch
+        self, volume: Tensor, lidar: Sequence[SparseTensor], batch: Batch, prior: ClassPrior | None
     ) -> list[Evidence]:
         """From the dense backbone's (B, R, A, Z, C)."""
         layers: Sequence[Tensor | None] = [None] * len(batch)
         if self.additions.fine_features:
             layers = self.unfold(volume).reshape(*volume.shape[:3], -1, _LAYER_CHANNELS).unbind()
-        each = enumerate(zip(volume.unbind(), layers, batch.frames(), strict=True))
-        return [
-            Evidence(index, cells, thin, lidar, ScanFeatures(self.additions, frame.scan, self.grid))
-            for index, (cells, thin, frame) in each
-        ]
+        scans = (ScanFeatures(self.additions, frame.scan, self.grid) for frame in batch.frames())
+        each = enumerate(zip(volume.unbind(), layers, scans, strict=True))
+        return [Evidence(n, cells, thin, lidar, scan, prior) for n, (cells, thin, scan) in each]
 
     def block_logits(self, frame: Evidence, blocks: Tensor) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) block indices."""
         centres = self.blocks.centres(blocks)
         parts = self._context(frame, centres, self.cells.position(centres))
-        return self.coarse([*parts, *frame.scan.of_blocks(centres)])
+        logits = self.coarse([*parts, *frame.scan.of_blocks(centres)])
+        return logits if self.refine else _with_prior(logits, frame, centres)
 
     def voxel_logits(self, frame: Evidence, voxels: Tensor) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) voxel indices."""
@@ -98,7 +99,8 @@ class CartesianHead(nn.Module):
                 parts.append(sample_sparse(level, index, position / constant(stride, position)))
         in_volume = position / constant(self.strides[-1], position)
         in_cell = (in_volume - in_volume.floor()) * 2 - 1
-        return self.fine([*parts, in_cell, *frame.scan.of_voxels(centres, voxels)])
+        logits = self.fine([*parts, in_cell, *frame.scan.of_voxels(centres, voxels)])
+        return _with_prior(logits, frame, centres)
 
     def _context(self, frame: Evidence, centres: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
@@ -150,6 +152,15 @@ class CartesianHead(nn.Module):
         offsets = torch.cartesian_prod(*[constant(range(self.block), blocks)] * 3)
         corners = blocks.T.contiguous()[:, :, None] * self.block
         return (corners + offsets.T.contiguous()[:, None]).flatten(1).T
+
+
+def _with_prior(logits: Tensor, frame: Evidence, centres: Tensor) -> Tensor:
+    """The prior shares out the probability of being occupied anew, and leaves its sum as it is."""
+    if frame.class_prior is None:
+        return logits
+    free, classes = logits.float().tensor_split([1], 1)
+    shares = (classes + frame.class_prior(frame.index, centres)).log_softmax(1)
+    return torch.cat([free, shares + classes.logsumexp(1, keepdim=True)], 1)
 
 
 def _occupied(logits: Tensor) -> Tensor:

@@ -29,12 +29,14 @@ class CellEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.grid, self.pool = grid, {"mean": group_mean, "max": group_max}[pooling]
+        self.channels = channels
         self.point = Perceptron.of(9, *widths, rectified=True)
         self.cell = nn.Sequential(
             nn.Linear(widths[-1] + 1, channels, bias=False), RowNorm(channels)
         )
 
-    def forward(self, batch: Batch) -> SparseTensor:
+    def forward(self, batch: Batch, painted: Tensor | None = None) -> SparseTensor:
+        """Each cell adds the mean of its points' (N, channels) `painted` features."""
         position = self.grid.position(batch.points.xyz)
         inside = self.grid.contains(position).nonzero()[:, 0]
         given = batch.points.xyz, batch.points.reflectivity, batch.points.lag
@@ -52,7 +54,10 @@ class CellEncoder(nn.Module):
         ]
         pooled = self.pool(self.point(torch.column_stack(features)), cell, len(cells))
         crowd = tally(cell, len(cells)).log()
-        return SparseTensor(self.cell(torch.column_stack([pooled, crowd])), cells)
+        own = self.cell(torch.column_stack([pooled, crowd]))
+        if painted is not None:
+            own = own + group_mean(painted.index_select(0, inside), cell, len(cells)).to(own.dtype)
+        return SparseTensor(own, cells)
 
 
 class WindowConv(SparseConv):

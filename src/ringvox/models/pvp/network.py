@@ -25,6 +25,7 @@ from ringvox.models.pvp.lidar_encoder import (
     Pooling,
     make_dense,
 )
+from ringvox.models.pvp.painting import Painting
 from ringvox.models.pvp.pd_conv import Stacking
 from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.models.pvp.targets import coarse_labels, draw, occupancy_losses
@@ -182,9 +183,12 @@ class PVP(OccupancyNetwork):
     def slow_parts(self) -> Mapping[nn.Module, float]:
         return {self.camera.image_encoder.backbone: self.backbone_rate} if self.camera else {}
 
-    def encode(self, batch: Batch) -> tuple[list[Evidence], dict[str, Tensor]]:
+    def encode(
+        self, batch: Batch, painting: Painting | None = None
+    ) -> tuple[list[Evidence], dict[str, Tensor]]:
         """What the head needs for each frame, and any loss that arises on the way."""
-        *finer, last = self.lidar_encoder(self.cell_encoder(batch))
+        painted, class_prior = painting or (None, None)
+        *finer, last = self.lidar_encoder(self.cell_encoder(batch, painted))
         last = last.with_features(self.to_volume(last.features))
         volume, losses = make_dense(last, len(batch), self.volume_grid), {}
         wraps = self.cells.wraps
@@ -193,21 +197,22 @@ class PVP(OccupancyNetwork):
             fused = self.fusion(as_cells(lifted, wraps), as_cells(volume, wraps))
             volume = fused.features.view_as(volume)
         volume = self.dense_encoder(as_cells(self.grp(volume), wraps)).features.view_as(volume)
-        return self.head.evidence(volume, finer, batch), losses
+        return self.head.evidence(volume, finer, batch, class_prior), losses
 
-    def forward(self, batch: Batch) -> list[Occupancy]:
-        return [self.head.predict(frame) for frame in self.encode(batch)[0]]
+    def forward(self, batch: Batch, painting: Painting | None = None) -> list[Occupancy]:
+        return [self.head.predict(frame) for frame in self.encode(batch, painting)[0]]
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, batch: Batch, painting: Painting | None = None) -> dict[str, Tensor]:
         """Each of the head's four terms is the sum of its values on blocks and on voxels."""
-        assert batch.occupancy is not None
+        truths = [truth for truth in batch.occupancy or () if truth is not None]
+        assert len(truths) == len(batch)
         if batch.cameras and self.camera is None:
             raise ConfigError(
                 "Images are read, but the network has no camera branch. Name a "
                 '--model.network.camera.backbone, or set --data.cameras "[]".'
             )
-        frames, terms = self.encode(batch)
-        samples = map(self._sample, frames, batch.occupancy)
+        frames, terms = self.encode(batch, painting)
+        samples = map(self._sample, frames, truths)
         for level in zip(*samples, strict=True):
             logits, labels = map(torch.cat, zip(*level, strict=True))
             for name, term in self.class_losses(logits, labels).items():

@@ -18,7 +18,7 @@ from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.models.network import SegmentationNetwork
 from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
-from ringvox.models.rapid_seg.segmenter import Segmenter
+from ringvox.models.rapid_seg.segmenter import Segmented, Segmenter
 from ringvox.models.rapid_seg.voxelised import RawInput, Voxelised
 from ringvox.nn.pooling import group_majority
 from ringvox.structures import Batch, LabelSpace
@@ -52,6 +52,7 @@ class RapidSeg(SegmentationNetwork):
         interpolate: The head reads the coarser strides trilinearly, and not from one voxel each.
         raw_input: Also give the backbone each voxel's first point as it is, in voxels made as
             another toolbox's are. Imported weights need it.
+        time_lag: Also give it the mean age of each voxel's points, to tell sweeps apart.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class RapidSeg(SegmentationNetwork):
         backbone: Callable[[int], Backbone] | None = None,
         interpolate: bool = True,
         raw_input: RawInput | None = None,
+        time_lag: bool = False,
     ) -> None:
         described = variant != "unet" and (descriptor.geometry or descriptor.reflectivity)
         embedded, two_pass = described and embedding, described and variant == "class"
@@ -101,9 +103,10 @@ class RapidSeg(SegmentationNetwork):
         def segmenter(rapid_channels: int) -> Segmenter:
             body = backbone or partial(UNet, options=unet)
             head = partial(LinearHead, num_classes=label_space.num_classes, interpolate=interpolate)
+            rest = bool(raw_input), body, head, time_lag
             if variant == "unet":
-                return Segmenter(None, 0, False, bool(raw_input), body, head)
-            return Segmenter(point_width, rapid_channels, attention, bool(raw_input), body, head)
+                return Segmenter(None, 0, False, *rest)
+            return Segmenter(point_width, rapid_channels, attention, *rest)
 
         self.ring_segmenter = segmenter(width)
         self.class_segmenter = segmenter(2 * width) if two_pass else None
@@ -113,43 +116,55 @@ class RapidSeg(SegmentationNetwork):
         return "ring" if self.predict_with_ring and self.stage == "class" else self.stage
 
     def forward(self, batch: Batch) -> Tensor:
+        return self.segment(batch).point_logits()
+
+    def segment(self, batch: Batch) -> Segmented:
         x = Voxelised.of(batch, self.voxel_size, self.voxel_offset, self.raw_input)
         features = [self._embed(self._ring_rows(batch), x)] if self.described else []
-        logits = self.ring_segmenter(x, features)
+        found: Segmented = self.ring_segmenter(x, features)
         if self.class_segmenter is not None and self.predicting_stage == "class":
-            features.append(self._embed(self._rows(batch, logits.argmax(1)[x.voxel]), x))
-            logits = self.class_segmenter(x, features)
-        return logits.index_select(0, x.voxel)
+            features.append(self._embed(self._rows(batch, found.logits.argmax(1)[x.voxel]), x))
+            found = self.class_segmenter(x, features)
+        return found
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
+        return self.training_pass(batch)[1]
+
+    def training_pass(self, batch: Batch) -> tuple[Segmented | None, dict[str, Tensor]]:
+        """What the stage's backbone finds, unless the autoencoder trains alone; and the losses."""
         stage, truth, autoencoder = self.stage, batch.points.labels, self.autoencoder
         assert truth is not None
         x = Voxelised.of(batch, self.voxel_size, self.voxel_offset, self.raw_input)
         labels = group_majority(truth, x.voxel, len(x.voxels), self.label_space.num_classes)
-        if not self.described:
-            return self.class_losses(self.ring_segmenter(x, []), labels)
+        terms: dict[str, Tensor] = {}
 
-        ring_rows, terms = self._ring_rows(batch), {}
+        def scored(found: Segmented) -> tuple[Segmented, dict[str, Tensor]]:
+            return found, terms | self.class_losses(found.logits, labels)
+
+        if not self.described:
+            return scored(self.ring_segmenter(x, []))
+
+        ring_rows = self._ring_rows(batch)
         if autoencoder is not None and self._autoencoder_trains:
             # One autoencoder serves R and C, so it must see both kinds of rows.
             kinds = [ring_rows, self._rows(batch, truth)] if "class" in self.stages else [ring_rows]
             each = [autoencoder.losses(rows, x.voxel, x.voxels, labels) for rows in kinds]
             terms = {name: torch.stack([t[name] for t in each]).mean() for name in each[0]}
         if stage == "autoencoder":
-            return terms
+            return None, terms
 
         features = [self._embed(ring_rows, x)]
         if stage == "ring":
-            return terms | self.class_losses(self.ring_segmenter(x, features), labels)
+            return scored(self.ring_segmenter(x, features))
 
         assert self.class_segmenter is not None
         regions = truth
         if self.class_regions == "pseudo" or (self.class_regions == "mix" and torch.rand(()) < 0.5):
             self.ring_segmenter.eval()  # R is finished, its norm statistics too
             with torch.no_grad():
-                regions = self.ring_segmenter(x, features).argmax(1)[x.voxel]
+                regions = self.ring_segmenter(x, features).logits.argmax(1)[x.voxel]
         features.append(self._embed(self._rows(batch, regions), x))
-        return self.class_losses(self.class_segmenter(x, features), labels)
+        return scored(self.class_segmenter(x, features))
 
     def class_layers(self) -> list[nn.Module]:
         return [each.head for each in (self.ring_segmenter, self.class_segmenter) if each]
@@ -165,8 +180,10 @@ class RapidSeg(SegmentationNetwork):
         return [part for part in trains if part is not None and not trains[part]]
 
     def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """A plain network on `raw_input` gains RAPiD's features, at no weight."""
+        """C gives R its R. A plain network on `raw_input` gains RAPiD's features, at no weight."""
         ring = self.ring_segmenter
+        if self.class_segmenter is None:
+            weights = {n: w for n, w in weights.items() if not n.startswith("class_segmenter.")}
         if not self.raw_input or ring.norm is None or any("segmenter.norm." in n for n in weights):
             return weights
         prefix = "ring_segmenter."

@@ -1,6 +1,7 @@
 """From points and RAPiD features to voxel logits. R and C each have one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,18 @@ from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention
 from ringvox.models.rapid_seg.voxelised import Voxelised
 from ringvox.nn.sparse_layers import RowNorm, SparseConv
 from ringvox.sparse import SparseTensor
+
+
+class Segmented(NamedTuple):
+    """What one pass of the backbone finds in the V voxels of `points`."""
+
+    points: Voxelised
+    features: Mapping[int, Tensor]  # the backbone's, by stride
+    logits: Tensor  # (V, num_classes)
+
+    def point_logits(self) -> Tensor:
+        """(N, num_classes)."""
+        return self.logits.index_select(0, self.points.voxel)
 
 
 class Segmenter(nn.Module):
@@ -27,15 +40,17 @@ class Segmenter(nn.Module):
         raw: bool,
         backbone: Callable[[int], Backbone],
         head: Callable[[Mapping[int, int]], LinearHead],
+        time_lag: bool,
     ) -> None:
         super().__init__()
-        self.encoders = None
+        self.encoders, self.time_lag = None, time_lag
         channels = 0 if raw else 8
         if point_width is not None:
             self.encoders = nn.ModuleList(
                 VoxelSetAttention(n, point_width, slots=4) for n in (7, 1)
             )
             channels = 2 * point_width + rapid_channels
+        channels += time_lag
         self.norm = RowNorm(channels) if channels else None
         self.attention = ChannelAttention(channels) if attention else None
         self.backbone = backbone(4 * raw + channels)
@@ -44,8 +59,7 @@ class Segmenter(nn.Module):
             convolutions[0].in_float32 = True
         self.head = head(self.backbone.widths)
 
-    def forward(self, x: Voxelised, rapid_features: Sequence[Tensor]) -> Tensor:
-        """(V, num_classes) logits."""
+    def forward(self, x: Voxelised, rapid_features: Sequence[Tensor]) -> Segmented:
         features = x.raw
         if self.norm is not None:
             fused = self.norm(torch.cat([*self._point_features(x), *rapid_features], 1))
@@ -53,7 +67,8 @@ class Segmenter(nn.Module):
                 fused = self.attention(fused, x.voxels.frame, x.num_frames)
             features = fused if features is None else torch.cat([features, fused], 1)
         assert features is not None
-        return self.head(self.backbone(SparseTensor(features, x.voxels)), x.voxels)
+        levels = self.backbone(SparseTensor(features, x.voxels))
+        return Segmented(x, levels, self.head(levels, x.voxels))
 
     @torch.no_grad()
     def start_from(self, narrower: Mapping[str, Tensor]) -> None:
@@ -71,8 +86,8 @@ class Segmenter(nn.Module):
             own[name][tuple(slice(size) for size in weights.shape)] = weights
 
     def _point_features(self, x: Voxelised) -> list[Tensor]:
-        inputs = [x.coordinates, x.reflectivity]
+        inputs, lag = [x.coordinates, x.reflectivity], [x.mean(x.lag)] if self.time_lag else []
         if self.encoders is None:
-            return [x.mean(rows) for rows in inputs]
+            return lag if x.raw is not None else [*map(x.mean, inputs), *lag]
         pairs = zip(self.encoders, inputs, strict=True)
-        return [encoder(rows, x.voxel, len(x.voxels)) for encoder, rows in pairs]
+        return [*(encoder(rows, x.voxel, len(x.voxels)) for encoder, rows in pairs), *lag]

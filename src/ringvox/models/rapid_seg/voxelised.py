@@ -27,6 +27,7 @@ class Voxelised:
     voxel: Tensor  # (N,) each point's row in `voxels`
     coordinates: Tensor  # (N, 7): x, y, z, planar range, and the offset within the voxel
     reflectivity: Tensor  # (N, 1)
+    lag: Tensor  # (N, 1), in seconds
     num_frames: int
     raw: Tensor | None = None  # (V, 4): x, y, z in metres and reflectivity, of each first point
 
@@ -56,7 +57,8 @@ class Voxelised:
             first = group_min(rows, voxel, len(voxels))[:, 0]
             first_points = torch.cat([points.xyz.clamp(-1e3, 1e3), reflectivity], 1)[first]
         coordinates = torch.column_stack([*position, within])
-        return cls(voxels, voxel, coordinates, 4 * reflectivity - 1, len(batch), first_points)
+        inputs = coordinates, 4 * reflectivity - 1, points.lag[:, None]
+        return cls(voxels, voxel, *inputs, len(batch), first_points)
 
     def mean(self, rows: Tensor) -> Tensor:
         """(N, C) to (V, C)."""

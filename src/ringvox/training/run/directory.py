@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import yaml
 from filelock import FileLock, Timeout
@@ -18,8 +18,9 @@ from ringvox.checkpoint.upgrade import FORMAT, upgrade_predictions
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import read_json, read_yaml
 from ringvox.io.files import remove_drafts, write_file, writing_to
-from ringvox.metrics.report import read_metrics
+from ringvox.metrics.report import Metrics, metrics_document, read_metrics
 from ringvox.options import Config, differences
+from ringvox.structures import TaskName
 
 _PATIENCE = 7  # seconds; a killed run's loader processes hold its lock for up to 5
 
@@ -65,7 +66,7 @@ class RunDirectory:
     def holds(self, checkpoint: str | None) -> bool:
         return bool(checkpoint and Path(checkpoint).parent.resolve() == self.last.parent.resolve())
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[TaskName, Metrics]:
         """Empty if there are none of ours."""
         with suppress(DataError):
             return read_metrics(self.path)
@@ -73,12 +74,14 @@ class RunDirectory:
 
     def has_scores_of(self, step: int) -> bool:
         """Whether metrics.json is of last.ckpt, which is at `step`."""
-        if "step" in (metrics := self.metrics()) or not (metrics and self.last.exists()):
+        metrics = next(iter(self.metrics().values()), {})
+        if "step" in metrics or not (metrics and self.last.exists()):
             return metrics.get("step") == step
         return (self.path / "metrics.json").stat().st_mtime_ns >= self.last.stat().st_mtime_ns
 
-    def write_metrics(self, metrics: dict[str, Any]) -> None:
-        write_file(self.path / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+    def write_metrics(self, metrics: dict[TaskName, Metrics]) -> None:
+        text = json.dumps(metrics_document(metrics), indent=2)
+        write_file(self.path / "metrics.json", text + "\n")
 
     def saved_config(self) -> Config | None:
         """config.yaml, if a training wrote it."""

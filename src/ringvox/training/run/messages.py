@@ -8,6 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from ringvox.datasets import READERS, Reader
 from ringvox.models import Network
+from ringvox.structures import subfolder
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.tasks import Task
 
@@ -15,11 +16,8 @@ from ringvox.training.tasks import Task
 def describe_model(network: Network) -> str:
     count = sum(weight.numel() for weight in network.parameters())
     size = f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"
-    space = network.label_space
-    return (
-        f"Model: {type(network).__name__} with {size} parameters, "
-        f"for the {space.num_classes} classes of {space.benchmark}"
-    )
+    classes = (f"the {s.num_classes} classes of {s.benchmark}" for s in network.label_spaces.values())
+    return f"Model: {type(network).__name__} with {size} parameters, for {' and '.join(classes)}"
 
 
 class StagePlan(Callback):
@@ -50,12 +48,14 @@ def after_fit(run: RunDirectory, network: Network, reader: Reader, trust: bool) 
 
 def after_predict(run: RunDirectory, reader: Reader, root: str, labels: str | None) -> list[str]:
     lines = [f"Predictions for the split {reader.split} are in {run.predictions}"]
-    if (benchmark := reader.label_space.benchmark) in READERS:
-        places = benchmark, root, run.predictions
-        if reader.split != "test":
-            options = ["--split", reader.split, *(["--occupancy_root", labels] if labels else [])]
-            lines.append(f"Next: {_command('score', *places, *options)}")
-        elif reader.has_leaderboard:
+    for task, own in reader.benchmarks.items():
+        if (benchmark := own.label_space.benchmark) not in READERS:
+            continue
+        places = benchmark, root, run.predictions / subfolder(task, reader.benchmarks)
+        if own.split != "test":
+            voxels = ["--occupancy_root", labels] if labels and task == "occ" else []
+            lines.append(f"Next: {_command('score', *places, '--split', own.split, *voxels)}")
+        elif own.has_leaderboard:
             lines.append(f"Next: {_command('submit', *places, '--out', f'{benchmark}.zip')}")
     return lines
 

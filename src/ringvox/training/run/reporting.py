@@ -1,5 +1,6 @@
 """What a run leaves besides checkpoints: scores, charts, pictures and prediction files."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
@@ -7,7 +8,7 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 
 from ringvox.datasets import Reader
 from ringvox.metrics import Report
-from ringvox.structures import Batch
+from ringvox.structures import Batch, TaskName, subfolder
 from ringvox.training.loading import PADDING
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.tracking import Tracker
@@ -19,13 +20,14 @@ from ringvox.viz.scene import labelled_scene
 class Reporter(Callback):
     """Writes metrics.json and charts after each evaluation; logs them, and its first frame.
 
-    `facts` go into metrics.json. Without a `run`, the report is only kept.
+    `facts` go into metrics.json. Without a `run`, the reports are only kept.
     """
 
     def __init__(self, run: RunDirectory | None, reader: Reader, **facts: Any) -> None:
         self.run, self.reader, self.facts = run, reader, facts
         self.tracker: Tracker | None = None
-        self.report: Report | None = None
+        self.reports: dict[TaskName, Report] = {}
+        self.drawn: set[TaskName] = set()  # in this evaluation
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         # Validate after the last step, wherever it falls, so the report is that of last.ckpt.
@@ -42,34 +44,47 @@ class Reporter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if batch_idx or trainer.sanity_checking or self.tracker is None:
+        benchmarks = self.reader.benchmarks
+        if trainer.sanity_checking or self.tracker is None or len(self.drawn) == len(benchmarks):
             return
-        frame, space = batch.frames()[0], self.reader.label_space
-        labels = outputs["predictions"][space.task][0], frame.labels[space.task]
-        caption = frame.id + " (synthetic)" * self.reader.synthetic
-        scene = labelled_scene(caption, frame.scan.xyz, *labels, space)
-        self.tracker.log_scene("test" if trainer.testing else "val", scene, trainer.global_step)
+        frame = batch.frames()[0]
+        frame = replace(frame, scan=frame.scan.key_frame())
+        for task in sorted(frame.labels.keys() - self.drawn):
+            labels = outputs["predictions"][task][0], frame.labels[task]
+            caption = frame.id + " (synthetic)" * self.reader.synthetic
+            scene = labelled_scene(caption, frame.scan.xyz, *labels, benchmarks[task].label_space)
+            self.tracker.log_scene(self._prefix(trainer, task), scene, trainer.global_step)
+            self.drawn.add(task)
 
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero or trainer.sanity_checking:
             return
-        task, reader, step = cast(Task, pl_module), self.reader, trainer.global_step
-        self.report = reader.report(
-            task.scores[reader.label_space.task],
-            stage=task.network.predicting_stage if len(task.network.stages) > 1 else None,
-            tta=task.tta,
-            inputs=reader.inputs and str(reader.inputs),
-        )
-        if self.run is not None:
-            metrics = self.report.as_dict() | {"step": step} | self.facts
-            charts = write_charts({self.run.path.absolute().name: metrics}, self.run.path)
-            self.run.write_metrics(metrics)
+        module, step, self.drawn = cast(Task, pl_module), trainer.global_step, set()
+        network, inputs = module.network, self.reader.inputs
+        for task, reader in self.reader.benchmarks.items():
+            self.reports[task] = reader.report(
+                module.scores[task],
+                stage=network.predicting_stage if len(network.stages) > 1 else None,
+                tta=module.tta if task == "seg" else None,
+                inputs=inputs and str(inputs),
+            )
+        if self.run is None:
+            return
+        metrics = {t: r.as_dict() | {"step": step} | self.facts for t, r in self.reports.items()}
+        for task, own in metrics.items():
+            folder = self.run.path / subfolder(task, metrics)
+            charts = write_charts({self.run.path.absolute().name: own}, folder)
             if self.tracker is not None:
-                self.tracker.log_charts("test" if trainer.testing else "val", charts, step)
+                self.tracker.log_charts(self._prefix(trainer, task), charts, step)
+        self.run.write_metrics(metrics)
 
     on_test_end = on_validation_end
+
+    def _prefix(self, trainer: Trainer, task: TaskName) -> str:
+        split = "test" if trainer.testing else "val"
+        return f"{split}/{subfolder(task, self.reader.benchmarks)}".rstrip("/")
 
 
 class PredictionWriter(BasePredictionWriter):
@@ -85,7 +100,9 @@ class PredictionWriter(BasePredictionWriter):
     def write_on_batch_end(
         self, trainer: Trainer, _: object, predictions: Any, __: object, batch: Batch, *___: int
     ) -> None:
-        each = zip(batch.frame_ids, predictions[self.reader.label_space.task], strict=True)
-        for frame_id, labels in each:
-            if frame_id != PADDING:
-                self.reader.write_prediction(self.run.predictions, frame_id, labels)
+        benchmarks = self.reader.benchmarks
+        for task in benchmarks.keys() - batch.skipped:
+            folder = self.run.predictions / subfolder(task, benchmarks)
+            for frame_id, labels in zip(batch.frame_ids, predictions[task], strict=True):
+                if frame_id != PADDING:
+                    benchmarks[task].write_prediction(folder, frame_id, labels)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -180,9 +181,9 @@ class Run:
         print(messages.describe_model(self.task.network))
         with nullcontext() if self.trial else self._kept():
             yield
-            if self.reporter.report is not None:
-                self.reporter.report.print()
-            elif self.fitting:
+            for report in self.reporter.reports.values():
+                report.print()
+            if self.fitting and not self.reporter.reports:
                 print("Nothing was validated: the run had already finished, or validation is off.")
         print(*self._last_words(), sep="\n")
 
@@ -218,8 +219,9 @@ class Run:
 
     def _score_last(self) -> None:
         """For a run that was stopped after its last step, but before its scores or best.ckpt."""
-        trainer, metrics = self.trainer, self.directory.metrics()
-        score = self.task.network.stage_index, metrics.get("miou") or 0.0
+        trainer, metrics = self.trainer, self.directory.metrics().values()
+        mious = [each.get("miou") or 0.0 for each in metrics]
+        score = self.task.network.stage_index, mean(mious or [0.0])
         pending = not self.directory.has_scores_of(trainer.global_step)
         pending |= self.saving is not None and score > self.saving.best
         if trainer.strategy.broadcast(pending) and trainer.limit_val_batches:

@@ -1,0 +1,1 @@
+"""One network for both tasks: RAPiD-Seg paints the points that PVP completes."""
