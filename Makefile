@@ -1,6 +1,6 @@
 # make install | test | lint
 # make bench [DATA=dir] [ARGS="--only maps"]
-# make train TASK=seg|occ [DATA=dir] [RECIPE=name] [DEVICES=n] [ARGS="--any.cli.option value"]
+# make train TASK=seg|occ|joint [DATA=dir] [RECIPE=name] [DEVICES=n] [ARGS="--any.cli.option value"]
 
 PYTHON ?= python3
 BIN := .venv/bin

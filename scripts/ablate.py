@@ -20,6 +20,8 @@ from typing import Any
 
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.io.documents import read_yaml
+from ringvox.metrics.report import Metrics, read_metrics
+from ringvox.structures import TaskName, subfolder
 from ringvox.viz.charts import write_charts
 
 
@@ -42,7 +44,9 @@ def read_variants(path: Path, only: list[str] | None) -> dict[str, list[str]]:
     }
 
 
-def train(out: Path, name: str, seed: int, args: list[str], threads: int | None) -> dict[str, Any]:
+def train(
+    out: Path, name: str, seed: int, args: list[str], threads: int | None
+) -> dict[TaskName, Metrics]:
     """One run's metrics. A finished run is not repeated, and an interrupted one resumes."""
     run = out / f"{name}-seed{seed}"
     run.mkdir(parents=True, exist_ok=True)
@@ -62,7 +66,7 @@ def train(out: Path, name: str, seed: int, args: list[str], threads: int | None)
         if result.returncode or not (run / "metrics.json").exists():
             raise RingvoxError(f"{run.name} ended without a score. The end of {log} says why.")
         finished.touch()
-    return json.loads((run / "metrics.json").read_text())
+    return read_metrics(run)
 
 
 def mean_of(values: list[Any]) -> Any:
@@ -115,9 +119,14 @@ def main(argv: list[str]) -> None:
         scores = {key: run.result() for key, run in runs.items()}
     finally:
         pool.shutdown(cancel_futures=True)
-    results = {name: [scores[name, seed] for seed in seeds] for name in variants}
-    text = table(results)
-    write_charts({name: mean_of(runs) for name, runs in results.items()}, options.out)
+    tasks, tables = dict.fromkeys(task for run in scores.values() for task in run), []
+    for task in tasks:
+        names = [name for name in variants if task in scores[name, seeds[0]]]
+        results = {name: [scores[name, seed][task] for seed in seeds] for name in names}
+        folder = subfolder(task, tasks)
+        write_charts({name: mean_of(runs) for name, runs in results.items()}, options.out / folder)
+        tables.append(f"## {task}\n\n" * bool(folder) + table(results))
+    text = "\n\n".join(tables)
     (options.out / "results.md").write_text(text + "\n", encoding="utf-8")
     print(text)
 

@@ -12,7 +12,7 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-TASKS = {"seg": "Segmentation", "occ": "Occupancy"}
+TASKS = {"seg": "Segmentation", "occ": "Occupancy", "joint": "Joint"}
 _LOSS_TERMS = {
     "seg": ["cross_entropy", "lovasz", "reconstruction", "contrast"],
     "occ": ["cross_entropy", "lovasz", "geometric_affinity", "semantic_affinity", "depth"],
@@ -27,17 +27,25 @@ def workspace(task: str, entity: str, project: str) -> workspaces.Workspace:
         """Each benchmark has its own classes, so they are matched and not listed."""
         return panels.LinePlot(title=prefix, x="trainer/global_step", metric_regex=f"^{prefix}/")
 
-    occupancy = task == "occ"
-    bands = [lines("val/range_iou"), lines("val/range_miou")] if occupancy else []
-    pictures = ["prediction", "view_3d", "class_radar", *(["range_bands"] if occupancy else [])]
+    joint = task == "joint"
+    scores, terms, classes, pictures = [line("val/miou")] * joint, [line("train/loss")], [], []
+    for each in _LOSS_TERMS if joint else [task]:
+        val, loss = (f"val/{each}", f"train/loss_{each}") if joint else ("val", "train/loss")
+        scores.append(line(f"{val}/miou"))
+        terms += [line(f"{loss}_{term}") for term in _LOSS_TERMS[each]]
+        classes.append(lines(f"{val}/class_iou"))
+        pictures += [f"{val}/{name}" for name in ("prediction", "view_3d", "class_radar")]
+        if each == "occ":
+            scores += [line(f"{val}/iou"), lines(f"{val}/range_iou"), lines(f"{val}/range_miou")]
+            pictures.append(f"{val}/range_bands")
     sections = {
-        "Scores": [line("val/miou"), *([line("val/iou")] if occupancy else []), *bands],
-        "Loss terms": [line("train/loss"), *(line(f"train/loss_{t}") for t in _LOSS_TERMS[task])],
-        "IoU by class": [lines("val/class_iou")],
+        "Scores": scores,
+        "Loss terms": terms,
+        "IoU by class": classes,
         "Throughput and schedule": [
             line(f"train/{k}") for k in ("frames_per_second", "lr", "stage")
         ],
-        "Pictures": [panels.MediaBrowser(title=k, media_keys=[f"val/{k}"]) for k in pictures],
+        "Pictures": [panels.MediaBrowser(title=key, media_keys=[key]) for key in pictures],
     }
     return workspaces.Workspace(
         entity=entity,

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from typing import get_args
 
 import torch
 
@@ -11,21 +12,30 @@ from ringvox.datasets.nuscenes.benchmarks import OCCUPANCY_READERS
 from ringvox.datasets.reader import existing_folder
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.hardware import require_usable_gpu
+from ringvox.structures import TaskChoice
+
+TASKS = get_args(TaskChoice)
 
 
 def choose_recipe(task: str, data: str, gpu: bool) -> str:
-    if task not in ("seg", "occ"):
-        raise ConfigError("Name the task: make train TASK=seg, or make train TASK=occ.")
+    """Its name, and any option that suits it to the data."""
+    if task not in TASKS:
+        raise ConfigError("Name the task: make train TASK=seg, TASK=occ or TASK=joint.")
     if not data:
         print("No DATA was given, so this trains on a generated sample. Its scores are synthetic.")
         return f"{task}/sample"
     require_usable_gpu()
     root, (found, level) = existing_folder(data), next(iter(recognise(data).items()))
-    if (task, dataset := found.name) == ("occ", "nuscenes"):
+    name, option = found.name, ""
+    if name == "nuscenes" and task != "seg":
         labelled = (each for each in OCCUPANCY_READERS if each.find_labels(level).is_dir())
-        dataset = next(labelled, OCCUPANCY_READERS[0]).label_space.benchmark
-    print(f"Found {dataset} in {root}, and {'a' if gpu else 'no'} GPU.")
-    return f"{task}/{dataset}" + ("" if gpu else "-cpu")
+        reader = next(labelled, OCCUPANCY_READERS[0])
+        if task == "occ":
+            name = reader.label_space.benchmark
+        elif reader is not OCCUPANCY_READERS[0]:
+            option = f" --data={reader.title}Data"
+    print(f"Found {name} in {root}, and {'a' if gpu else 'no'} GPU.")
+    return f"{task}/{name}{'' if gpu else '-cpu'}{option}"
 
 
 def fit_arguments(gpu: bool) -> list[str]:
@@ -37,11 +47,11 @@ def fit_arguments(gpu: bool) -> list[str]:
         raise ConfigError("DATA is empty. Give a folder, or leave DATA out to use the sample.")
     if task and recipe and not recipe.endswith((".yaml", ".yml")) and "/" not in recipe:
         recipe = f"{task}/{recipe}"
-    if task and recipe[:4] in ("seg/", "occ/") and recipe[:3] != task:
+    if task and recipe.partition("/")[0] in set(TASKS) - {task}:
         raise ConfigError(f"The recipe {recipe} is not for TASK={task}. Change one of them.")
-    recipe = recipe or choose_recipe(task, data, gpu)
-    print(f"Recipe: {recipe}", flush=True)
-    args = ["fit", "-c", recipe]
+    chosen = [recipe] if recipe else choose_recipe(task, data, gpu).split()
+    print("Recipe:", *chosen, flush=True)
+    args = ["fit", "-c", *chosen]
     args += [f"--data.root={existing_folder(data)}"] if data else []
     args += [f"--trainer.devices={devices}"] if devices else []
     try:

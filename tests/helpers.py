@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from ringvox.cli import main
-from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
+from ringvox.datasets.nuscenes.classes import NUSCENES, OPENOCCUPANCY
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
-from ringvox.models import PVP, Backbone, RapidSeg
+from ringvox.models import PVP, Backbone, Joint, RapidSeg
 from ringvox.models.backbones.unet import UNetOptions
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions
 from ringvox.structures import Frame, Grid, Occupancy, Scan
@@ -33,17 +33,17 @@ def occupancy_frame(count):
     return Frame("frame", replace(scan, labels=labels), occupancy)
 
 
-def small_rapid_seg(**options):
+def small_rapid_seg(label_space=SEMANTICKITTI, **options):
     sizes = {
         "voxel_size": 0.4,
         "point_width": 16,
         "autoencoder": AutoencoderOptions(slots=2, widths=(12, 8, 6), anchors=64),
         "unet": UNetOptions(8, (8, 12, 16), (1, 1, 1), (12, 8, 8), (1, 1, 1)),
     }
-    return RapidSeg(SEMANTICKITTI, **sizes | options)
+    return RapidSeg(label_space, **sizes | options)
 
 
-def small_pvp(grid=SMALL_GRID, **options):
+def small_pvp(grid=SMALL_GRID, label_space=OPENOCCUPANCY, **options):
     sizes = {
         "polar_shape": (32, 128, 32),
         "lidar_widths": (4, 6, 8, 8),
@@ -54,7 +54,16 @@ def small_pvp(grid=SMALL_GRID, **options):
         "head_width": 16,
         "trained_voxels": 2048,
     }
-    return PVP(replace(OPENOCCUPANCY, grid=grid), **sizes | options)
+    return PVP(replace(label_space, grid=grid), **sizes | options)
+
+
+def small_joint(voxels=SMALL_OCCUPANCY, seg=None, occ=None, **options):
+    return Joint(
+        (NUSCENES, voxels),
+        lambda space: small_rapid_seg(space, **{"variant": "ring"} | (seg or {})),
+        lambda space: small_pvp(space.grid, space, **occ or {}),
+        **options,
+    )
 
 
 class OwnNuScenesData(OpenOccupancyData):

@@ -124,3 +124,24 @@ def synchronised_norm(rows, upstream, sizes, device):
         result, [own, *norm.parameters()], upstream.split(sizes)[rank].to(device)
     )
     torch.save([result, *gradients, norm.running_mean, norm.running_var], f"{rank}.pt")
+
+
+def joint_step_with_synchronised_norms():
+    """Only the first rank's frame has voxels. Each prints how many sums it took part in."""
+    from dataclasses import replace
+    from unittest.mock import patch
+
+    from helpers import occupancy_frame, small_joint
+
+    from ringvox.structures import Batch
+    from ringvox.training.run.machine import PlainNormsOnly
+
+    rank = int(os.environ["SLURM_PROCID"])
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
+    network, frame = PlainNormsOnly().apply(small_joint()), occupancy_frame(500)
+    batch = Batch.collate([replace(frame, occupancy=None) if rank else frame])
+    with patch.object(torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce) as sums:
+        terms = network.losses(batch)
+        sum(terms.values()).backward()
+    occupancy = sum(term.item() for name, term in terms.items() if name.startswith("occ"))
+    print("STEP", sums.call_count, occupancy > 0)

@@ -34,10 +34,12 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "small-R": ("seg/semantickitti-cpu", _RING),
     "small-C": ("seg/semantickitti-cpu", _CLASS),
     "small-PVP": ("occ/openoccupancy-cpu", {}),
+    "small-joint": ("joint/nuscenes-cpu", {}),
     "R": ("seg/semantickitti", _RING),
     "C": ("seg/semantickitti", _CLASS),
     "PVP": ("occ/openoccupancy", {}),
     "fusion": ("occ/openoccupancy-fusion", {"camera.weights": "random"}),
+    "joint": ("joint/nuscenes", {}),
     "MinkUNet34": ("seg/semantickitti", _PLAIN | {"raw_input": "round", "unet.head_strides": [1]}),
     "LitePT": ("seg/nuscenes-litept", _PLAIN),
 }
@@ -100,7 +102,7 @@ def _time_model(bench: Bench, name: str) -> dict[str, float]:
         if name in MODELS:
             figures = _time_fit(bench, *MODELS[name], folder)
         predictor = ringvox.load(checkpoint, bench.device)
-        space, inputs = predictor.label_space, predictor.spec.inputs
+        (*_, space), inputs = predictor.label_spaces.values(), predictor.spec.inputs
         reader = bench.reader(space.benchmark, **vars(inputs) if space.task == "occ" else {})
         batch = Batch.collate([reader.frame(reader.frame_ids[-1], False)]).to(bench.device)
         forward, source = (
@@ -133,14 +135,17 @@ def _time_model(bench: Bench, name: str) -> dict[str, float]:
 def _time_fit(bench: Bench, recipe: str, changes: dict[str, Any], folder: Path) -> dict[str, float]:
     """The recipe's own batch and augmentation, but the same draws at every step. At paper size, a
     CPU takes one frame."""
-    benchmark = recipe.split("/")[1].split("-")[0]
+    benchmark, joint = recipe.split("/")[1].split("-")[0], recipe.startswith("joint/")
     small, options = recipe.endswith("-cpu"), _options(bench, bench.reader(benchmark), folder)
     timed = 16 if bench.on_gpu else 5 if small else 1
     # The loaders are ahead at first, and each stage's first step is slow.
-    steps = timed + (12 if bench.on_gpu else 1 + 2 * (changes is _CLASS) + (changes is _RING))
+    steps = timed + (
+        12 if bench.on_gpu else 1 + 2 * (changes is _CLASS) + (changes is _RING or joint)
+    )
     options += [f"--model.network.{name}={value}" for name, value in changes.items()]
     options += ["--model.optimiser.learning_rate=1e-9", "--model.optimiser.frozen_norm=0"]
     options += [f"--trainer.max_steps={steps}", "--trainer.limit_val_batches=0"]
+    options += ["--data.augment.points_only=0"] * joint  # so that each frame has both tasks
     options += ["--data.epoch_size=1000", f"--run_dir={folder / 'run'}"]
     frames = yaml.safe_load(find_recipe(recipe).read_bytes())["data"]["init_args"]
     frames = frames.get("device_batch_size", frames["batch_size"]) if bench.on_gpu or small else 1

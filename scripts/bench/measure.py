@@ -69,7 +69,7 @@ class Bench:
         return names
 
     def root(self, benchmark: str) -> Path:
-        folder = "semantickitti" if benchmark == "semantickitti" else "nuscenes"
+        folder = "semantickitti" if benchmark.startswith("semantickitti") else "nuscenes"
         return Path(self.data, folder) if self.data else resolve_root(SAMPLE, READERS[benchmark])
 
     def reader(self, benchmark: str, **options: Any) -> Reader:

@@ -5,7 +5,7 @@ grid has a frame of its own. Real classes count from 1. Class 0 is "ignored" on 
 in a voxel, where `NOISE` is the ignored one.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate
@@ -35,6 +35,10 @@ MAX_FRAMES = 512  # in a batch; a sparse voxel's key has 9 bits for its frame
 
 def tasks_of(choice: TaskChoice) -> list[TaskName]:
     return ["seg", "occ"] if choice == "joint" else [choice]
+
+
+def choice_of(tasks: Collection[TaskName]) -> TaskChoice:
+    return "joint" if len(tasks) > 1 else next(iter(tasks))
 
 
 def subfolder(task: TaskName, tasks: Sized) -> str:

@@ -26,6 +26,15 @@ def options(kitti_root, nuscenes_root):
             "--model.network.trained_voxels=2048",
             "--model.network.split_threshold=0.6",
         ],
+        "joint": [
+            *("-c", "joint/sample", f"--data.root={kitti_root}", "--trainer.max_steps=24", *common),
+            "--model.network.occ.polar_shape=[64, 64, 32]",
+            "--data.epoch_size=24",
+            "--model.network.occ.trained_blocks=0.05",
+            "--model.network.occ.trained_voxels=2048",
+            "--model.network.occ.split_threshold=0.9",
+            "--model.network.occ.occupied_threshold=0.2",
+        ],
     }
 
 

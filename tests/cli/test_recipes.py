@@ -1,13 +1,12 @@
 """Each recipe takes optimiser steps through the real command line; seg/finetune in its own file."""
 
-import json
-
 import pytest
 import torch
 from published_files import save
 
 from ringvox.cli.recipes import recipe_names
 from ringvox.datasets import NuScenesReader
+from ringvox.metrics.report import read_metrics
 
 # The paper-size networks keep their depth and options here, but not their width.
 SMALL_PVP = [
@@ -29,14 +28,18 @@ NARROWED = {
 for name in (name for name in recipe_names() if name.startswith("occ/")):
     small = name.endswith(("cpu", "sample"))
     NARROWED[name] = SMALL_PVP[-1 if small else 0 :] + SMALL_IMAGES * ("fusion" in name)
+for name in (name for name in recipe_names() if name.startswith("joint/")):
+    small = name.endswith(("cpu", "sample"))
+    NARROWED[name] = [each.replace("network.", "network.occ.") for each in SMALL_PVP[-small:]]
+    NARROWED[name] += ["--model.network.seg.unet.width=0.25"] * (not small)
 
 
 @pytest.mark.parametrize("recipe", sorted({*recipe_names()} - {"seg/finetune"}))
 def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_root, tmp_path):
-    kitti = recipe == "seg/sample" or "semantickitti" in recipe
+    kitti = recipe in ("seg/sample", "joint/sample") or "semantickitti" in recipe
     frame_id = "08/000000" if kitti else NuScenesReader(nuscenes_root).frame_ids[0]
     (tmp_path / "one.txt").write_text(frame_id)
-    steps = 3 if recipe.startswith("seg") else 1  # one for each stage
+    steps = {"seg": 3, "occ": 1, "joint": 2}[recipe.partition("/")[0]]  # one for each stage
     if warm := ["--init_from=imported.ckpt"] * recipe.endswith("warm"):
         ringvox(
             "import", save("torchsparse_v2" if kitti else "litept", "a.pth"), "--out=imported.ckpt"
@@ -54,4 +57,4 @@ def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_r
     checkpoint = torch.load(tmp_path / "run/checkpoints/last.ckpt", weights_only=True)
     assert checkpoint["global_step"] == steps
     assert all(weight.isfinite().all() for weight in checkpoint["state_dict"].values())
-    assert json.loads((tmp_path / "run/metrics.json").read_text())["frames"] == 1
+    assert {scores["frames"] for scores in read_metrics(tmp_path / "run").values()} == {1}

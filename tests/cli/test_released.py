@@ -128,7 +128,7 @@ def test_its_predictions_may_be_added_to(released, ringvox, nuscenes_root):
     with pytest.raises(SystemExit, match="other options"):
         ringvox("predict", "--ckpt_path", LAST, root, "--data.sweeps=1")
     assert_as_stored(predicted(ringvox, root, reader))
-    assert json.loads(record.read_text())["format"] == 3
+    assert json.loads(record.read_text())["format"] == 4
 
 
 def test_options_that_were_recorded_and_ignored_do_not_stop_a_rerun(

@@ -255,7 +255,7 @@ def test_a_cpu_recipe_validates_on_frames_from_all_over_a_large_split(
     ringvox, kitti_copy, capsys, monkeypatch
 ):
     recipes = [find_recipe(name) for name in recipe_names() if name.endswith("-cpu")]
-    assert len(recipes) == 7 and all("val_frames: 32" in path.read_text() for path in recipes)
+    assert len(recipes) == 9 and all("val_frames: 32" in path.read_text() for path in recipes)
     for number in range(3, 320):
         for name in ("velodyne/{:06d}.bin", "labels/{:06d}.label"):
             (kitti_copy / "sequences/08" / name.format(number)).symlink_to(

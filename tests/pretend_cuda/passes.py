@@ -13,9 +13,10 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from helpers import SMALL_OCCUPANCY, occupancy_frame, small_pvp, small_rapid_seg
+from helpers import SMALL_OCCUPANCY, occupancy_frame, small_joint, small_pvp, small_rapid_seg
 from pretend_device import DEVICE
 
+from ringvox.datasets.nuscenes.classes import OCC3D
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.metrics import BenchmarkConfusion
 from ringvox.models import PVP, LitePT, RapidSeg
@@ -52,12 +53,15 @@ def whole(build, stage):
     network = build().to("cuda")
     network.begin_stage(stage)
     batch = batch_of(2, 800, getattr(network, "camera", None))
+    if len(network.label_spaces) > 1:  # and a frame without voxels
+        batch = replace(batch, occupancy=(batch.occupancy[0], None))
     assert train(network, batch).isfinite()
     assert all(w.grad.isfinite().all() for w in network.parameters() if w.grad is not None)
-    confusion, task = BenchmarkConfusion(network.label_space).to("cuda"), network.label_space.task
     with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
-        predictions = network.eval().predictions(batch.without_labels())[task]
-    confusion.update(predictions[0], batch.frames()[0].labels[task])
+        predictions = network.eval().predictions(batch.without_labels())
+    for task, space in network.label_spaces.items():
+        confusion = BenchmarkConfusion(space).to("cuda")
+        confusion.update(predictions[task][0], batch.frames()[0].labels[task])
     return {"frames": confusion.scores().frames}
 
 
@@ -88,6 +92,7 @@ def half_sum():
 
 
 litept = partial(LitePT, down=(8, 18), depths=(1, 1), up=(8,), conv_stages=1, patch=64)
+in_ego_frame = replace(OCC3D, grid=SMALL_OCCUPANCY.grid)
 CASES = {
     **{stage: partial(whole, small_rapid_seg, stage) for stage in ("autoencoder", "ring", "class")},
     "litept": partial(whole, partial(small_rapid_seg, backbone=litept, raw_input="floor"), "ring"),
@@ -98,6 +103,7 @@ CASES = {
     "fusion": partial(
         whole, partial(small_pvp, camera=CameraOptions("test_resnet", "random")), "all"
     ),
+    "joint": partial(whole, partial(small_joint, in_ego_frame, seg={"time_lag": True}), "ring"),
     "paper-size ring": partial(counted, partial(RapidSeg, SEMANTICKITTI, "ring"), "ring", 2),
     "paper-size pvp": partial(counted, partial(PVP, SMALL_OCCUPANCY, (64, 64, 16)), "all", 1),
     "half sum": half_sum,

@@ -29,7 +29,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["autoencoder", "ring", "class", "litept", "ancestors", "pvp", "fusion"]
+    "case", ["autoencoder", "ring", "class", "litept", "ancestors", "pvp", "fusion", "joint"]
 )
 def test_training_evaluation_and_scoring_stay_on_the_device_and_sum_in_float32(outcomes, case):
     assert outcomes[case] == {"frames": 1}, outcomes[case].get("error")

@@ -26,6 +26,11 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
         ("occ", nuscenes_root, False): "occ/openoccupancy-cpu",
         ("occ", kitti_root, True): "occ/semantickitti",
         ("occ", kitti_root, False): "occ/semantickitti-cpu",
+        ("joint", "", True): "joint/sample",
+        ("joint", nuscenes_root, True): "joint/nuscenes",
+        ("joint", nuscenes_root, False): "joint/nuscenes-cpu",
+        ("joint", kitti_root, True): "joint/semantickitti",
+        ("joint", kitti_root, False): "joint/semantickitti-cpu",
     }
     assert {case: train["choose_recipe"](*case) for case in expected} == expected
     by_request = ("fusion", "finetune", "litept", "warm", "occ3d", "surroundocc")
@@ -35,9 +40,11 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
 
 
 def test_occupancy_takes_the_benchmark_whose_labels_are_there(nuscenes_copy):
-    for folder, recipe in (("nuScenes-Occupancy", "occ/occ3d"), ("gts", "occ/surroundocc")):
+    for folder, name in (("nuScenes-Occupancy", "Occ3D"), ("gts", "SurroundOcc")):
         shutil.rmtree(nuscenes_copy.parent / folder)
-        assert train["choose_recipe"]("occ", nuscenes_copy, True) == recipe
+        assert train["choose_recipe"]("occ", nuscenes_copy, True) == f"occ/{name.lower()}"
+        joint = train["choose_recipe"]("joint", nuscenes_copy, True)
+        assert joint == f"joint/nuscenes --data={name}Data"
 
 
 def test_wrong_data_never_falls_back_to_the_sample(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ringvox.errors import DataError
 from ringvox.io.files import cache_folder
 from ringvox.models import Network
 from ringvox.options import UNSTORED, Config, flatten
-from ringvox.structures import LabelSpace, TaskName
+from ringvox.structures import LabelSpace, TaskName, choice_of
 
 NETWORKS = [getattr(models, name) for name in models.__all__]
 
@@ -62,11 +62,24 @@ class Checkpoint:
                 f"{self.spec.network['class_path']} on PYTHONPATH, as it was in training."
             ) from None
 
+    def part(self, task: TaskName) -> "Checkpoint":
+        """A joint checkpoint's network for one task, to start from; any other's own."""
+        options, prefix = self.spec.network.get("init_args", {}), f"network.{task}."
+        if len(self.spec.label_spaces) == 1 or task not in options:
+            return self
+        own = {n: w for n, w in self.weights.items() if n.startswith(prefix)}
+        spaces = {task: self.spec.label_spaces[task]}
+        return replace(
+            self,
+            spec=replace(self.spec, network=options[task], label_spaces=spaces),
+            weights={f"network.{name.removeprefix(prefix)}": w for name, w in own.items()},
+        )
+
     def require_tasks(self, tasks: Collection[TaskName]) -> None:
         if self.spec.label_spaces.keys() != set(tasks):
             raise DataError(
-                f"{self.path} is for the task '{'+'.join(self.spec.label_spaces)}', not "
-                f"'{'+'.join(tasks)}'. Give a checkpoint and a recipe of one task."
+                f"{self.path} is for the task '{choice_of(self.spec.label_spaces)}', not "
+                f"'{choice_of(tasks)}'. Give a checkpoint and a recipe of one task."
             )
 
     def require_classes(self, label_spaces: Mapping[TaskName, LabelSpace]) -> None:

@@ -13,7 +13,7 @@ from ringvox.errors import DataError
 from ringvox.options import Config, plain, with_args
 from ringvox.structures import LabelSpace
 
-FORMAT = 3
+FORMAT = 4
 
 # What format 1 meant by an option that it lacks. These stay as they are when a default changes.
 _NETWORKS = {
@@ -40,13 +40,20 @@ _BENCHMARKS = {
     "OpenOccupancyData": {"seg": "nuscenes", "occ": "openoccupancy"},
 }
 
-# What format 2 meant by an option that it lacks.
-_PVP = {
-    "point_widths": [], "point_pooling": "mean", "downsampling": "padded", "drop_path": 0.0,
-    "block_size": 4, "additions": True, "fine_features": True, "returns_around": True,
-    "line_of_travel": True,
+# For each later format, the options that it added, with what the format before meant without them.
+_ADDED: dict[int, dict[str, Config]] = {
+    3: {
+        "PVP": {
+            "point_widths": [], "point_pooling": "mean", "downsampling": "padded", "drop_path": 0.0,
+            "block_size": 4, "additions": True, "fine_features": True, "returns_around": True,
+            "line_of_travel": True,
+        },
+        "augment": {"yaw": 0.0, "slide": 0.0, "sector_mix": 0.0},
+    },
+    4: {"RapidSeg": {"time_lag": False}, "augment": {"points_only": 0.0, "crop_to_grid": False}},
 }  # fmt: skip
-_AUGMENT = {"yaw": 0.0, "slide": 0.0, "sector_mix": 0.0}
+# By which a user's subclass is known to hand its options on.
+_OWN_OPTIONS = {"PVP": {"polar_shape", "return_spreads"}, "RapidSeg": {"predict_with_ring", "unet"}}
 
 # Older recipes need not mention these, and their defaults have changed. A run keeps its own.
 KEPT_ON_RESUMING = {
@@ -61,10 +68,10 @@ def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -
     """In place. If `trusted`, it may import a user's data module for its label space."""
     if (number := _known(checkpoint["ringvox"]["format"], source)) < 2:
         _checkpoint_to_2(checkpoint, source, trusted)
-    if number < 3:
-        ours = checkpoint["ringvox"]
-        ours["model"]["network"] = _network_to_3(ours["model"]["network"])
-        ours |= {"config": _options_to_3(ours["config"]), "format": 3}
+    ours = checkpoint["ringvox"]
+    for later in (each for each in _ADDED if each > number):
+        ours["model"]["network"] = _network_to(later, ours["model"]["network"])
+        ours |= {"config": _options_to(later, ours["config"]), "format": later}
 
 
 def upgrade_config(config: Config, source: object) -> Config:
@@ -73,7 +80,7 @@ def upgrade_config(config: Config, source: object) -> Config:
     if (number := _known(config.get("format", 1 if saved else FORMAT), source)) < 2:
         dropped = ("weights_only", "verbose", "return_predictions")
         config = _options_to_2({name: v for name, v in config.items() if name not in dropped})
-    return _options_to_3(config) | {"format": 3} if number < 3 else config
+    return _with_added_options(config, number)
 
 
 def upgrade_predictions(record: Config, source: object) -> Config:
@@ -86,9 +93,8 @@ def upgrade_predictions(record: Config, source: object) -> Config:
         inputs = _inputs(config["data"]) | {"root": given["root"]}
         record = {"sha256": record["sha256"], "model": config["model"], "data": inputs}
     if number < 3:
-        inputs = record["data"] | {"random_sweeps": False}
-        record = _options_to_3(record) | {"format": 3, "data": inputs}
-    return record
+        record = record | {"data": record["data"] | {"random_sweeps": False}}
+    return _with_added_options(record, number)
 
 
 def _known(number: int, source: object) -> int:
@@ -97,19 +103,27 @@ def _known(number: int, source: object) -> int:
     return number
 
 
-def _network_to_3(network: Config) -> Config:
+def _with_added_options(config: Config, number: int) -> Config:
+    for later in (each for each in _ADDED if each > number):
+        config = _options_to(later, config) | {"format": later}
+    return config
+
+
+def _network_to(number: int, network: Config) -> Config:
     options = network.get("init_args", {})
-    is_pvp = _ours(network) == "PVP" or {"polar_shape", "return_spreads"} <= options.keys()
-    return with_args(network, **_PVP | options) if is_pvp else network
+    for name, own in _OWN_OPTIONS.items():
+        if _ours(network) == name or own <= options.keys():
+            return with_args(network, **_ADDED[number].get(name, {}) | options)
+    return network
 
 
-def _options_to_3(config: Config) -> Config:
+def _options_to(number: int, config: Config) -> Config:
     config = deepcopy(config)
     model, data = (config.get(part, {}).get("init_args", {}) for part in ("model", "data"))
     if "network" in model:
-        model["network"] = _network_to_3(model["network"])
+        model["network"] = _network_to(number, model["network"])
     if "augment" in data:
-        data["augment"] |= _AUGMENT
+        data["augment"] |= _ADDED[number]["augment"]
     return config
 
 
@@ -150,7 +164,7 @@ def _options_to_2(config: Config) -> Config:
     config = deepcopy(config)
     model, data = config["model"]["init_args"], config["data"]["init_args"]
     name, network = _ours(model["network"]), model["network"].setdefault("init_args", {})
-    name = "RapidSeg" if {"predict_with_ring", "unet"} <= network.keys() else name  # or a subclass
+    name = "RapidSeg" if _OWN_OPTIONS["RapidSeg"] <= network.keys() else name
     network |= _NETWORKS.get(str(name), {}) | network
     if "unet" in network:
         network["unet"] |= {"head_strides": None, "trim_edges": False}

@@ -17,14 +17,18 @@ from ringvox.errors import ConfigError
 from ringvox.io.documents import parse_yaml, read_yaml
 from ringvox.io.files import readable
 from ringvox.options import Config, flatten, option_types
+from ringvox.structures import tasks_of
 from ringvox.training import OpenOccupancyData
 from ringvox.training.run.directory import RunDirectory
+from ringvox.training.run.starting import by_task, listed, only_one
 from ringvox.training.run.stored_options import (
     as_trained,
     for_other_scans,
     inherited,
+    inherited_parts,
     kept_on_resuming,
     overruled,
+    task_asked,
     unchangeable,
 )
 
@@ -51,8 +55,15 @@ def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoi
         return str(["", *filter(None, written), *_take_options(typed, f"--{option}")[0]][-1])
 
     trusted, fitting = given("trust_checkpoint") in ("true", "True"), command == "fit"
-    if not fitting and _take_options(typed, "--init_from")[0]:
+    sources, typed = _take_options(typed, "--init_from")
+    if not fitting and sources:
         raise ConfigError("--init_from is only for fit. Name the weights with --ckpt_path.")
+    if sources:
+        sources = [name for value in sources for name in _names_in(value)]
+        typed.append(f"--init_from={json.dumps(sources) if sources[1:] else [*sources, 'null'][0]}")
+    else:
+        written = (recipe.get("init_from") for _, recipe in recipes if "format" not in recipe)
+        sources = listed([None, *filter(None, written)][-1])
     saved, last = None, RunDirectory(Path(given("run_dir")).expanduser()).last
     resumes = fitting and bool(given("run_dir")) and last.exists()
     if fitting and (resumed := given("ckpt_path") or (resumes and last)):
@@ -72,13 +83,24 @@ def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoi
                     f"The model stays as it was trained, whatever the recipe says of {kept}. "
                     "To change one of those, type it as an option."
                 )
-    elif source := given("init_from"):
-        # Once the run has a checkpoint of its own, its source is no longer needed.
-        saved = read_checkpoint(last if resumes else source, trusted)
-        configs.insert(0, json.dumps(start := inherited(saved, trusted)))
-        if changed := overruled(start, asked):
-            rank_zero_only(print)(f"Unlike {saved.path}, this run has the recipe's {changed}.")
+    elif sources:
+        # Once the run has a checkpoint of its own, its sources are no longer needed.
+        opened = [read_checkpoint(each, trusted) for each in ([last] if resumes else sources)]
+        if (task := task_asked(asked)) == "joint":
+            configs.append(json.dumps(inherited_parts(by_task(opened), trusted, resumes)))
+        else:
+            saved = only_one(opened, tasks_of(task) if task else ())
+            configs.insert(0, json.dumps(start := inherited(saved, trusted)))
+            if changed := overruled(start, asked):
+                rank_zero_only(print)(f"Unlike {saved.path}, this run has the recipe's {changed}.")
     return [*(word for config in configs for word in ("--config", config)), *typed], saved
+
+
+def _names_in(value: str) -> list[str]:
+    """One checkpoint, or several as `[A, B]`."""
+    if value.startswith("[") and not Path(value).exists():
+        return [name for part in value.strip("[]").split(",") if (name := part.strip(" '\""))]
+    return [] if value in ("", "null") else [value]
 
 
 def _take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
@@ -105,17 +127,23 @@ def _read_recipe(name: str) -> tuple[str, Config]:
 
 def pin_paths(options: Namespace) -> None:
     """Make paths absolute, so that a saved config or checkpoint works from any folder."""
-    not_paths = {SAMPLE, *(split for dataset in DATASETS for split in dataset.splits)}
     data = [name for name in option_types(OpenOccupancyData) if name.endswith(("root", "_split"))]
     for key in ("ckpt_path", "init_from", *(f"data.init_args.{name}" for name in data)):
-        if isinstance(value := options.get(key), str) and value and value not in not_paths:
-            if is_published(value):
-                continue
-            path = Path(value).expanduser()
-            # Any other split is the name of a folder, or of a list, in the root.
-            if path.is_file() or not key.endswith("_split"):
-                options[key] = str(path.absolute())
-                _require_utf8(options[key])
+        if isinstance(value := options.get(key), str):
+            options[key] = _pinned(key, value)
+        elif value:
+            options[key] = [_pinned(key, each) for each in value]
+
+
+def _pinned(key: str, value: str) -> str:
+    not_paths = {"", SAMPLE, *(split for dataset in DATASETS for split in dataset.splits)}
+    if value in not_paths or is_published(value):
+        return value
+    path = Path(value).expanduser()
+    if key.endswith("_split") and not path.is_file():  # a folder, or a list, in the root
+        return value
+    _require_utf8(value := str(path.absolute()))
+    return value
 
 
 def _require_utf8(text: str) -> None:

@@ -62,7 +62,8 @@ def run(command: str, args: list[str]) -> None:
                 bar.write(f"{path}: {faults[path]:,} messages failed in all.", sys.stderr)
     for note in left_out_notes(left_out):
         print(note)
-    print(f"Labelled {done:,} scan{'s' * (done != 1)}{f' into {out}' if done else ''}.")
+    places = f" into {' and '.join(map(str, labeller.folders.values()))}" if done else ""
+    print(f"Labelled {done:,} scan{'s' * (done != 1)}{places}.")
     if faults:
         raise DataError(f"{len(faults):,} of the {len(inputs):,} inputs failed, as said above.")
 

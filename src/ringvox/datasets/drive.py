@@ -86,7 +86,9 @@ class Drive(ABC, Generic[Key]):
         poses = self.poses(keys)
         return np.linalg.inv(poses[0]) @ poses
 
-    def merge(self, keys: Sequence[Key], lags: Sequence[float], min_distance: float, whole: bool) -> Scan:
+    def merge(
+        self, keys: Sequence[Key], lags: Sequence[float], min_distance: float, whole: bool
+    ) -> Scan:
         """The first scan, with the others moved into its frame. `lags` are in seconds. If the
         first is to stay `whole`, `min_distance` is only for the others."""
         scans: list[Scan] = []

@@ -22,7 +22,11 @@ class JointReader(Reader):
         voxels.labels_points = True
         frame_ids = list(dict.fromkeys([*points.frame_ids, *voxels.frame_ids]))
         super().__init__(points.split, frame_ids, points.expected_frames, Path())
-        self.label_space, self.sensor, self.inputs = points.label_space, voxels.sensor, voxels.inputs
+        self.label_space, self.sensor, self.inputs = (
+            points.label_space,
+            voxels.sensor,
+            voxels.inputs,
+        )
         self.synthetic, self.densified = points.synthetic, voxels.densified
         self.notes = list(dict.fromkeys([*points.notes, *voxels.notes]))
         self._listed = {task: set(reader.frame_ids) for task, reader in self.benchmarks.items()}

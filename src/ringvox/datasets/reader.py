@@ -17,7 +17,17 @@ from ringvox.io.files import npy_bytes, write_file
 from ringvox.io.voxel_rows import Axes, read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
 from ringvox.sensors import Conventions, Inputs, Provenance
-from ringvox.structures import NOISE, Cameras, Frame, Labels, LabelSpace, Occupancy, Scan, Sensor, TaskName
+from ringvox.structures import (
+    NOISE,
+    Cameras,
+    Frame,
+    Labels,
+    LabelSpace,
+    Occupancy,
+    Scan,
+    Sensor,
+    TaskName,
+)
 
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """A file that the sample generator leaves beside its data, so that its scores are marked."""
@@ -102,7 +112,9 @@ class Reader(ABC):
 
     def training_frame(self, frame_id: str, rng: Generator, backwards: bool = False) -> Frame:
         """Before augmentation. With sweeps, `backwards` plays the drive in reverse."""
-        return replace(self.for_training(rng, backwards).frame(frame_id), provenance=self.provenance)
+        return replace(
+            self.for_training(rng, backwards).frame(frame_id), provenance=self.provenance
+        )
 
     def for_training(self, rng: Generator, backwards: bool) -> Self:
         """A copy that has the settings of one training frame."""

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ringvox.errors import ConfigError, DataError
-from ringvox.inference.predictor import PointLabels, Predictor
+from ringvox.inference.predictor import PointLabels, Predictor, VoxelLabels
 from ringvox.inference.sidecars import CLASSES, GRID, class_table, grid_text, own_grid_path
 from ringvox.io.clouds import Cloud, find_clouds, read_cloud
 from ringvox.io.clouds.cloud import MARK, Columns
 from ringvox.io.files import write_file
 from ringvox.io.voxel_rows import occupancy_bytes
 from ringvox.sensors import Conventions
-from ringvox.structures import Grid
+from ringvox.structures import Grid, TaskName, subfolder
 
 
 def list_inputs(given: Sequence[Path], out: Path) -> tuple[dict[Path, Path], list[Path]]:
@@ -40,6 +40,8 @@ def list_inputs(given: Sequence[Path], out: Path) -> tuple[dict[Path, Path], lis
 
 
 class Labeller:
+    """A joint model fills a folder for each task, `seg` and `occ`."""
+
     def __init__(
         self,
         predictor: Predictor,
@@ -54,21 +56,23 @@ class Labeller:
         self.protected = {_identity(path) for path in inputs if os.access(path, os.F_OK)}
         self.out = out
         self.grid_matched = False
-        self.table, self.table_written = class_table(predictor.label_space), False
-        # Earlier labels in the folder would be read by the new table, so not even on request.
-        if (out / CLASSES).exists() and (out / CLASSES).read_bytes() != self.table:
-            raise ConfigError(
-                f"{out / CLASSES} is another model's, or was edited. Give another --out."
-            )
+        spaces = predictor.label_spaces
+        self.folders = {task: out / subfolder(task, spaces) for task in spaces}
+        self.unwritten_tables = {task: class_table(space) for task, space in spaces.items()}
+        for task, table in self.unwritten_tables.items():
+            # Earlier labels in the folder would be read by the new table, so not even on request.
+            if (path := self.folders[task] / CLASSES).exists() and path.read_bytes() != table:
+                raise ConfigError(f"{path} is another model's, or was edited. Give another --out.")
 
     def label(self, cloud: Cloud, folder: Path) -> list[str]:
         """Write the cloud's copy. Returns what was inferred."""
-        target = folder / cloud.name
-        if self.predictor.label_space.grid is not None:
-            target = target.with_name(f"{target.name}.npy")
-        self._require_free(target)
+        place, names = folder.relative_to(self.out), {"seg": cloud.name, "occ": f"{cloud.name}.npy"}
+        targets = {task: own / place / names[task] for task, own in self.folders.items()}
+        for target in targets.values():
+            self._require_free(target)
         result = self.predictor.predict_cloud(cloud, self.conventions)
         notes = result.notes
+        contents: dict[TaskName, bytes] = {}
         if isinstance(result, PointLabels):
             added: Columns = {"label": result.labels, "confidence": result.confidence}
             while {name.lower() for name in cloud.columns} & added.keys():
@@ -77,24 +81,21 @@ class Labeller:
                 notes.append(
                     f"the new fields are {' and '.join(added)}, since a plain name was taken"
                 )
-            content = cloud.copy_with(added)
-            self._write_table()
-            write_file(target, content)
-        else:
-            notes += self._write_grid(result.occupancy.grid, target, cloud)
-            self._write_table()
-            write_file(target, _signed(occupancy_bytes(result.occupancy)))
-        self.protected.add(_identity(target))
+            contents["seg"] = cloud.copy_with(added)
+        if isinstance(result, VoxelLabels):
+            notes += self._write_grid(result.occupancy.grid, targets["occ"], cloud)
+            contents["occ"] = _signed(occupancy_bytes(result.occupancy))
+        for task, target in targets.items():
+            if task in self.unwritten_tables:
+                write_file(self.folders[task] / CLASSES, self.unwritten_tables[task])
+                del self.unwritten_tables[task]
+            write_file(target, contents[task])
+            self.protected.add(_identity(target))
         return notes
-
-    def _write_table(self) -> None:
-        if not self.table_written:
-            write_file(self.out / CLASSES, self.table)
-            self.table_written = True
 
     def _write_grid(self, grid: Grid, target: Path, cloud: Cloud) -> list[str]:
         """grid.json is the first scan's. Only a VIEWPOINT makes another's differ."""
-        shared, own, text = self.out / GRID, own_grid_path(target), grid_text(grid)
+        shared, own, text = self.folders["occ"] / GRID, own_grid_path(target), grid_text(grid)
         if not shared.exists():
             write_file(shared, text)
         if shared.read_bytes() == text:

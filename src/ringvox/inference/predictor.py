@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +22,9 @@ from ringvox.hardware import gpu_fault
 from ringvox.inference.placement import placed
 from ringvox.io.clouds import Cloud
 from ringvox.io.clouds.arrays import cloud_of
-from ringvox.models import Network
+from ringvox.models import Joint, Network
 from ringvox.sensors import Conventions
-from ringvox.structures import Batch, Frame, Occupancy, Sensor
-
-Array = TypeVar("Array", np.ndarray, Tensor)
+from ringvox.structures import Batch, Frame, Occupancy, Sensor, TaskName
 
 
 @dataclass(frozen=True)
@@ -42,22 +40,34 @@ class VoxelLabels:
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class JointLabels(VoxelLabels, PointLabels):
+    """Both."""
+
+
 class Predictor:
-    """`label_space.names` has the classes, and `label_space.grid` is set for occupancy."""
+    """`label_space.names` has the classes, and `label_space.grid` is set for occupancy. A joint
+    model has one for each task in `label_spaces`."""
 
     def __init__(self, network: Network, spec: ModelSpec, device: str) -> None:
         self.network, self.spec, self.device = network.to(device).eval(), spec, device
         self.label_space, self.conventions = network.label_space, spec.conventions
+        self.label_spaces = network.label_spaces
 
-    def __call__(self, points: Array, **options: Any) -> Array:
-        """The uint8 class of each of (N, 4) points, or for occupancy of each voxel (X, Y, Z)."""
+    def __call__(self, points: np.ndarray | Tensor, **options: Any) -> Any:
+        """The uint8 class of each of (N, 4) points, or for occupancy of each voxel (X, Y, Z), in
+        numpy or torch as the points are. A joint model gives both, as `seg` and `occ` of a dict."""
         result = self.predict(points, **options)
-        labels = (
-            torch.from_numpy(result.labels)
-            if isinstance(result, PointLabels)
-            else result.occupancy.dense()
-        )
-        return labels.to(points.device) if isinstance(points, Tensor) else labels.numpy()
+        found: dict[TaskName, Tensor] = {}
+        if isinstance(result, PointLabels):
+            found["seg"] = torch.from_numpy(result.labels)
+        if isinstance(result, VoxelLabels):
+            found["occ"] = result.occupancy.dense()
+        labels = {
+            task: ids.to(points.device) if isinstance(points, Tensor) else ids.numpy()
+            for task, ids in found.items()
+        }
+        return labels if len(labels) > 1 else labels[self.label_space.task]
 
     def predict(
         self, points: np.ndarray | Tensor, sweeps: int | None = None, **conventions: Any
@@ -91,19 +101,26 @@ class Predictor:
     @torch.inference_mode()
     def predict_cloud(self, cloud: Cloud, conventions: Conventions) -> PointLabels | VoxelLabels:
         scan, notes, file_from_model = adapt(cloud, conventions, self._sensor(conventions))
-        scan = scan.beyond(self.spec.inputs.min_distance)
-        if self.label_space.grid_from_lidar is not None:
-            pose = np.array(self.label_space.grid_from_lidar)
+        spaces = self.label_spaces
+        if "seg" not in spaces:
+            scan = scan.beyond(self.spec.inputs.min_distance)
+        if "occ" in spaces and spaces["occ"].grid_from_lidar is not None:
+            pose = np.array(spaces["occ"].grid_from_lidar)
             scan = scan.moved(partial(apply_pose, pose))
             file_from_model = file_from_model @ np.linalg.inv(pose)
-        batch = Batch.collate([Frame(cloud.source, scan)]).to(self.device)
-        if self.label_space.task == "occ":
-            return VoxelLabels(placed(self.forward(batch)[0].to("cpu"), file_from_model), notes)
-        probability, best = (each.cpu() for each in self.forward(batch).float().softmax(1).max(1))
-        count, rows = len(cloud), scan.source_index.numpy()
-        result = PointLabels(np.zeros(count, np.uint8), np.zeros(count, np.float32), notes)
-        result.labels[rows], result.confidence[rows] = best.numpy() + 1, probability.numpy()
-        return result
+        outputs = self.forward(Batch.collate([Frame(cloud.source, scan)]).to(self.device))
+        outputs = outputs if len(spaces) > 1 else {self.label_space.task: outputs}
+        if "occ" in spaces:
+            occupancy = placed(outputs["occ"][0].to("cpu"), file_from_model)
+            if "seg" not in spaces:
+                return VoxelLabels(occupancy, notes)
+        probability, best = (each.cpu() for each in outputs["seg"].float().softmax(1).max(1))
+        labels, confidence = np.zeros(len(cloud), np.uint8), np.zeros(len(cloud), np.float32)
+        rows = scan.source_index.numpy()
+        labels[rows], confidence[rows] = best.numpy() + 1, probability.numpy()
+        if "occ" in spaces:
+            return JointLabels(labels, confidence, notes, occupancy)
+        return PointLabels(labels, confidence, notes)
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Any:
@@ -141,9 +158,10 @@ def load(checkpoint: str | Path, device: str | None = None, trust: bool = False)
         trust: Let the checkpoint name a network that is not ringvox's, which imports it.
     """
     saved = read_checkpoint(checkpoint, trust)
-    if len(saved.spec.label_spaces) > 1:
+    network = saved.new_network(trust)
+    if len(network.label_spaces) > 1 and not isinstance(network, Joint):
         raise DataError(f"{checkpoint} has several tasks. Use `Task.load_from_checkpoint`.")
-    saved.load_into(network := saved.new_network(trust), prefix="network.")
+    saved.load_into(network, prefix="network.")
     if device is None and (fault := gpu_fault()):
         warnings.warn(fault, stacklevel=2)
         device = "cpu"

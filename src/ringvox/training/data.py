@@ -120,7 +120,9 @@ class LidarData(LightningDataModule, Configurable):
         if split not in self._opened:
             *others, last = self.tasks  # the last reads the inputs
             reader = self._open(last, split, self.reader_options)
-            self._opened[split] = JointReader(self._open("seg", split, {}), reader) if others else reader
+            self._opened[split] = (
+                JointReader(self._open("seg", split, {}), reader) if others else reader
+            )
         return self._opened[split]
 
     def check(

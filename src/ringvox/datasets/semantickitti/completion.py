@@ -34,7 +34,11 @@ class SemanticKittiCompletionReader(SemanticKittiReader):
     label_space = SEMANTICKITTI_COMPLETION
 
     def __init__(
-        self, root: str | Path, split: str = "val", occupancy_root: str | Path | None = None, **inputs: Any
+        self,
+        root: str | Path,
+        split: str = "val",
+        occupancy_root: str | Path | None = None,
+        **inputs: Any,
     ) -> None:
         folder = existing_folder(occupancy_root or root)
         folder = folder if occupancy_root else find_sequences(folder) or folder

@@ -56,7 +56,10 @@ class Joint(Network):
         widths = self.seg.ring_segmenter.backbone.widths
         self.painter = Painter(widths, self.occ.cell_encoder.channels, points, voxels)
         self.loss_weights: dict[TaskName, float] = {"seg": seg_weight, "occ": occ_weight}
-        self.backbone_rate, self.rate_factors = backbone_rate, self.rate_factors | self.seg.rate_factors
+        self.backbone_rate, self.rate_factors = (
+            backbone_rate,
+            self.rate_factors | self.seg.rate_factors,
+        )
         self.seg.requires_grad_(backbone_rate > 0).train(backbone_rate > 0)
         # With every option of the parts, whatever built them.
         parts: dict[str, Any] = {"seg": plain(self.seg), "occ": plain(self.occ)}
@@ -104,7 +107,10 @@ class Joint(Network):
         voxel = found.points.voxel
         if stands_in or len(chosen) < len(batch):
             by_frame = voxel.split(list(batch.sizes))
-            voxel, batch = torch.cat([by_frame[n] for n in chosen]), Batch.collate([*chosen.values()])
+            voxel, batch = (
+                torch.cat([by_frame[n] for n in chosen]),
+                Batch.collate([*chosen.values()]),
+            )
         terms = self.occ.losses(batch, self.painter(found, voxel, batch))
         return {"none": 0 * torch.stack([*terms.values()]).sum()} if stands_in else terms
 

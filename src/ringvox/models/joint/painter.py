@@ -1,5 +1,6 @@
 """From what segmentation found, to what PVP takes: point features, and a prior on the classes."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -15,7 +16,6 @@ from ringvox.nn.pooling import group_mean
 from ringvox.sparse import SparseTensor, VoxelSet, sample
 from ringvox.structures import Batch, LabelSpace
 
-import os
 X = os.environ.get("X", "")
 _SIZES = (1, 3, 9)  # of the cubes in which points vote, in the grid's voxels
 _FADING = 0.2  # at first, a vote in each size counts this share of one in the size before
@@ -50,7 +50,9 @@ class Painter(nn.Module):
         features = self.from_backbone(levels, found.points.voxels).float()
         features = (features + self.from_classes(probabilities)).index_select(0, voxel)
         ballots = self.votes.count(probabilities.index_select(0, voxel), batch)
-        return Painting(features * ("f" not in X), None if "v" in X else partial(self.votes, ballots))
+        return Painting(
+            features * ("f" not in X), None if "v" in X else partial(self.votes, ballots)
+        )
 
 
 class ClassVotes(nn.Module):

@@ -16,7 +16,9 @@ from ringvox.training.tasks import Task
 def describe_model(network: Network) -> str:
     count = sum(weight.numel() for weight in network.parameters())
     size = f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"
-    classes = (f"the {s.num_classes} classes of {s.benchmark}" for s in network.label_spaces.values())
+    classes = (
+        f"the {s.num_classes} classes of {s.benchmark}" for s in network.label_spaces.values()
+    )
     return f"Model: {type(network).__name__} with {size} parameters, for {' and '.join(classes)}"
 
 

@@ -17,6 +17,7 @@ from ringvox.options import Config, differences, flatten, free_options, plain, w
 from ringvox.sensors import Inputs
 from ringvox.structures import Occupancy
 from ringvox.training.data import LidarData
+from ringvox.training.run.starting import listed
 from ringvox.training.tasks import Task
 
 # The Trainer's options that change what is learnt.
@@ -31,10 +32,11 @@ _SAMPLED_BYTES, _SAMPLED_FRAMES = 2**28, 64
 def run_record(config: Config, data: LidarData) -> Config:
     readers = {"fit": data.reader("fit"), "validate": data.reader("monitor")}
     names = {key: os.fsencode(" ".join(reader.frame_ids)) for key, reader in readers.items()}
-    source = Path(config["init_from"] or "")
+    sources = [Path(name) for name in listed(config["init_from"])]
+    digests = sorted(map(file_digest, sources)) if all(map(Path.is_file, sources)) else []
     return {
         "options": _run_options(config),
-        "init_digest": file_digest(source) if source.is_file() else None,
+        "init_digest": " ".join(digests) or None,
         "frames": {key: hashlib.sha256(ids).hexdigest() for key, ids in names.items()},
         "contents": {key: _contents_digest(reader) for key, reader in readers.items()},
     }

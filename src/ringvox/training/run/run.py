@@ -23,7 +23,7 @@ from ringvox.options import Config, plain, with_args
 from ringvox.sparse import Backend, use_backend
 from ringvox.training.callbacks import ProgressLines, StageProgressBar, Throughput
 from ringvox.training.data import LidarData
-from ringvox.training.run import messages, resuming, tracking
+from ringvox.training.run import messages, resuming, starting, tracking
 from ringvox.training.run.checkpoints import Checkpoints, WholeFiles
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.failure import Lifeline
@@ -45,7 +45,7 @@ class RunOptions:
         sparse_backend: The kernels for sparse convolution. A checkpoint works with any of them.
         save_minutes: Also write last.ckpt this often within an epoch.
         init_from: Start training from this checkpoint's network; with a new head if the classes
-            are other ones.
+            are other ones. A joint network takes one for either task or, given twice, for both.
     """
 
     ckpt_path: str | None = None
@@ -53,7 +53,7 @@ class RunOptions:
     trust_checkpoint: bool = False
     sparse_backend: Backend = "auto"
     save_minutes: float = 15.0
-    init_from: str | None = None
+    init_from: str | list[str] | None = None
 
 
 class Run:
@@ -113,6 +113,7 @@ class Run:
         elif self.fitting and not self.checkpoint and last.exists():
             self.checkpoint = str(last)
         self.new_classes = not self.checkpoint
+        self.beginnings: list[str] = []  # where the weights came from, for the user
         self.checked: list[str] = []  # the splits whose files an earlier part of the run looked at
         if self.checkpoint:
             saved = read_checkpoint(self.checkpoint, options.trust_checkpoint)
@@ -130,16 +131,10 @@ class Run:
             saved.require_classes(task.network.label_spaces)
             saved.load_into(task)
             task.strict_loading = False  # typed options may change it on purpose
-        elif options.init_from:
-            saved = read_checkpoint(options.init_from, options.trust_checkpoint)
-            saved.require_tasks(task.network.label_spaces)
-            spaces = task.network.label_spaces.items()
-            self.new_classes = not all(
-                s.predicts_like(saved.spec.label_spaces[t]) for t, s in spaces
-            )
-            layers = task.network.class_layers() if self.new_classes else []
-            heads = [f"{name}." for name, each in task.network.named_modules() if each in layers]
-            saved.load_into(task.network, "network.", fresh=(*heads, "stage_index"))
+        else:
+            names = starting.listed(options.init_from)
+            sources = [read_checkpoint(name, options.trust_checkpoint) for name in names]
+            self.new_classes, self.beginnings = starting.start_from(sources, task.network)
 
     def _build_trainer(self, options: dict[str, Any]) -> None:
         given = options["callbacks"] or []
@@ -178,7 +173,7 @@ class Run:
     def _recorded(self) -> Iterator[None]:
         """What the first rank alone does: check the data, keep the files, and speak."""
         self.data.check(self.command, self.trainer.world_size, self.new_classes, self.checked)
-        print(messages.describe_model(self.task.network))
+        print(messages.describe_model(self.task.network), *self.beginnings, sep="\n")
         with nullcontext() if self.trial else self._kept():
             yield
             for report in self.reporter.reports.values():

@@ -1,6 +1,7 @@
 """The options that a checkpoint lends to a command."""
 
 import json
+from collections.abc import Mapping
 
 from ringvox import training
 from ringvox.checkpoint.file import NETWORKS, Checkpoint
@@ -9,10 +10,14 @@ from ringvox.checkpoint.upgrade import KEPT_ON_RESUMING
 from ringvox.datasets.own.reader import FolderReader
 from ringvox.options import Config, flatten, free_options, option_types, plain, with_args
 from ringvox.sensors import Conventions, Inputs
+from ringvox.structures import TaskChoice, TaskName, choice_of, tasks_of
 from ringvox.training.optimiser import TORCH_CLASSES
 
 OWN_CLASSES = [*NETWORKS, *(getattr(training, name) for name in training.__all__)]
-TASKS = {case.task: case for case in (training.SegmentationTask, training.OccupancyTask)}
+TASKS = {
+    case.task: case
+    for case in (training.SegmentationTask, training.OccupancyTask, training.JointTask)
+}
 
 
 def as_trained(saved: Checkpoint, fitting: bool, trusted: bool) -> Config:
@@ -20,18 +25,23 @@ def as_trained(saved: Checkpoint, fitting: bool, trusted: bool) -> Config:
     model = with_args(saved.config["model"], without=[] if fitting else ["optimiser"])
     if model["class_path"].startswith("__main__.") or "<locals>" in model["class_path"]:
         # No other program can import it, so the case that it was made from stands in.
-        case = TASKS[next(iter(saved.spec.label_spaces))]
+        case = TASKS[choice_of(saved.spec.label_spaces)]
         own = model["init_args"].keys() - option_types(case).keys()
         model = with_args(model | {"class_path": plain(case)["class_path"]}, without=own)
     config = saved.config | {"model": with_args(model, network=saved.spec.network)}
     return _vetted(saved, _data_by_benchmark(saved) | config, trusted)
 
 
+def task_asked(asked: Config) -> TaskChoice | None:
+    """By the model's class, if that is one of the named cases."""
+    name = str(asked.get("model.class_path")).rpartition(".")[2]
+    return next((task for task, case in TASKS.items() if case.__name__ == name), None)
+
+
 def unchangeable(saved: Checkpoint, stored: Config, asked: Config) -> Config:
     """The part of `stored` that is the model, to lay over recipes with the `asked` options."""
-    for task, case in TASKS.items():
-        if str(asked.get("model.class_path")).endswith(f".{case.__name__}"):
-            saved.require_tasks([task])
+    if task := task_asked(asked):
+        saved.require_tasks(tasks_of(task))
     inputs = _inputs(saved, also=[name.removeprefix("data.") for name in asked])
     model = with_args(stored["model"], without=free_options(training.SegmentationTask))
     return {"model": model} | ({"data": {"init_args": inputs}} if inputs else {})
@@ -45,7 +55,7 @@ def overruled(stored: Config, asked: Config) -> str:
 
 def inherited(saved: Checkpoint, trusted: bool) -> Config:
     """What a new run keeps of it: the network, and the conventions of a user's sensor."""
-    case = TASKS[next(iter(saved.spec.label_spaces))]
+    case = TASKS[choice_of(saved.spec.label_spaces)]
     network = with_args(
         saved.spec.network, without=["variant"] * saved.imported
     )  # so it gains RAPiD
@@ -53,6 +63,17 @@ def inherited(saved: Checkpoint, trusted: bool) -> Config:
     if (conventions := saved.spec.conventions) != Conventions():
         config["data"] = with_args(plain(training.FolderData), conventions=plain(conventions))
     return _vetted(saved, config, trusted)
+
+
+def inherited_parts(parts: Mapping[TaskName, Checkpoint], trusted: bool, resuming: bool) -> Config:
+    """A joint run's networks, to lay over its recipe's. The recipe still says whether a published
+    model gains RAPiD, and whether C-RAPiD-Seg gives only its R."""
+    networks: Config = {}
+    for task, saved in parts.items():
+        network = _vetted(saved, {"network": saved.spec.network}, trusted)["network"]
+        left_open = saved.imported or network.get("init_args", {}).get("variant") == "class"
+        networks[task] = with_args(network, without=["variant"] * (left_open and not resuming))
+    return {"model": {"init_args": {"network": {"init_args": networks}}}}
 
 
 def kept_on_resuming(saved: Checkpoint, asked: Config) -> list[str]:
@@ -87,11 +108,11 @@ def kept_for_own_scans(saved: Checkpoint, data: Config, split: str) -> Config:
 
 def _data_by_benchmark(saved: Checkpoint) -> Config:
     """For a model that was trained with other loaders."""
-    task, space = next(iter(saved.spec.label_spaces.items()))
-    with_sweeps = training.OpenOccupancyData, training.Occ3DData, training.SurroundOccData
-    for data in (training.SemanticKittiData, training.NuScenesData, *with_sweeps):
-        if task in data.readers and data.readers[task].label_space == space:
-            sweeps = ["sweeps"] * (data in with_sweeps)
+    spaces = saved.spec.label_spaces
+    occupancy = training.OpenOccupancyData, training.Occ3DData, training.SurroundOccData
+    for data in (training.SemanticKittiData, training.NuScenesData, *occupancy):
+        if all(t in data.readers and data.readers[t].label_space == spaces[t] for t in spaces):
+            sweeps = ["sweeps"] * (data in occupancy)
             return {"data": with_args(plain(data), **_inputs(saved, also=sweeps))}
     return {}
 

@@ -1,0 +1,5 @@
+# The joint network's ablations, for scripts/ablate.py, on a joint recipe.
+
+joint: {}  # the recipe itself
+no-rapid: {model.network.seg.variant: unet}
+two-passes: {model.network.seg.variant: class}
