@@ -18,7 +18,6 @@ TASKS = get_args(TaskChoice)
 
 
 def choose_recipe(task: str, data: str, gpu: bool) -> str:
-    """Its name, and any option that suits it to the data."""
     if task not in TASKS:
         raise ConfigError("Name the task: make train TASK=seg, TASK=occ or TASK=joint.")
     if not data:
@@ -26,16 +25,12 @@ def choose_recipe(task: str, data: str, gpu: bool) -> str:
         return f"{task}/sample"
     require_usable_gpu()
     root, (found, level) = existing_folder(data), next(iter(recognise(data).items()))
-    name, option = found.name, ""
-    if name == "nuscenes" and task != "seg":
+    if (name := found.name) == "nuscenes" and task != "seg":
         labelled = (each for each in OCCUPANCY_READERS if each.find_labels(level).is_dir())
-        reader = next(labelled, OCCUPANCY_READERS[0])
-        if task == "occ":
-            name = reader.label_space.benchmark
-        elif reader is not OCCUPANCY_READERS[0]:
-            option = f" --data={reader.title}Data"
+        name = next(labelled, OCCUPANCY_READERS[0]).label_space.benchmark
     print(f"Found {name} in {root}, and {'a' if gpu else 'no'} GPU.")
-    return f"{task}/{name}{'' if gpu else '-cpu'}{option}"
+    recipe = f"{task}/{name}".replace("joint/openoccupancy", "joint/nuscenes")
+    return recipe + ("" if gpu else "-cpu")
 
 
 def fit_arguments(gpu: bool) -> list[str]:
@@ -49,9 +44,9 @@ def fit_arguments(gpu: bool) -> list[str]:
         recipe = f"{task}/{recipe}"
     if task and recipe.partition("/")[0] in set(TASKS) - {task}:
         raise ConfigError(f"The recipe {recipe} is not for TASK={task}. Change one of them.")
-    chosen = [recipe] if recipe else choose_recipe(task, data, gpu).split()
-    print("Recipe:", *chosen, flush=True)
-    args = ["fit", "-c", *chosen]
+    recipe = recipe or choose_recipe(task, data, gpu)
+    print(f"Recipe: {recipe}", flush=True)
+    args = ["fit", "-c", recipe]
     args += [f"--data.root={existing_folder(data)}"] if data else []
     args += [f"--trainer.devices={devices}"] if devices else []
     try:

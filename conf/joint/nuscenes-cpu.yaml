@@ -1,5 +1,4 @@
 # A small joint network on nuScenes-lidarseg and OpenOccupancy, for a CPU.
-# For the other occupancy benchmarks, add --data Occ3DData or --data SurroundOccData.
 model:
   class_path: ringvox.training.JointTask
   init_args:

@@ -1,5 +1,4 @@
 # The joint network at paper size on nuScenes-lidarseg and OpenOccupancy, for GPUs.
-# For the other occupancy benchmarks, add --data Occ3DData or --data SurroundOccData.
 model:
   class_path: ringvox.training.JointTask
   init_args:

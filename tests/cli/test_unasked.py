@@ -131,10 +131,10 @@ def test_resuming_on_other_data_under_the_same_names_is_refused(name, finished, 
     assert Path("run/config.yaml").read_bytes() == config
 
 
-@pytest.mark.parametrize("option", ["sweeps=2", "min_distance=1", "cameras=[CAM_FRONT]"])
+@pytest.mark.parametrize("option", ["ray_iou=true", "min_distance=1", "cameras=[CAM_FRONT]"])
 def test_inputs_that_segmentation_would_ignore_are_refused(option, fit, nuscenes_root):
     with pytest.raises(
-        SystemExit, match=f"--data.{option.partition('=')[0]} is only for occupancy"
+        SystemExit, match=f"--data.{option.partition('=')[0]} is only for (occupancy|sweeps)"
     ):
         fit("--data=OpenOccupancyData", f"--data.root={nuscenes_root}", f"--data.{option}")
 
@@ -255,7 +255,7 @@ def test_a_cpu_recipe_validates_on_frames_from_all_over_a_large_split(
     ringvox, kitti_copy, capsys, monkeypatch
 ):
     recipes = [find_recipe(name) for name in recipe_names() if name.endswith("-cpu")]
-    assert len(recipes) == 9 and all("val_frames: 32" in path.read_text() for path in recipes)
+    assert len(recipes) == 11 and all("val_frames: 32" in path.read_text() for path in recipes)
     for number in range(3, 320):
         for name in ("velodyne/{:06d}.bin", "labels/{:06d}.label"):
             (kitti_copy / "sequences/08" / name.format(number)).symlink_to(

@@ -40,11 +40,10 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
 
 
 def test_occupancy_takes_the_benchmark_whose_labels_are_there(nuscenes_copy):
-    for folder, name in (("nuScenes-Occupancy", "Occ3D"), ("gts", "SurroundOcc")):
+    for folder, name in (("nuScenes-Occupancy", "occ3d"), ("gts", "surroundocc")):
         shutil.rmtree(nuscenes_copy.parent / folder)
-        assert train["choose_recipe"]("occ", nuscenes_copy, True) == f"occ/{name.lower()}"
-        joint = train["choose_recipe"]("joint", nuscenes_copy, True)
-        assert joint == f"joint/nuscenes --data={name}Data"
+        for task in ("occ", "joint"):
+            assert train["choose_recipe"](task, nuscenes_copy, True) == f"{task}/{name}"
 
 
 def test_wrong_data_never_falls_back_to_the_sample(tmp_path, monkeypatch):

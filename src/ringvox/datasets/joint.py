@@ -99,15 +99,15 @@ class JointReader(Reader):
 
     def spread(self, count: int | None) -> Self:
         """Frames that have both kinds of label come first."""
-        part = copy.copy(self)
-        if count and count < len(self):
-            both = set.intersection(*self.labelled.values())
-            chosen = at_even_steps([each for each in self.frame_ids if each in both], count)
-            others = [each for each in self.frame_ids if each not in both]
-            part.frame_ids = chosen + at_even_steps(others, count - len(chosen))
-            part.points, part.voxels = copy.copy(self.points), copy.copy(self.voxels)
-            part.subset, part.points.subset = True, not self._listed["seg"] <= {*part.frame_ids}
-            part.voxels.subset = not self._listed["occ"] <= {*part.frame_ids}
+        if not count or count >= len(self):
+            return self
+        both, part = set.intersection(*self.labelled.values()), copy.copy(self)
+        chosen = at_even_steps([each for each in self.frame_ids if each in both], count)
+        others = [each for each in self.frame_ids if each not in both]
+        part.frame_ids, part.subset = chosen + at_even_steps(others, count - len(chosen)), True
+        part.points, part.voxels = copy.copy(self.points), copy.copy(self.voxels)
+        for task, reader in part.benchmarks.items():
+            reader.subset = not self.labelled[task] <= {*part.frame_ids}
         return part
 
     def _labels_of(self, frame_id: str) -> list[TaskName]:

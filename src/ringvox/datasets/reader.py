@@ -117,11 +117,12 @@ class Reader(ABC):
         )
 
     def for_training(self, rng: Generator, backwards: bool) -> Self:
-        """A copy that has the settings of one training frame."""
-        reader, inputs = copy.copy(self), self.inputs
-        if inputs and inputs.random_sweeps and rng.random() < 0.5:
-            # The first few sweeps add the most, so few are drawn more often than many.
-            reader.inputs = replace(inputs, sweeps=int((inputs.sweeps + 1) ** rng.random()) - 1)
+        """Itself, or a copy that has the settings of one training frame."""
+        if not (self.inputs and self.inputs.random_sweeps and rng.random() < 0.5):
+            return self
+        # The first few sweeps add the most, so few are drawn more often than many.
+        reader, sweeps = copy.copy(self), int((self.inputs.sweeps + 1) ** rng.random()) - 1
+        reader.inputs = replace(self.inputs, sweeps=sweeps)
         return reader
 
     @property

@@ -106,6 +106,7 @@ class LidarData(LightningDataModule, Configurable):
         spaces = tuple(self.readers[each].label_space for each in tasks)
         self.label_space: Any = spaces if task == "joint" else spaces[0]  # as a network takes it
         self.reader_options: dict[str, Any] = {}  # besides the root and the split
+        self._needs_sweeps: list[str] = []  # options that are set, and do nothing without any
         self._seed = torch.initial_seed()
         self.resume_at = (0, 0)  # the epoch, and the step in it
         self._opened: dict[str, Reader] = {}
@@ -118,10 +119,10 @@ class LidarData(LightningDataModule, Configurable):
             return self.reader("validate").spread(self.val_frames)
         split = self.splits[command]
         if split not in self._opened:
-            *others, last = self.tasks  # the last reads the inputs
-            reader = self._open(last, split, self.reader_options)
+            reader = self._open(self.tasks[-1], split, self.reader_options)
+            joint = self.task == "joint"
             self._opened[split] = (
-                JointReader(self._open("seg", split, {}), reader) if others else reader
+                JointReader(self._open("seg", split, {}), reader) if joint else reader
             )
         return self._opened[split]
 
@@ -136,10 +137,16 @@ class LidarData(LightningDataModule, Configurable):
         if command == "fit":
             self.frames_at_once(ranks)
             self._require_held_out()
+            if self._needs_sweeps:
+                raise ConfigError(
+                    f"--data.{self._needs_sweeps[0]} is only for sweeps. Give --data.sweeps too, "
+                    "or leave it out."
+                )
         for each in ("fit", "monitor") if command == "fit" else (command,):
             reader, labelled = self.reader(each).announced(), each != "predict"
-            if labelled and isinstance(reader, JointReader):
-                print(reader.census())
+            whole = self.reader("validate") if each == "monitor" else reader
+            if labelled and isinstance(whole, JointReader):
+                print(whole.census())
             if each not in checked:
                 _check_files(reader, labelled)
             for frame_id in reader.spread(_FRAMES_TRIED).frame_ids:
@@ -210,9 +217,11 @@ class LidarData(LightningDataModule, Configurable):
             )
 
     def _set_sweeps(self, sweeps: int, **options: Any) -> None:
-        """Without any, a reader gives the scan as it is stored."""
+        """Without any, a reader gives the scan as it is stored. An evaluation may ask for that."""
         if sweeps:
             self.reader_options |= options | {"sweeps": sweeps}
+        else:
+            self._needs_sweeps = [name for name, value in options.items() if value]
 
     def _set_for_occupancy(self, **options: Any) -> None:
         """Give the reader those that are set. Segmentation takes none, so it refuses them."""

@@ -1,5 +1,6 @@
 """What the occupancy benchmarks on nuScenes share: sweeps, cameras and a folder of labels."""
 
+import copy
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property, partial
@@ -122,7 +123,7 @@ class NuScenesOccupancyReader(NuScenesReader):
         return labels if rays is None else replace(labels, rays=rays)
 
     def for_training(self, rng: Generator, backwards: bool) -> Self:
-        reader = super().for_training(rng, backwards)
+        reader = copy.copy(super().for_training(rng, backwards))
         reader.ray_iou, reader._masks = False, self.masks_training
         reader._later_until = self._rows_of_other_splits if backwards else None
         return reader

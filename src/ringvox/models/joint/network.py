@@ -112,7 +112,7 @@ class Joint(Network):
                 Batch.collate([*chosen.values()]),
             )
         terms = self.occ.losses(batch, self.painter(found, voxel, batch))
-        return {"none": 0 * torch.stack([*terms.values()]).sum()} if stands_in else terms
+        return {"stand_in": 0 * torch.stack([*terms.values()]).sum()} if stands_in else terms
 
     def around_lidar(self, batch: Batch) -> Batch:
         """As `seg` takes it, if the grid has a frame of its own."""
