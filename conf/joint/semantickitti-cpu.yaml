@@ -39,10 +39,10 @@ data:
   class_path: ringvox.training.SemanticKittiData
   init_args:
     batch_size: 2
-    epoch_size: 1000
+    epoch_size: 1300
     val_frames: 32
     augment:
-      points_only: 0.6
+      points_only: 0.55
       crop_to_grid: true
       shift: 0.2
       gain: 0.2

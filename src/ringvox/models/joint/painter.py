@@ -1,6 +1,5 @@
 """From what segmentation found, to what PVP takes: point features, and a prior on the classes."""
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -16,7 +15,6 @@ from ringvox.nn.pooling import group_mean
 from ringvox.sparse import SparseTensor, VoxelSet, sample
 from ringvox.structures import Batch, LabelSpace
 
-X = os.environ.get("X", "")
 _SIZES = (1, 3, 9)  # of the cubes in which points vote, in the grid's voxels
 _FADING = 0.2  # at first, a vote in each size counts this share of one in the size before
 _FLOOR = 0.005  # at first, what a class counts without any vote
@@ -46,13 +44,10 @@ class Painter(nn.Module):
         """For the points of `batch`, which lie in the (N,) rows `voxel` of what was `found`."""
         # Occupancy's losses train the features, and leave the classes to segmentation's.
         probabilities = found.logits.detach().float().softmax(1)
-        levels = {k: v.detach() for k, v in found.features.items()} if "d" in X else found.features
-        features = self.from_backbone(levels, found.points.voxels).float()
+        features = self.from_backbone(found.features, found.points.voxels).float()
         features = (features + self.from_classes(probabilities)).index_select(0, voxel)
         ballots = self.votes.count(probabilities.index_select(0, voxel), batch)
-        return Painting(
-            features * ("f" not in X), None if "v" in X else partial(self.votes, ballots)
-        )
+        return Painting(features, partial(self.votes, ballots))
 
 
 class ClassVotes(nn.Module):
