@@ -97,6 +97,24 @@ def test_a_new_painter_leaves_pvp_s_probability_of_occupancy_as_it_is():
     assert len(alone.voxels) > 100 and torch.equal(painted.voxels, alone.voxels)
 
 
+@pytest.mark.parametrize("refine", [True, False])
+def test_a_prediction_is_the_likeliest_class_under_the_logits_that_training_has(refine):
+    network = awake(small_joint(occ={"refine": refine, "split_threshold": 0})).eval()
+    batch, head = Batch.collate([occupancy_frame(2000)]), network.occ.head
+    with torch.no_grad():
+        (head.fine if refine else head.coarse)[-1].bias[0] = 0.6
+        found = network.seg.segment(batch)
+        (frame,), _ = network.occ.encode(batch, network.painter(found, found.points.voxel, batch))
+        grid = SMALL_GRID if refine else head.blocks
+        places = grid.unflatten(torch.arange(grid.size))
+        logits = (head.voxel_logits if refine else head.block_logits)(frame, places)
+        expected = head.with_prior(frame, places, logits).argmax(1)
+        step = 1 if refine else head.block
+        predicted = network(batch)["occ"][0].dense()[::step, ::step, ::step]
+    assert 0.02 < (expected > 0).float().mean() < 0.98
+    assert (predicted.flatten() == expected).float().mean() > 0.9999
+
+
 def test_votes_are_the_points_near_a_voxel_by_name_and_by_frame():
     space = replace(OCC3D, grid=SMALL_GRID, names=("free", *OCC3D.names[:0:-1]))
     votes, names = ClassVotes(NUSCENES, space), space.names[1:]

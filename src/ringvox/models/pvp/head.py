@@ -86,8 +86,7 @@ class CartesianHead(nn.Module):
         """(Q, 1 + classes) for (Q, 3) block indices."""
         centres = self.blocks.centres(blocks)
         parts = self._context(frame, centres, self.cells.position(centres))
-        logits = self.coarse([*parts, *frame.scan.of_blocks(centres)])
-        return logits if self.refine else _with_prior(logits, frame, centres)
+        return self.coarse([*parts, *frame.scan.of_blocks(centres)])
 
     def voxel_logits(self, frame: Evidence, voxels: Tensor) -> Tensor:
         """(Q, 1 + classes) for (Q, 3) voxel indices."""
@@ -99,8 +98,19 @@ class CartesianHead(nn.Module):
                 parts.append(sample_sparse(level, index, position / constant(stride, position)))
         in_volume = position / constant(self.strides[-1], position)
         in_cell = (in_volume - in_volume.floor()) * 2 - 1
-        logits = self.fine([*parts, in_cell, *frame.scan.of_voxels(centres, voxels)])
-        return _with_prior(logits, frame, centres)
+        return self.fine([*parts, in_cell, *frame.scan.of_voxels(centres, voxels)])
+
+    def with_prior(self, frame: Evidence, places: Tensor, logits: Tensor) -> Tensor:
+        """The last level's logits at its (Q, 3) voxels or blocks, with any prior on the classes.
+
+        That shares out the probability of being occupied anew, and leaves its sum as it is.
+        """
+        if frame.class_prior is None:
+            return logits
+        centres = (self.grid if self.refine else self.blocks).centres(places)
+        free, classes = logits.float().tensor_split([1], 1)
+        shares = (classes + frame.class_prior(frame.index, centres)).log_softmax(1)
+        return torch.cat([free, shares + classes.logsumexp(1, keepdim=True)], 1)
 
     def _context(self, frame: Evidence, centres: Tensor, position: Tensor) -> list[Tensor]:
         """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
@@ -127,40 +137,37 @@ class CartesianHead(nn.Module):
         blocks = self.all_blocks(frame.volume.device)
         logits = self.block_logits(frame, blocks)
         if not self.refine:
-            rows, classes = self._decide(logits)
+            rows, classes = self._decide(frame, blocks, logits)
             labels = classes.repeat_interleave(self.block**3)
             return Occupancy(self.grid, self._children(blocks[rows]), labels)
         voxels, chosen, size = [], [], _HOST_CHUNK if on_host(blocks) else _DEVICE_CHUNK
         for chunk in blocks[self.splits(frame, blocks, logits)].split(-(-size // self.block**3)):
             children = self._children(chunk)
-            rows, classes = self._decide(self.voxel_logits(frame, children))
+            rows, classes = self._decide(frame, children, self.voxel_logits(frame, children))
             voxels.append(children[rows])
             chosen.append(classes)
         return Occupancy(self.grid, torch.cat(voxels), torch.cat(chosen))
 
-    def _decide(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _decide(self, frame: Evidence, places: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that are occupied, and their classes."""
         threshold = self.occupied_threshold
-        occupied = (
-            logits.argmax(1) != FREE if threshold == "argmax" else _occupied(logits) > threshold
-        )
+        if threshold == "argmax" and frame.class_prior is None:
+            occupied = logits.argmax(1) != FREE
+        else:  # no class can beat free unless they do together
+            occupied = _occupied(logits) > (0.5 if threshold == "argmax" else threshold)
         rows = occupied.nonzero()[:, 0]
-        return rows, logits.index_select(0, rows)[:, 1:].argmax(1) + 1
+        logits = self.with_prior(frame, places[rows], logits.index_select(0, rows))
+        if threshold != "argmax" or frame.class_prior is None:
+            return rows, logits[:, 1:].argmax(1) + 1
+        classes = logits.argmax(1)
+        kept = classes.nonzero()[:, 0]
+        return rows[kept], classes[kept]
 
     def _children(self, blocks: Tensor) -> Tensor:
         """(block³ Q, 3) with each column contiguous, on which a CPU's arithmetic is vectorised."""
         offsets = torch.cartesian_prod(*[constant(range(self.block), blocks)] * 3)
         corners = blocks.T.contiguous()[:, :, None] * self.block
         return (corners + offsets.T.contiguous()[:, None]).flatten(1).T
-
-
-def _with_prior(logits: Tensor, frame: Evidence, centres: Tensor) -> Tensor:
-    """The prior shares out the probability of being occupied anew, and leaves its sum as it is."""
-    if frame.class_prior is None:
-        return logits
-    free, classes = logits.float().tensor_split([1], 1)
-    shares = (classes + frame.class_prior(frame.index, centres)).log_softmax(1)
-    return torch.cat([free, shares + classes.logsumexp(1, keepdim=True)], 1)
 
 
 def _occupied(logits: Tensor) -> Tensor:

@@ -233,14 +233,16 @@ class PVP(OccupancyNetwork):
         blocks, labels = blocks[rows], labels[rows]
         logits = self.head.block_logits(frame, blocks)
         if not self.head.refine:
-            return [(logits, labels)]
+            return [(self.head.with_prior(frame, blocks, logits), labels)]
         # Voxels are learnt in the blocks that prediction would split, and those it should.
         split = self.head.splits(frame, blocks, logits) | (labels != FREE)
         corners = draw(blocks[split], self.trained_voxels) * edge
         voxels = corners + torch.randint_like(corners, edge)
         classes = dense[voxels.unbind(1)]
         rows = (classes != NOISE).nonzero()[:, 0]
-        return [(logits, labels), (self.head.voxel_logits(frame, voxels[rows]), classes[rows])]
+        voxels = voxels[rows]
+        refined = self.head.with_prior(frame, voxels, self.head.voxel_logits(frame, voxels))
+        return [(logits, labels), (refined, classes[rows])]
 
 
 def _tile(shape: Shape, z_strides: Shape, dense_widths: tuple[int, ...], window: Shape) -> Shape:
