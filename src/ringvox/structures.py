@@ -393,6 +393,14 @@ class Batch:
             )
         ]
 
+    def select(self, indices: Sequence[int]) -> Self:
+        """Only these frames, on the same device."""
+        if len(indices) == len(self):
+            return self
+        frames = self.frames()
+        part, device = self.collate([frames[index] for index in indices]), self.frame_index.device
+        return replace(part, frame_index=part.frame_index.to(device, non_blocking=True))
+
     def without_labels(self) -> Self:
         return replace(self, points=replace(self.points, labels=None), occupancy=None)
 

@@ -147,6 +147,7 @@ def test_it_starts_from_both_single_task_models_and_resumes_without_them(
     printed = capsys.readouterr().out
     assert f"segmentation network starts from {Path('seg.ckpt').absolute()}." in printed
     assert f"occupancy network starts from {Path('occ', LAST).absolute()}." in printed
+    assert "train/loss 0\n" not in printed and "the checkpoint's model.network.occ.polar" in printed
     for name, weight in weights("still", "network.occ.").items():
         assert not name.endswith("weight") or torch.equal(weight, weights("occ")[name])
 
@@ -196,6 +197,7 @@ def test_a_joint_checkpoint_starts_a_joint_run_or_either_task_s(trained, options
     ("task", "sources", "option", "message"),
     [
         ("joint", [], "--model.network.backbone_rate=0", "has not been trained"),
+        ("joint", ["seg"], "--model.network.backbone_rate=0 --data.sweeps=2", "--data.sweeps 0"),
         ("joint", ["seg", "joint"], "--run_dir=a", "both for the task 'seg'"),
         ("seg", ["seg", "joint"], "--run_dir=a", "Only a joint network"),
         ("seg", [], "--data.augment.points_only=0.5", "only for 'joint'"),
@@ -205,7 +207,10 @@ def test_a_joint_checkpoint_starts_a_joint_run_or_either_task_s(trained, options
 def test_what_cannot_work_is_refused(trained, options, ringvox, task, sources, option, message):
     with pytest.raises(SystemExit, match=message):
         ringvox(
-            "fit", *options[task], option, *(f"--init_from={trained(s) / LAST}" for s in sources)
+            "fit",
+            *options[task],
+            *option.split(),
+            *(f"--init_from={trained(s) / LAST}" for s in sources),
         )
 
 

@@ -67,6 +67,10 @@ def test_a_frame_may_lack_either_kind_of_label_but_not_both(kitti_copy):
     batch = Batch.collate([frames[index, index] for index in range(6)])
     assert [each is not None for each in batch.occupancy] == [True, False, False] * 2
 
+    frozen = SemanticKittiData(str(kitti_copy), task="joint", augment=Augmentation(points_only=0.9))
+    frozen.needs_voxels = True
+    assert [all(batch.occupancy) for batch in frozen.train_dataloader()] == [True] * 5
+
     (kitti_copy / "sequences/01/labels/000001.label").unlink()
     with pytest.raises(DataError, match=r"01/labels/000001\.label"):
         training().check_files("01/000001", labelled=True)

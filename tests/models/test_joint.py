@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL_GRID, SMALL_OCCUPANCY, occupancy_frame, small_joint
+from helpers import SMALL_GRID, SMALL_OCCUPANCY, occupancy_frame, small_joint, small_rapid_seg
 from ranks import as_srun_would, joint_step_with_synchronised_norms, run_each
 
 from ringvox.datasets.nuscenes.classes import NUSCENES, OCC3D
@@ -156,6 +156,20 @@ def test_time_lag_tells_sweeps_apart(seg):
     for time_lag in (False, True):
         network = small_joint(seg=seg | {"time_lag": time_lag}).seg.eval()
         assert torch.equal(network(batch), network(older)) != time_lag
+
+
+@pytest.mark.parametrize("variant", ["unet", "ring", "class"])
+@pytest.mark.parametrize("width", [15, 16])
+def test_a_trained_network_gains_the_time_lag_and_predicts_as_before(variant, width):
+    batch = Batch.collate([occupancy_frame(500)])
+    batch = replace(batch, points=replace(batch.points, lag=torch.rand(500)))
+    before, after = (
+        small_rapid_seg(variant=variant, point_width=width, time_lag=lag).eval()
+        for lag in (False, True)
+    )
+    before.begin_stage(before.stage)  # C is then R
+    after.load_state_dict(after.completed(before.state_dict()))
+    torch.testing.assert_close(after(batch), before(batch), rtol=1e-4, atol=1e-4)
 
 
 def test_one_task_s_classes_are_refused():

@@ -55,6 +55,8 @@ def whole(build, stage):
     batch = batch_of(2, 800, getattr(network, "camera", None))
     if len(network.label_spaces) > 1:  # and a frame without voxels
         batch = replace(batch, occupancy=(batch.occupancy[0], None))
+        with patch("ringvox.models.joint.network._on_any_rank", return_value=True):
+            assert train(network, replace(batch, occupancy=None)).isfinite()
     assert train(network, batch).isfinite()
     assert all(w.grad.isfinite().all() for w in network.parameters() if w.grad is not None)
     with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):

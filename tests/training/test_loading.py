@@ -49,3 +49,12 @@ def test_each_stage_warms_up_and_decays():
     assert rates[:100] == rates[100:]
     assert (rates[0], rates[10], rates[55]) == pytest.approx((1 / 11, 1, 0.5))
     assert 0 < rates[99] < 0.001
+
+
+def test_frames_of_two_kinds_get_batches_of_their_own_on_any_number_of_ranks():
+    kinds = [index % 5 == 0 for index in range(103)]
+    whole = list(Draws(103, 104, 0, 0, 1, kinds=kinds, batch_size=8))
+    assert {index for index, _ in whole} == set(range(103))
+    counts = [sum(kinds[index] for index, _ in whole[n : n + 8]) for n in range(0, 104, 8)]
+    assert sum(0 < count < 8 for count in counts) <= 1 and counts != sorted(counts)
+    assert list(Draws(103, 104, 0, 1, 4, (0, 16), kinds, 8)) == whole[17::4]

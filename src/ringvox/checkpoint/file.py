@@ -79,7 +79,7 @@ class Checkpoint:
         if self.spec.label_spaces.keys() != set(tasks):
             raise DataError(
                 f"{self.path} is for the task '{choice_of(self.spec.label_spaces)}', not "
-                f"'{choice_of(tasks)}'. Give a checkpoint and a recipe of one task."
+                f"'{choice_of(tasks)}'. Give a checkpoint and a recipe of the same task."
             )
 
     def require_classes(self, label_spaces: Mapping[TaskName, LabelSpace]) -> None:

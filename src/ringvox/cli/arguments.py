@@ -87,7 +87,9 @@ def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoi
         # Once the run has a checkpoint of its own, its sources are no longer needed.
         opened = [read_checkpoint(each, trusted) for each in ([last] if resumes else sources)]
         if (task := task_asked(asked)) == "joint":
-            configs.append(json.dumps(inherited_parts(by_task(opened), trusted, resumes)))
+            configs.append(json.dumps(parts := inherited_parts(by_task(opened), trusted, resumes)))
+            if kept := overruled(parts, asked):
+                rank_zero_only(print)(f"Unlike the recipe, this run has the checkpoint's {kept}.")
         else:
             saved = only_one(opened, tasks_of(task) if task else ())
             configs.insert(0, json.dumps(start := inherited(saved, trusted)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -109,6 +110,7 @@ class LidarData(LightningDataModule, Configurable):
         self._needs_sweeps: list[str] = []  # options that are set, and do nothing without any
         self._seed = torch.initial_seed()
         self.resume_at = (0, 0)  # the epoch, and the step in it
+        self.needs_voxels = False  # in joint training, if point labels teach the network nothing
         self._opened: dict[str, Reader] = {}
         self._accumulated = 1  # our own factor of the Trainer's gradient accumulation
 
@@ -171,13 +173,20 @@ class LidarData(LightningDataModule, Configurable):
         self.teardown("fit")
 
     def train_dataloader(self) -> DataLoader:
-        frames = Frames(self.reader("fit"), labelled=True, augment=self.augment)
+        reader, augment, kinds = self.reader("fit"), self.augment, []
+        if isinstance(reader, JointReader):
+            if self.needs_voxels:
+                reader, augment = reader.with_voxels, replace(augment, points_only=0)
+            kinds = [frame_id in reader.labelled["occ"] for frame_id in reader.frame_ids]
+        frames = Frames(reader, labelled=True, augment=augment)
         batches = -(-(self.epoch_size or len(frames)) // self.batch_size)
         seed, (epoch, step) = run_seed(self._seed), self.resume_at
         seed = self.trainer.strategy.broadcast(seed) if self.trainer else seed
         in_step = self.trainer.accumulate_grad_batches // self._accumulated if self.trainer else 1
         draws, start = batches * self.batch_size, (epoch, step * in_step * self.batch_size)
-        sampler = Draws(len(frames), draws, seed, *self._rank_and_ranks(), start)
+        sampler = Draws(
+            len(frames), draws, seed, *self._rank_and_ranks(), start, kinds, self.batch_size
+        )
         return self._loader(frames, batch_size=self._split_batch()[0], sampler=sampler)
 
     def val_dataloader(self) -> DataLoader:

@@ -46,15 +46,28 @@ class Draws(DistributedSampler):
         rank: int,
         ranks: int,
         start: tuple[int, int] = (0, 0),
+        kinds: Sequence[bool] = (),
+        batch_size: int = 1,
     ) -> None:
-        """`start` is the first epoch, and how many of its draws have been trained on already."""
+        """`start` is the first epoch, and how many of its draws have been trained on already.
+
+        If the frames are of two `kinds`, each batch but one has only one, so that all ranks have
+        the same work in a step.
+        """
         super().__init__(range(epoch_size), ranks, rank, seed=seed)  # type: ignore[arg-type]
         self.frames, self.start, self.epoch = frames, start, start[0]
+        self.kinds, self.batch_size = np.array(kinds, bool), batch_size
 
     def __iter__(self) -> Iterator[Draw]:
         rng = np.random.default_rng([self.seed, self.epoch])
         cycles = -(-self.total_size // self.frames)
         indices = np.concatenate([rng.permutation(self.frames) for _ in range(cycles)])
+        if self.kinds.any() and not self.kinds.all():
+            indices = indices[: self.total_size]
+            batches = indices[self.kinds[indices].argsort(kind="stable")].reshape(
+                -1, self.batch_size
+            )
+            indices = rng.permutation(batches).ravel()
         draws = list(
             zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True)
         )

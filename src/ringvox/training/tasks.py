@@ -104,8 +104,10 @@ class Task(LightningModule, Configurable):
                     f"the data module has other classes: {space.benchmark}'s. Build it from the "
                     "module's label_space."
                 )
-        if isinstance(self.network, Joint) and data.task != "joint":
-            raise ConfigError('The network is for both tasks. Give the data module task="joint".')
+        if isinstance(self.network, Joint):
+            if data.task != "joint":
+                raise ConfigError('The network has both tasks. Give the data module task="joint".')
+            data.needs_voxels = not self.network.backbone_rate
         self.confusions = self._confusions(own | given)  # the benchmarks' own rules
 
     def configure_callbacks(self) -> list[Callback]:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, distributed, nn
 
+from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
 from ringvox.geometry import apply_pose
 from ringvox.models.joint.painter import Painter
@@ -47,6 +48,8 @@ class Joint(Network):
             )
         if not all(value >= 0 for value in (seg_weight, occ_weight, backbone_rate)):
             raise ConfigError("Give seg_weight, occ_weight and backbone_rate as 0 or more.")
+        if not occ_weight and not (seg_weight and backbone_rate):
+            raise ConfigError("Nothing would be learnt. Give an occ_weight above 0.")
         if not backbone_rate and seg_weight != 1:
             raise ConfigError("A frozen backbone has no loss. Leave out seg_weight.")
         points, voxels = label_space
@@ -79,13 +82,14 @@ class Joint(Network):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         found: Segmented | None
+        completes = self.stage != "autoencoder" and _on_any_rank(bool(batch.occupancy), batch)
         if self.backbone_rate:
             found, terms = self.seg.training_pass(self.around_lidar(batch))
         else:
             with torch.no_grad():
                 found, terms = self.seg.segment(self.around_lidar(batch)), {}
         by_task: dict[TaskName, dict[str, Tensor]] = {"seg": terms}
-        if found is not None:
+        if found is not None and (completes or not self.backbone_rate):  # a step needs a loss
             by_task["occ"] = self._occupancy_losses(batch, found)
         return {
             f"{task}_{name}": self.loss_weights[task] * term
@@ -95,22 +99,13 @@ class Joint(Network):
 
     def _occupancy_losses(self, batch: Batch, found: Segmented) -> dict[str, Tensor]:
         """On the frames that have voxels."""
-        frames = batch.frames()
-        chosen = {n: frame for n, frame in enumerate(frames) if frame.occupancy is not None}
-        if stands_in := not chosen:
-            if self.backbone_rate and not distributed.is_initialized():
-                return {}
-            # Other ranks' norms wait for this one's, forward and backward; and a step needs a loss.
+        chosen = [index for index, truth in enumerate(batch.occupancy or ()) if truth is not None]
+        stands_in, by_frame = not chosen, found.points.voxel.split(list(batch.sizes))
+        voxel, batch = torch.cat([by_frame[n] for n in chosen or [0]]), batch.select(chosen or [0])
+        if stands_in:  # other ranks' norms wait for this one's, forward and backward
             grid = self.occ.head.grid
-            unknown = torch.full(grid.shape, NOISE, dtype=torch.uint8, device=found.logits.device)
-            chosen = {0: frames[0].with_labels(Occupancy.from_dense(grid, unknown))}
-        voxel = found.points.voxel
-        if stands_in or len(chosen) < len(batch):
-            by_frame = voxel.split(list(batch.sizes))
-            voxel, batch = (
-                torch.cat([by_frame[n] for n in chosen]),
-                Batch.collate([*chosen.values()]),
-            )
+            unknown = voxel.new_full(grid.shape, NOISE, dtype=torch.uint8)
+            batch = replace(batch, occupancy=(Occupancy.from_dense(grid, unknown),))
         terms = self.occ.losses(batch, self.painter(found, voxel, batch))
         return {"stand_in": 0 * torch.stack([*terms.values()]).sum()} if stands_in else terms
 
@@ -151,3 +146,12 @@ class Joint(Network):
 
     def slow_parts(self) -> Mapping[nn.Module, float]:
         return {self.seg: self.backbone_rate, **self.occ.slow_parts()}
+
+
+@uncompiled
+def _on_any_rank(holds: bool, batch: Batch) -> bool:
+    if not distributed.is_initialized():
+        return holds
+    count = batch.frame_index.new_full((1,), int(holds))
+    distributed.all_reduce(count)
+    return bool(count)

@@ -180,26 +180,30 @@ class RapidSeg(SegmentationNetwork):
         return [part for part in trains if part is not None and not trains[part]]
 
     def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """C gives R its R. A plain network on `raw_input` gains RAPiD's features, at no weight."""
-        ring = self.ring_segmenter
+        """R takes the R of a C. A network gains the time lag, and a plain one on `raw_input`
+        RAPiD's features too, at no weight."""
+        ring, prefix = self.ring_segmenter, "ring_segmenter."
         if self.class_segmenter is None:
             weights = {n: w for n, w in weights.items() if not n.startswith("class_segmenter.")}
-        if not self.raw_input or ring.norm is None or any("segmenter.norm." in n for n in weights):
+        if ring.norm is None:
             return weights
-        prefix = "ring_segmenter."
-        plain = {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
-        own = {n: w for n, w in ring.state_dict().items() if n.startswith(("backbone.", "head."))}
-        if plain.keys() != own.keys():
+        given = {n.removeprefix(prefix): w for n, w in weights.items() if n.startswith(prefix)}
+        own = ring.state_dict()
+        added = ring.norm.norm.num_features - len(given.get("norm.norm.weight", ()))
+        if self.raw_input and "norm.norm.weight" not in given:
+            own = {n: w for n, w in own.items() if n.startswith(("backbone.", "head."))}
+        elif not (ring.time_lag and added == 1):
             return weights
-        added = ring.norm.norm.num_features
+        if given.keys() != own.keys():
+            return weights
         for name, weight in own.items():
-            growth = {a - b for a, b in zip_longest(weight.shape, plain[name].shape, fillvalue=-1)}
+            growth = {a - b for a, b in zip_longest(weight.shape, given[name].shape, fillvalue=-1)}
             if not growth <= {0, added}:
                 return weights
-        ring.start_from(plain)
+        ring.start_from(given)
         if self.class_segmenter is not None:
             self.class_segmenter.start_from(ring.state_dict())
-        return self.state_dict()
+        return self.state_dict() | {n: w for n, w in weights.items() if "_segmenter." not in n}
 
     def begin_stage(self, stage: str) -> None:
         super().begin_stage(stage)

@@ -62,7 +62,10 @@ class Segmenter(nn.Module):
     def forward(self, x: Voxelised, rapid_features: Sequence[Tensor]) -> Segmented:
         features = x.raw
         if self.norm is not None:
-            fused = self.norm(torch.cat([*self._point_features(x), *rapid_features], 1))
+            # What a trained segmenter may gain comes last: the time lag, and then C's features.
+            lag = [x.mean(x.lag)] if self.time_lag else []
+            parts = *self._point_features(x), *rapid_features[:1], *lag, *rapid_features[1:]
+            fused = self.norm(torch.cat(parts, 1))
             if self.attention is not None:
                 fused = self.attention(fused, x.voxels.frame, x.num_frames)
             features = fused if features is None else torch.cat([features, fused], 1)
@@ -86,8 +89,8 @@ class Segmenter(nn.Module):
             own[name][tuple(slice(size) for size in weights.shape)] = weights
 
     def _point_features(self, x: Voxelised) -> list[Tensor]:
-        inputs, lag = [x.coordinates, x.reflectivity], [x.mean(x.lag)] if self.time_lag else []
+        inputs = [x.coordinates, x.reflectivity]
         if self.encoders is None:
-            return lag if x.raw is not None else [*map(x.mean, inputs), *lag]
+            return [] if x.raw is not None else [x.mean(rows) for rows in inputs]
         pairs = zip(self.encoders, inputs, strict=True)
-        return [*(encoder(rows, x.voxel, len(x.voxels)) for encoder, rows in pairs), *lag]
+        return [encoder(rows, x.voxel, len(x.voxels)) for encoder, rows in pairs]

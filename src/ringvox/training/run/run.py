@@ -134,7 +134,8 @@ class Run:
         else:
             names = starting.listed(options.init_from)
             sources = [read_checkpoint(name, options.trust_checkpoint) for name in names]
-            self.new_classes, self.beginnings = starting.start_from(sources, task.network)
+            inputs = self.data.reader("fit").provenance.inputs
+            self.new_classes, self.beginnings = starting.start_from(sources, task.network, inputs)
 
     def _build_trainer(self, options: dict[str, Any]) -> None:
         given = options["callbacks"] or []

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from ringvox.checkpoint.file import Checkpoint
 from ringvox.errors import ConfigError
 from ringvox.models import Joint, Network
+from ringvox.sensors import Inputs
 from ringvox.structures import TaskName
 
 _PARTS: dict[TaskName, str] = {"seg": "segmentation network", "occ": "occupancy network"}
@@ -37,7 +38,9 @@ def only_one(sources: Sequence[Checkpoint], tasks: Collection[TaskName]) -> Chec
     return sources[0].part(*tasks) if len(tasks) == 1 else sources[0]
 
 
-def start_from(sources: Sequence[Checkpoint], network: Network) -> tuple[bool, list[str]]:
+def start_from(
+    sources: Sequence[Checkpoint], network: Network, inputs: Inputs
+) -> tuple[bool, list[str]]:
     """Load their weights. It gives whether any classes are new, and what to tell the user."""
     if not isinstance(network, Joint):
         if not sources:
@@ -55,6 +58,11 @@ def start_from(sources: Sequence[Checkpoint], network: Network) -> tuple[bool, l
         raise ConfigError(
             "backbone_rate is 0, but the segmentation network has not been trained on these "
             "classes. Give --init_from one that has, or a rate above 0."
+        )
+    if not network.backbone_rate and inputs.sweeps > (known := parts["seg"].spec.inputs.sweeps):
+        raise ConfigError(
+            f"{parts['seg'].path} was trained with {known} sweeps, and frozen it cannot learn to "
+            f"use {inputs.sweeps}. Give --data.sweeps {known}, or a backbone_rate above 0."
         )
     if whole := [saved for saved in sources if len(saved.spec.label_spaces) > 1]:
         fresh = ("from_classes.", "votes.") if any(new.values()) else ()

@@ -66,13 +66,15 @@ def inherited(saved: Checkpoint, trusted: bool) -> Config:
 
 
 def inherited_parts(parts: Mapping[TaskName, Checkpoint], trusted: bool, resuming: bool) -> Config:
-    """A joint run's networks, to lay over its recipe's. The recipe still says whether a published
-    model gains RAPiD, and whether C-RAPiD-Seg gives only its R."""
+    """A joint run's networks, to lay over its recipe's. The recipe still says whether a network
+    gains RAPiD or the time lag, and whether C-RAPiD-Seg gives only its R."""
     networks: Config = {}
     for task, saved in parts.items():
         network = _vetted(saved, {"network": saved.spec.network}, trusted)["network"]
-        left_open = saved.imported or network.get("init_args", {}).get("variant") == "class"
-        networks[task] = with_args(network, without=["variant"] * (left_open and not resuming))
+        options = network.get("init_args", {})
+        left_open = ["variant"] * (saved.imported or options.get("variant") == "class")
+        left_open += ["time_lag"] * (not options.get("time_lag"))
+        networks[task] = with_args(network, without=[] if resuming else left_open)
     return {"model": {"init_args": {"network": {"init_args": networks}}}}
 
 
