@@ -163,6 +163,8 @@ class Scan:
 
     @classmethod
     def concatenate(cls, scans: Sequence["Scan"]) -> Self:
+        if any(scan.labels is not None for scan in scans):
+            scans = [scan.labelled() for scan in scans]
         columns = ([getattr(scan, field.name) for scan in scans] for field in fields(cls))
         joined: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in columns]
         return cls(*joined)
@@ -191,6 +193,10 @@ class Scan:
     def select(self, mask: Tensor) -> Self:
         rows = mask.nonzero()[:, 0]
         return self.map(lambda column: column.index_select(0, rows))
+
+    def labelled(self) -> Self:
+        """If it has no labels, with every point ignored."""
+        return replace(self, labels=torch.zeros_like(self.ring)) if self.labels is None else self
 
     def key_frame(self) -> Self:
         """Without the points of its sweeps."""

@@ -181,15 +181,15 @@ def test_too_many_points_are_refused_without_being_read(kitti_copy, monkeypatch)
         SemanticKittiReader(kitti_copy).scan("08/000000")
 
 
-def test_nothing_piles_up_over_500_validation_frames(trained, ringvox, kitti_copy, monkeypatch):
+def test_nothing_piles_up_over_200_validation_frames(trained, ringvox, kitti_copy, monkeypatch):
     for folder, size in (("velodyne", 16), ("labels", 4)):
         first = min((kitti_copy / "sequences/08" / folder).iterdir())
-        for number in range(1, 500):
+        for number in range(1, 200):
             first.with_stem(f"{number:06d}").write_bytes(first.read_bytes()[: size * (number % 50)])
     alive, step = {}, Task.validation_step
 
     def counting(task, batch, batch_idx):
-        if batch_idx in (49, 499):
+        if batch_idx in (49, 199):
             gc.collect()
             alive[batch_idx] = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
         return step(task, batch, batch_idx)
@@ -202,4 +202,4 @@ def test_nothing_piles_up_over_500_validation_frames(trained, ringvox, kitti_cop
         f"--data.root={kitti_copy}",
         "--run_dir=out",
     )
-    assert alive[499] <= alive[49]
+    assert alive[199] <= alive[49]

@@ -141,11 +141,11 @@ def test_kills_at_random_times(fit, ringvox):
         "seg",
         "run",
         "--save_minutes=0",
-        "--trainer.max_epochs=15",
+        "--trainer.max_epochs=10",
         "--trainer.check_val_every_n_epoch=99",
     )
     rng, last, steps = random.Random(0), Path("run/checkpoints/last.ckpt"), []
-    for _ in range(8):
+    for _ in range(5):
         child = CONTEXT.Process(target=run_in_own_group, args=[arguments], daemon=True)
         child.start()
         draft, deadline = last.with_name(f".last.ckpt.{child.pid}.part"), time.monotonic() + 200

@@ -1,5 +1,7 @@
 """Each recipe takes optimiser steps through the real command line; seg/finetune in its own file."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from published_files import save
@@ -7,6 +9,7 @@ from published_files import save
 from ringvox.cli.recipes import recipe_names
 from ringvox.datasets import NuScenesReader
 from ringvox.metrics.report import read_metrics
+from ringvox.training.run import tracking
 
 # The paper-size networks keep their depth and options here, but not their width.
 SMALL_PVP = [
@@ -32,6 +35,12 @@ for name in (name for name in recipe_names() if name.startswith("joint/")):
     small = name.endswith(("cpu", "sample"))
     NARROWED[name] = [each.replace("network.", "network.occ.") for each in SMALL_PVP[-small:]]
     NARROWED[name] += ["--model.network.seg.unet.width=0.25"] * (not small)
+
+
+@pytest.fixture(autouse=True)
+def _without_wandb(monkeypatch):
+    """Its start and finish would only add to each short run."""
+    monkeypatch.setattr(tracking, "wandb_run", lambda *_: nullcontext())
 
 
 @pytest.mark.parametrize("recipe", sorted({*recipe_names()} - {"seg/finetune"}))

@@ -82,6 +82,16 @@ def test_a_frame_without_voxels_has_no_part_in_the_occupancy_loss():
     assert {name[:3] for name in network.losses(Batch.collate([bare]))} == {"seg"}
 
 
+def test_a_frame_without_point_labels_counts_as_ignored_points():
+    network, frame = small_joint().eval(), occupancy_frame(1000)
+    bare = replace(frame, scan=replace(frame.scan, labels=None))
+    alone, mixed, none = (
+        network.losses(Batch.collate(f)) for f in ([frame], [bare, frame], [bare])
+    )
+    torch.testing.assert_close(mixed["seg_cross_entropy"], alone["seg_cross_entropy"])
+    assert none["seg_cross_entropy"] == 0 < none["occ_cross_entropy"]
+
+
 def test_a_rank_without_voxels_takes_part_in_every_synchronised_norm(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     statuses, outputs = run_each(joint_step_with_synchronised_norms, as_srun_would(2), seconds=60)

@@ -22,11 +22,8 @@ class JointReader(Reader):
         voxels.labels_points = True
         frame_ids = list(dict.fromkeys([*points.frame_ids, *voxels.frame_ids]))
         super().__init__(points.split, frame_ids, points.expected_frames, Path())
-        self.label_space, self.sensor, self.inputs = (
-            points.label_space,
-            voxels.sensor,
-            voxels.inputs,
-        )
+        self.label_space, self.sensor = points.label_space, voxels.sensor
+        self.inputs = voxels.inputs
         self.synthetic, self.densified = points.synthetic, voxels.densified
         self.notes = list(dict.fromkeys([*points.notes, *voxels.notes]))
         self._listed = {task: set(reader.frame_ids) for task, reader in self.benchmarks.items()}
@@ -79,18 +76,12 @@ class JointReader(Reader):
 
     def frame(self, frame_id: str, labelled: bool = True) -> Frame:
         frame = super().frame(frame_id, labelled=False)
-        listing = (task for task, frame_ids in self._listed.items() if frame_id in frame_ids)
-        tasks = self._labels_of(frame_id) if labelled else list(listing)
-        for task in tasks if labelled else ():
-            frame = frame.with_labels(self.benchmarks[task].truth(frame_id))
+        if labelled:
+            for task in (tasks := self._labels_of(frame_id)):
+                frame = frame.with_labels(self.benchmarks[task].truth(frame_id))
+        else:
+            tasks = [task for task, frame_ids in self._listed.items() if frame_id in frame_ids]
         return replace(frame, skipped=frozenset(_KINDS).difference(tasks))
-
-    def training_frame(self, frame_id: str, rng: Generator, backwards: bool = False) -> Frame:
-        """Without point labels, all its points are ignored, so that it mixes with any frame."""
-        frame = super().training_frame(frame_id, rng, backwards)
-        if (scan := frame.scan).labels is None:
-            return replace(frame, scan=replace(scan, labels=scan.ring.new_zeros(len(scan))))
-        return frame
 
     def for_training(self, rng: Generator, backwards: bool) -> Self:
         reader = copy.copy(self)

@@ -122,10 +122,9 @@ class LidarData(LightningDataModule, Configurable):
         split = self.splits[command]
         if split not in self._opened:
             reader = self._open(self.tasks[-1], split, self.reader_options)
-            joint = self.task == "joint"
-            self._opened[split] = (
-                JointReader(self._open("seg", split, {}), reader) if joint else reader
-            )
+            if self.task == "joint":
+                reader = JointReader(self._open("seg", split, {}), reader)
+            self._opened[split] = reader
         return self._opened[split]
 
     def check(

@@ -64,10 +64,8 @@ class Draws(DistributedSampler):
         indices = np.concatenate([rng.permutation(self.frames) for _ in range(cycles)])
         if self.kinds.any() and not self.kinds.all():
             indices = indices[: self.total_size]
-            batches = indices[self.kinds[indices].argsort(kind="stable")].reshape(
-                -1, self.batch_size
-            )
-            indices = rng.permutation(batches).ravel()
+            by_kind = indices[self.kinds[indices].argsort(kind="stable")]
+            indices = rng.permutation(by_kind.reshape(-1, self.batch_size)).ravel()
         draws = list(
             zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True)
         )

@@ -59,10 +59,8 @@ class Joint(Network):
         widths = self.seg.ring_segmenter.backbone.widths
         self.painter = Painter(widths, self.occ.cell_encoder.channels, points, voxels)
         self.loss_weights: dict[TaskName, float] = {"seg": seg_weight, "occ": occ_weight}
-        self.backbone_rate, self.rate_factors = (
-            backbone_rate,
-            self.rate_factors | self.seg.rate_factors,
-        )
+        self.backbone_rate = backbone_rate
+        self.rate_factors |= self.seg.rate_factors
         self.seg.requires_grad_(backbone_rate > 0).train(backbone_rate > 0)
         # With every option of the parts, whatever built them.
         parts: dict[str, Any] = {"seg": plain(self.seg), "occ": plain(self.occ)}
@@ -82,6 +80,7 @@ class Joint(Network):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         found: Segmented | None
+        batch = replace(batch, points=batch.points.labelled())
         completes = self.stage != "autoencoder" and _on_any_rank(bool(batch.occupancy), batch)
         if self.backbone_rate:
             found, terms = self.seg.training_pass(self.around_lidar(batch))
