@@ -184,7 +184,7 @@ def test_killed_just_after_the_last_metrics_it_writes_best_on_resuming(fit, monk
 
     def write_and_die(run, metrics):
         write(run, metrics)
-        if metrics["step"] == 10:
+        if metrics["seg"]["step"] == 10:
             raise SystemExit(137)
 
     once = "--trainer.check_val_every_n_epoch=9"
