@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from ringvox.cli import main
 from ringvox.datasets import SemanticKittiCompletionReader, SemanticKittiReader
 from ringvox.io.clouds import read_cloud
 from ringvox.training import JointTask, SemanticKittiData
+from ringvox.training.run import tracking
 
 BENCHMARKS = {"seg": "semantickitti", "occ": "semantickitti-completion"}
 LAST = "checkpoints/last.ckpt"
@@ -37,6 +39,13 @@ def scored(ringvox, capsys, *args):
     capsys.readouterr()
     ringvox("score", *args, "--json")
     return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture(autouse=True)
+def _without_wandb(trained, monkeypatch):
+    """The shared runs have it. Its start and finish would only add to each short run here."""
+    trained("seg"), trained("joint")
+    monkeypatch.setattr(tracking, "wandb_run", lambda *_: nullcontext())
 
 
 @pytest.fixture(scope="module")

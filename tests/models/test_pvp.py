@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,7 +138,7 @@ def test_turning_the_input_turns_the_backbone_output(stacking):
     turned, rows = VoxelSet.of(cells.voxels.frame, coords, cells.voxels.periods)
 
     def backbone(cells):
-        network.cell_encoder.forward = lambda _: cells
+        network.cell_encoder.forward = lambda *_: cells
         return network.encode(Batch.collate([occupancy_frame(1)]))[0][0].volume
 
     actual = backbone(SparseTensor(cells.features[rows.argsort()], turned))
@@ -204,9 +205,13 @@ def test_without_refinement_a_voxel_has_the_class_of_its_block():
 
 def test_a_threshold_on_occupancy_beats_a_likelier_free():
     logits = torch.tensor([[0.6, 0.15, 0.25], [0.8, 0.15, 0.05]]).log()
-    rows, classes = small_pvp(occupied_threshold=0.3).head._decide(logits)
+    rows, classes = small_pvp(occupied_threshold=0.3).head._decide(
+        SimpleNamespace(class_prior=None), torch.zeros(9, 3), logits
+    )
     assert (rows.tolist(), classes.tolist()) == ([0], [2])
-    assert not len(small_pvp().head._decide(logits)[0])
+    assert not len(
+        small_pvp().head._decide(SimpleNamespace(class_prior=None), torch.zeros(9, 3), logits)[0]
+    )
 
 
 def test_each_frame_is_trained_on_its_own_labels():
