@@ -174,7 +174,8 @@ class Task(LightningModule, Configurable):
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
         predictions = self._of_key_frames(batch)
         for index, frame in enumerate(batch.frames()):
-            labels = replace(frame, scan=frame.scan.key_frame()).labels
+            scored = frame.scan.key_frame() if "seg" in predictions else frame.scan
+            labels = replace(frame, scan=scored).labels
             for task in predictions.keys() & labels.keys():
                 self.confusions[task].update(predictions[task][index], labels[task])
         return {"predictions": predictions}

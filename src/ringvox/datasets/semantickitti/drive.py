@@ -86,10 +86,10 @@ class KittiDrive(Drive[str]):
                 keys.append(each)
         return keys
 
-    def with_sweeps(self, key: str, inputs: Inputs, whole: bool) -> Scan:
+    def with_sweeps(self, key: str, inputs: Inputs) -> Scan:
         keys = self.sweep_keys(key, inputs.sweeps)
         lags = abs((times := self.times(keys)) - times[0])
-        return self.merge(keys, lags.tolist(), inputs.min_distance, whole)
+        return self.merge(keys, lags.tolist(), inputs.min_distance, whole=True)
 
 
 def frame_path(sequences: Path, key: str, folder: str, suffix: str) -> Path:

@@ -84,7 +84,7 @@ class SemanticKittiReader(Reader):
     def scan(self, frame_id: str) -> Scan:
         if self.inputs is None:
             return self.drive.scan(frame_id)
-        return self.drive.with_sweeps(frame_id, self.inputs, whole=True)
+        return self.drive.with_sweeps(frame_id, self.inputs)
 
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
         drive = self.drive
