@@ -92,7 +92,9 @@ def table(results: dict[str, list[dict[str, Any]]]) -> str:
         by_seed = ", ".join(f"{value:.1f}" for value in percent["miou"])
         rows.append([name, *map(summary, percent.values()), by_seed])
     frames = f"{first['frames']:,} of {first['expected_frames']:,} frames"
-    caveats = [mark.upper() for mark in ("synthetic", "densified") if first.get(mark)]
+    caveats = [
+        mark.upper() for mark in ("synthetic", "densified", "model_labelled") if first.get(mark)
+    ]
     note = f"Last checkpoints, on {', '.join([frames, *caveats])}."
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", note])
 

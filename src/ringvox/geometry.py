@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ringvox.structures import Cameras
 
+Pose = NDArray[np.float64]
+"""(4, 4), named for what it does to points, as `world_from_sensor` is."""
+
 TO_PIXEL_CORNERS = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
 """To our pixels, where pixel i spans [i, i + 1), from those with their centres at whole numbers."""
 
@@ -29,6 +32,11 @@ def apply_pose(pose: NDArray[np.float64], xyz: Tensor) -> Tensor:
     """Move (N, 3) points by a (4, 4) pose, in float64 because poses may be kilometres long."""
     matrix = torch.from_numpy(pose).to(xyz.device, non_blocking=True)
     return (xyz.double() @ matrix[:3, :3].T + matrix[:3, 3]).float()
+
+
+def moved(pose: Pose, xyz: NDArray) -> NDArray[np.float64]:
+    """The same in numpy, which stays in float64."""
+    return xyz @ pose[:3, :3].T + pose[:3, 3]
 
 
 def project(cameras: Cameras, xyz: Tensor) -> Tensor:

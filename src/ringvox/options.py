@@ -96,3 +96,10 @@ def flatten(options: Config, prefix: str = "") -> Config:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def with_tuples(value: Any) -> Any:
+    """`plain` makes lists of them."""
+    if isinstance(value, dict):
+        return {key: with_tuples(part) for key, part in value.items()}
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value

@@ -90,8 +90,9 @@ class Conventions:
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """The three together, as a frame carries them."""
+    """All of these, as a frame carries them."""
 
     sensor: Sensor | None = None  # unknown for a frame that no reader made
     inputs: Inputs = Inputs()
     conventions: Conventions = Conventions()
+    sweep_period: float | None = None  # seconds from one sweep to the next, if there are any

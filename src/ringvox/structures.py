@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ringvox.devices import constant
 from ringvox.errors import ConfigError
+from ringvox.options import with_tuples
 from ringvox.sensors import Provenance
 from ringvox.sensors import Sensor as Sensor
 
@@ -116,6 +117,11 @@ class LabelSpace:
     voxel_counts: tuple[int, ...] = ()  # occupancy only: totals over the training split
     # If the grid is not in the LiDAR's frame: where a level LiDAR lies in the grid's, as (4, 4).
     grid_from_lidar: tuple[tuple[float, ...], ...] | None = None
+
+    @classmethod
+    def from_plain(cls, stored: Mapping[str, Any]) -> Self:
+        parts = with_tuples(stored)
+        return cls(**parts | {"grid": parts["grid"] and Grid(**parts["grid"])})
 
     @property
     def num_classes(self) -> int:

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from jsonargparse import ArgumentParser
 
 from ringvox.models import Network
-from ringvox.options import Config, flatten
+from ringvox.options import Config, flatten, with_tuples
 from ringvox.sensors import Conventions, Inputs, Provenance, Sensor
-from ringvox.structures import Grid, LabelSpace, TaskName
+from ringvox.structures import LabelSpace, TaskName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,16 +28,14 @@ class ModelSpec(Provenance):
     @classmethod
     def from_plain(cls, stored: Config) -> Self:
         """The inverse of `options.plain`."""
-        parts = _with_tuples(stored)
+        parts = with_tuples(stored)
         return cls(
             network=stored["network"],
-            label_spaces={
-                task: LabelSpace(**space | {"grid": space["grid"] and Grid(**space["grid"])})
-                for task, space in parts["label_spaces"].items()
-            },
+            label_spaces={t: LabelSpace.from_plain(s) for t, s in stored["label_spaces"].items()},
             sensor=parts["sensor"] and Sensor(**parts["sensor"]),
             inputs=Inputs(**parts["inputs"]),
             conventions=Conventions(**parts["conventions"]),
+            sweep_period=stored.get("sweep_period"),
         )
 
     def differences(self, network: Network) -> list[str]:
@@ -74,9 +72,3 @@ def _network_parser() -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--network", type=Callable[[LabelSpace], Network])
     return parser
-
-
-def _with_tuples(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_tuples(part) for key, part in value.items()}
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

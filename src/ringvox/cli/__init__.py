@@ -18,7 +18,7 @@ COMMANDS = {
     "predict": ("lightning", "write a checkpoint's predictions in the benchmark's format"),
     "score": ("score", "score saved predictions"),
     "submit": ("submit", "check saved predictions and zip them for a leaderboard"),
-    "label": ("label", "label your own scans: ringvox label CKPT INPUT... --out DIR"),
+    "label": ("label", "label your scans and drives: ringvox label CKPT INPUT... --out DIR"),
     "import": ("import_", "convert another toolbox's checkpoint: ringvox import FILE --out CKPT"),
     "show": ("show", "draw a scan, a prediction or a grid, as PNG or HTML"),
     "check": ("check", "read a dataset, and list its faults"),

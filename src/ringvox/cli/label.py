@@ -1,103 +1,168 @@
 """`ringvox label`."""
 
+import signal
 import sys
-from argparse import ArgumentParser
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields, replace
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from tqdm import tqdm
 
 from ringvox.checkpoint.published.downloads import MODELS
-from ringvox.errors import DataError, RingvoxError
+from ringvox.cli.drives import Progress, add_drive_options, typed_conventions, with_axes_joined
+from ringvox.datasets.own.mount import Mount
+from ringvox.datasets.own.playback import NONE, Playback
+from ringvox.datasets.own.recording import Recording, group_files, open_recordings
+from ringvox.errors import ConfigError, DataError
 from ringvox.hardware import keep_freed_memory
-from ringvox.inference.labelling import Labeller, list_inputs
-from ringvox.inference.predictor import load
-from ringvox.io.clouds import is_bag, left_out_notes, open_clouds
-from ringvox.sensors import UNITS, Axis, Conventions
+from ringvox.inference.drive_labeller import DriveLabeller
+from ringvox.inference.labelling import Copies, GridFormat, list_inputs
+from ringvox.inference.predictor import Predictor, load
+from ringvox.inference.voxel_map import DriveMap, require_free_map
+from ringvox.io.clouds import is_bag, left_out_notes
+from ringvox.io.clouds.cloud import explaining
 
-_FAULTS_SHOWN = 3  # of one bag's messages
+if TYPE_CHECKING:
+    from ringvox.inference.bag_output import BagOutput
 
 
 def run(command: str, args: list[str]) -> None:
-    options = _parser(command).parse_args(_with_axes_joined(args))
+    options = _parser(command).parse_args(with_axes_joined(args))
     keep_freed_memory()
-    out = options.out.expanduser()
-    inputs, left_out = list_inputs([path.expanduser() for path in options.inputs], out)
-    predictor = load(options.checkpoint, options.device, options.trust_checkpoint)
-    predictor.require_inputs(options.sweeps)
-    typed = {field.name: getattr(options, field.name) for field in fields(Conventions)}
-    conventions = replace(
-        predictor.conventions, **{k: v for k, v in typed.items() if v is not None}
-    )
-    labeller = Labeller(predictor, conventions, list(inputs), out, options.overwrite)
-
-    done, faults, said = 0, Counter[Path](), set()
-
-    @contextmanager
-    def carrying_on(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(ValueError):  # only the main thread may; it lets a draft be removed
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _stop))
         try:
-            yield
-        except (RingvoxError, OSError) as error:
-            faults[path] += 1
-            if faults[path] <= _FAULTS_SHOWN:
-                bar.write(f"error: {error}", sys.stderr)
+            _Job(options).run()
+        except KeyboardInterrupt:
+            print(
+                "Stopped. Each copy that was written is whole; nothing else was.", file=sys.stderr
+            )
+            sys.exit(130)
 
-    total = None if any(map(is_bag, inputs)) else len(inputs)
-    with tqdm(desc="Labelling", total=total, unit=" scans", leave=False, disable=None) as bar:
-        for path, folder in inputs.items():
-            with carrying_on(path):
-                for read in open_clouds(path, options.topic, conventions.columns):
-                    with carrying_on(path):
-                        cloud = read()
-                        notes, done = "; ".join(labeller.label(cloud, folder)), done + 1
-                        if notes not in said:
-                            said.add(notes)
-                            bar.write(f"{cloud.source}, and those like it: {notes}.")
-                    bar.update()
-            if faults[path] > _FAULTS_SHOWN:
-                bar.write(f"{path}: {faults[path]:,} messages failed in all.", sys.stderr)
-    for note in left_out_notes(left_out):
-        print(note)
-    places = f" into {' and '.join(map(str, labeller.folders.values()))}" if done else ""
-    print(f"Labelled {done:,} scan{'s' * (done != 1)}{places}.")
-    if faults:
-        raise DataError(f"{len(faults):,} of the {len(inputs):,} inputs failed, as said above.")
+
+def _stop(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+class _Job:
+    def __init__(self, options: Namespace) -> None:
+        self.options, self.out = options, options.out.expanduser()
+        self.given = [path.expanduser() for path in options.inputs]
+        self.to_bag = self.out.suffix.lower() == ".mcap" and not self.out.is_dir()
+        self.inputs, self.left_out = list_inputs(self.given, self.out)
+        self.map_path = options.map and options.map.expanduser()
+        if self.map_path:
+            for earlier in require_free_map(self.map_path, options.overwrite):
+                self.inputs.pop(earlier, None)
+        if self.to_bag and self.out not in self.given:
+            self.inputs.pop(self.out, None)  # an earlier run's, in the folder that is labelled
+        self.groups = group_files(
+            self.inputs, by_name=options.poses in (None, NONE) and not self.to_bag
+        )
+        self.pose_file = options.poses and Path(options.poses).expanduser().is_file()
+        if len(self.groups) != 1 and (self.to_bag or self.map_path or self.pose_file):
+            needs = "An MCAP" if self.to_bag else "A map" if self.map_path else "A file of poses"
+            found = " and ".join(str(group[0]) for group in self.groups[:2]) or "no scans"
+            raise ConfigError(
+                f"{needs} is of one drive, but there are {found}. Give one bag or folder."
+            )
+        self.predictor: Predictor = load(
+            options.checkpoint, options.device, options.trust_checkpoint
+        )
+        spaces = self.predictor.label_spaces
+        if options.colour and "seg" not in spaces:
+            raise ConfigError("--colour is for labelled points. For grids, give --grid_format ply.")
+        if options.grid_format and ("occ" not in spaces or self.to_bag):
+            raise ConfigError("--grid_format is for an occupancy model's folder. Leave it out.")
+        self.typed = typed_conventions(options)
+        self.conventions = replace(self.predictor.conventions, **self.typed)
+        self.map, self.done = DriveMap(spaces) if self.map_path else None, 0
+
+    def run(self) -> None:
+        files = sum(not is_bag(path) for path in self.inputs)
+        bar = tqdm(desc="Labelling", total=files, unit=" scans", leave=False, disable=None)
+        with bar, ExitStack() as stack:
+            output, progress = self._output(stack), Progress(bar)
+            for group in self.groups:
+                with ExitStack() as opened:
+                    for recording in self._recordings(group, opened, progress):
+                        self._label(recording, output, progress)
+            lines = output.finish() if self.done else []
+            if self.map and self.map.parts:
+                written = self.map.save(self.map_path, self.options.overwrite)
+                parts = ", in parts, since the poses break" * (len(written) > 1)
+                lines.append(f"The map is in {', '.join(map(str, written))}{parts}.")
+        for line in [*left_out_notes(self.left_out), *lines]:
+            print(line)
+        places = f" into {output}" if self.done else ""
+        print(f"Labelled {self.done:,} scan{'s' * (self.done != 1)}{places}.")
+        if failed := len(progress.faults):
+            raise DataError(f"{failed:,} of the {len(self.inputs):,} inputs failed, as said above.")
+
+    def _output(self, stack: ExitStack) -> "Copies | BagOutput":
+        spaces, options = self.predictor.label_spaces, self.options
+        if not self.to_bag:
+            grids: GridFormat = options.grid_format or "npy"
+            return Copies(spaces, self.inputs, self.out, options.overwrite, options.colour, grids)
+        with explaining(self.out, "cannot be written", ""):
+            from ringvox.inference.bag_output import BagOutput
+        return BagOutput(spaces, self.groups[0][0], self.out, options.overwrite, stack)
+
+    def _recordings(
+        self, group: list[Path], stack: ExitStack, progress: Progress
+    ) -> list[Recording]:
+        folders = (path for path in self.given if path in group[0].parents)
+        top, recordings = next(folders, None) if len(self.groups) == 1 else None, []
+        with progress.carrying_on(*group):
+            recordings = stack.enter_context(open_recordings(group, top, self.options.topic))
+        if recordings[1:] and (self.map or self.pose_file):
+            topics = ", ".join(recording.topic for recording in recordings)
+            raise ConfigError(f"{group[0]} has several sensors. Choose a --topic: {topics}.")
+        return recordings
+
+    def _label(
+        self, recording: Recording, output: "Copies | BagOutput", progress: Progress
+    ) -> None:
+        predictor, options = self.predictor, self.options
+        playback = Playback(recording, options.poses, self.conventions)
+        if consulted := [path.absolute() for path in recording.consulted]:
+            self.left_out = [path for path in self.left_out if path.absolute() not in consulted]
+        if self.map and len(recording) > 1 and not playback.is_drive:
+            raise ConfigError(f"{recording} is not a drive, so it has no map. Give its --poses.")
+        if playback.has_scans:
+            predictor.require_inputs(options.sweeps, playback.is_drive)
+        mount = Mount(self.conventions)
+        if predictor.knows_mount:
+            mount = playback.mount(self.typed, predictor.sensor(self.conventions))
+        sweeps = options.sweeps if playback.is_drive else 0
+        labeller = DriveLabeller(predictor, mount, sweeps, self.map)
+        output.start(playback)
+        for step in progress.steps(playback, mount.description, labeller.description):
+            with progress.carrying_on(recording.path(step.number), stops=self.to_bag):
+                adapted = labeller.take(step)
+                output.expect(step)
+                output.write(step, result := labeller.predict(step, adapted))
+                progress.say_once(step.cloud.source, result.notes)
+                self.done += 1
 
 
 def _parser(command: str) -> ArgumentParser:
-    parser = ArgumentParser(f"ringvox {command}", description="Label your own scans.")
+    parser = ArgumentParser(f"ringvox {command}", description="Label your own scans and drives.")
     add = parser.add_argument
     add("checkpoint", help=f"a file, or one of: {', '.join(MODELS)}")
     add("inputs", nargs="+", type=Path, help="files, folders and bags")
-    add("--out", type=Path, required=True, help="the folder for the labelled copies")
+    add("--out", type=Path, required=True, help="a folder for the labelled copies, or a FILE.mcap")
+    add("--map", type=Path, help="also gather the drive into this .ply or .pcd of voxels")
     add("--overwrite", action="store_true", help="replace earlier copies, but never an input")
-    add("--topic", help="of a bag; by default every topic of point clouds")
-    add("--sweeps", type=int, help="0 gives one bare scan to a model trained on sweeps or images")
+    add("--colour", "--color", action="store_true", help="give the copies the classes' colours")
+    add("--grid_format", choices=get_args(GridFormat), help="by default npy")
+    add(
+        "--sweeps", type=int, help="how many of the latest scans to add; by default, as in training"
+    )
     add("--device", help="by default the GPU, if there is one")
     add("--trust_checkpoint", action="store_true", help="import a network that is not ringvox's")
-    add = parser.add_argument_group(
-        "the sensor's conventions; by default, the checkpoint's"
-    ).add_argument
-    add("--height", type=float, help="of the origin above the road, in metres")
-    add("--forward", choices=get_args(Axis), help="the axis that points ahead")
-    add("--up", choices=get_args(Axis), help="the axis that points up")
-    add("--units", choices=UNITS)
-    add("--origin", type=float, nargs=3, metavar=("X", "Y", "Z"), help="where the sensor is")
-    add("--intensity_max", type=float, help="the value that is full reflectivity")
-    add("--intensity_field", help="its name, or `none`")
-    add("--ring_field", help="its name, or `none` to recover the rings")
-    add("--columns", help="of a bare array, in order, such as x,y,z,_,intensity")
+    add_drive_options(parser, "as a drive shows them, or else the checkpoint's")
     return parser
-
-
-def _with_axes_joined(args: list[str]) -> list[str]:
-    """argparse would take the -z of `--up -z` for an option."""
-    words: list[str] = []
-    for word in args:
-        joined = words[-1:] in (["--up"], ["--forward"]) and word in get_args(Axis)
-        words.append(f"{words.pop()}={word}" if joined else word)
-    return words

@@ -17,9 +17,9 @@ from ringvox.cli.arguments import expand_arguments, pin_paths
 from ringvox.cli.parser import Parser
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.structures import LabelSpace
-from ringvox.training import FolderData, LidarData, Task
+from ringvox.training import DriveData, FolderData, LidarData, Task
 from ringvox.training.run.run import Run, RunOptions
-from ringvox.training.run.stored_options import kept_for_own_scans
+from ringvox.training.run.stored_options import kept_for_own_drives, kept_for_own_scans
 
 TRAINER_DEFAULTS = {
     "devices": 1,
@@ -86,6 +86,9 @@ class RingvoxCLI(LightningCLI):
             kept = kept_for_own_scans(self.saved, options, split or options["val_split"])
             for name, value in kept.items():
                 data.init_args[name] = Namespace(**value) if name == "sensor" else value
+        if self.saved and issubclass(resolve_name(data.class_path), DriveData):
+            for name, value in kept_for_own_drives(self.saved, data.init_args.as_dict()).items():
+                data.init_args[name] = value
 
     def instantiate_classes(self) -> None:
         try:

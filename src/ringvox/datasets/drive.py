@@ -1,7 +1,7 @@
 """Scans in time. A drive knows how they are stored and where they were taken, but no classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ringvox.datasets.plausibility import require_intensity, require_one_scan, varies
@@ -22,6 +22,7 @@ from ringvox.structures import Scan
 Key = TypeVar("Key")
 
 _LEAST_LAG = 1e-6  # seconds; a lag of 0 marks the key frame, even if stamps repeat
+_SIMILAR_RATE = 1.25  # stamps jitter, and a 10 Hz sensor may spin at 9.6
 _MOST_CLIPPED = 0.01  # of a scan's points; a stray value is no reason to stop a training
 _WITHOUT_INTENSITY = (
     "Scans without it can be used as your own: -c seg/finetune, with "
@@ -89,13 +90,46 @@ class Drive(ABC, Generic[Key]):
     def merge(
         self, keys: Sequence[Key], lags: Sequence[float], min_distance: float, whole: bool
     ) -> Scan:
-        """The first scan, with the others moved into its frame. `lags` are in seconds. If the
-        first is to stay `whole`, `min_distance` is only for the others."""
-        scans: list[Scan] = []
-        for key, pose, lag in zip(keys, self.relative_poses(keys), lags, strict=True):
-            scan = self.scan(key).beyond(min_distance if scans or not whole else 0)
-            xyz = apply_pose(pose, scan.xyz) if scans else scan.xyz
-            origin = apply_pose(pose, torch.zeros(1, 3)).expand_as(xyz)
-            age = max(lag, _LEAST_LAG) if scans else 0
-            scans.append(replace(scan, xyz=xyz, lag=scan.lag + age, origin=origin))
-        return Scan.merge(scans)
+        """`merge_sweeps` on these scans."""
+        scans = map(self.scan, keys)
+        return merge_sweeps(scans, self.relative_poses(keys), lags, min_distance, whole)
+
+
+def merge_sweeps(
+    scans: Iterable[Scan],
+    poses: Iterable[NDArray[np.float64]],
+    lags: Iterable[float],
+    min_distance: float,
+    whole: bool,
+) -> Scan:
+    """The first scan, with the others moved into its frame by their (4, 4) `poses`. `lags` are in
+    seconds. If the first is to stay `whole`, `min_distance` is only for the others."""
+    parts: list[Scan] = []
+    for scan, pose, lag in zip(scans, poses, lags, strict=True):
+        scan = scan.beyond(min_distance if parts or not whole else 0)
+        xyz = apply_pose(pose, scan.xyz) if parts else scan.xyz
+        origin = apply_pose(pose, torch.zeros(1, 3)).expand_as(xyz)
+        age = max(lag, _LEAST_LAG) if parts else 0
+        parts.append(replace(scan, xyz=xyz, lag=scan.lag + age, origin=origin))
+    return Scan.merge(parts)
+
+
+def usual_interval(intervals: ArrayLike) -> float | None:
+    """Of these times from one scan to the next, in seconds."""
+    forward = (seconds := np.asarray(intervals))[seconds > 0]
+    return round(float(np.median(forward)), 4) or None if len(forward) else None
+
+
+def choose_sweeps(lags: NDArray[np.float64], sweeps: int, period: float | None) -> list[int]:
+    """Places in the rising (N,) `lags`, of which the first is the key frame's 0: that, and the
+    scans that stand for as many `sweeps`, `period` seconds apart. Without one, the latest."""
+    step = sweep_step(usual_interval(np.diff(lags)), period)
+    places = sorted({int(n * step + 0.49) for n in range(sweeps + 1)})
+    longest = _SIMILAR_RATE * (sweeps + 1) * period if period else np.inf
+    return [place for place in places if place < len(lags) and lags[place] <= longest]
+
+
+def sweep_step(interval: float | None, period: float | None) -> float:
+    """How many of a sensor's scans, `interval` seconds apart, pass in a model's sweep `period`."""
+    step = period / interval if period and interval else 1.0
+    return 1.0 if 1 / _SIMILAR_RATE < step < _SIMILAR_RATE else step

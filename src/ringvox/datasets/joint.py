@@ -62,6 +62,9 @@ class JointReader(Reader):
     def scan(self, frame_id: str) -> Scan:
         return self.voxels.scan(frame_id)
 
+    def sweep_period(self) -> float | None:
+        return self.voxels.sweep_period()
+
     def cameras(self, frame_id: str) -> Cameras | None:
         return self.voxels.cameras(frame_id)
 

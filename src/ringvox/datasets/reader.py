@@ -51,6 +51,7 @@ class Reader(ABC):
     label_space: LabelSpace
     sensor: Sensor
     densified = subset = False
+    model_labelled = False  # its truth comes from a model's predictions
     inputs: Inputs | None = None  # if options change them
     labels_points = False  # of an occupancy's frames too, so the key frame must stay whole
     conventions = Conventions()
@@ -140,7 +141,14 @@ class Reader(ABC):
     @property
     def provenance(self) -> Provenance:
         inputs = self.inputs or Inputs()
-        return Provenance(sensor=self.sensor, inputs=inputs, conventions=self.conventions)
+        period = self.sweep_period() if inputs.sweeps else None
+        return Provenance(
+            sensor=self.sensor, inputs=inputs, conventions=self.conventions, sweep_period=period
+        )
+
+    def sweep_period(self) -> float | None:
+        """Seconds from one sweep to the next."""
+        return None
 
     def announced(self) -> Self:
         """Itself, once its notes are printed."""
@@ -165,7 +173,8 @@ class Reader(ABC):
 
     def report(self, scores: Scores, **facts: Any) -> Report:
         split = self.label_space.benchmark, self.split, self.expected_frames
-        return Report(scores, *split, self.synthetic, self.densified, self.subset, **facts)
+        marks = self.synthetic, self.densified, self.subset, self.model_labelled
+        return Report(scores, *split, *marks, **facts)
 
 
 def at_even_steps(frame_ids: list[str], count: int) -> list[str]:

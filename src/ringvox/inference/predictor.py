@@ -3,9 +3,9 @@
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from torch import Tensor
 from ringvox.checkpoint.file import NETWORKS, read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets import SemanticKittiReader
-from ringvox.datasets.own.conventions import adapt, options_spelled
+from ringvox.datasets.own import densified
+from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled
+from ringvox.datasets.own.tracking import Sweeps
 from ringvox.errors import ConfigError, DataError
-from ringvox.geometry import apply_pose
+from ringvox.geometry import Pose, apply_pose
 from ringvox.hardware import gpu_fault
 from ringvox.inference.placement import placed
 from ringvox.io.clouds import Cloud
@@ -25,6 +27,9 @@ from ringvox.io.clouds.arrays import cloud_of
 from ringvox.models import Joint, Network
 from ringvox.sensors import Conventions
 from ringvox.structures import Batch, Frame, Occupancy, Sensor, TaskName
+
+if TYPE_CHECKING:
+    from ringvox.inference.live import LiveDrive
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,20 @@ class PointLabels:
 
 @dataclass(frozen=True)
 class VoxelLabels:
-    occupancy: Occupancy  # its grid has the input's own axes, origin and units
+    predicted: Occupancy  # on the model's own grid
+    input_from_grid: Pose  # with the scale of the input's units
+    sensor_from_grid: Pose
     notes: list[str]
+
+    @cached_property
+    def occupancy(self) -> Occupancy:
+        """On a grid that has the input's own axes, origin and units."""
+        return placed(self.predicted, self.input_from_grid)
+
+    @cached_property
+    def centres(self) -> NDArray[np.float32]:
+        """(M, 3) of the `predicted` voxels, in the grid's frame."""
+        return self.predicted.grid.centres(self.predicted.voxels).numpy()
 
 
 @dataclass(frozen=True)
@@ -77,50 +94,74 @@ class Predictor:
         With `sweeps=0`, a model that was trained on sweeps or images is given this scan alone.
         The other options are those of `Conventions`.
         """
-        array = points.detach().cpu().numpy() if isinstance(points, Tensor) else np.asarray(points)
-        if not array.dtype.names and (array.ndim != 2 or array.shape[1] < 3):
-            raise ConfigError(f"The points are {array.shape}. Give (N, 4): x, y, z and intensity.")
         stated = replace(self.conventions, **conventions)
         with options_spelled("`{}`"):
-            self.require_inputs(sweeps)
-            return self.predict_cloud(cloud_of(array, "The array", "", stated.columns), stated)
+            self.require_inputs(sweeps, drive=False)
+            cloud = cloud_of_array(points, stated)
+            adapted = adapt(cloud, stated, self.sensor(stated))
+            return self.predict_adapted(adapted, len(cloud))
 
-    def require_inputs(self, sweeps: int | None) -> None:
+    def drive(self, sweeps: int | None = None, **options: Any) -> "LiveDrive":
+        """For scans that arrive one by one, as in a live node. See `LiveDrive`."""
+        from ringvox.inference.live import LiveDrive
+
+        return LiveDrive(self, sweeps, **options)
+
+    def require_inputs(self, sweeps: int | None, drive: bool) -> None:
         """Refuse to give the model less than it was trained on, unless `sweeps` asks for that."""
         inputs = self.spec.inputs
-        if sweeps:
+        if sweeps is not None and sweeps < 0:
+            raise ConfigError(f"There cannot be {sweeps} sweeps. Give --sweeps 0 or more.")
+        if sweeps and not drive:
             raise ConfigError(
-                f"Each scan is labelled alone, so --sweeps cannot be {sweeps}. Give 0."
+                f"Only a drive's scans have sweeps, so --sweeps cannot be {sweeps}. Give 0."
             )
-        if sweeps is None and inputs.exceed_one_scan:
+        if sweeps is None and inputs.cameras and drive:
+            raise ConfigError(
+                f"The model was trained on {inputs}, and loses much of its score without images. "
+                f"To label scans all the same, give --sweeps {inputs.sweeps}."
+            )
+        if sweeps is None and inputs.exceed_one_scan and not drive:
             raise ConfigError(
                 f"The model was trained on {inputs}, and loses much of its score on one bare "
-                "scan. To label scans alone all the same, give --sweeps 0."
+                "scan. Give a drive; or to label scans alone all the same, give --sweeps 0."
             )
 
     @torch.inference_mode()
-    def predict_cloud(self, cloud: Cloud, conventions: Conventions) -> PointLabels | VoxelLabels:
-        scan, notes, file_from_model = adapt(cloud, conventions, self._sensor(conventions))
-        spaces = self.label_spaces
-        if "seg" not in spaces:
-            scan = scan.beyond(self.spec.inputs.min_distance)
-        if "occ" in spaces and spaces["occ"].grid_from_lidar is not None:
-            pose = np.array(spaces["occ"].grid_from_lidar)
-            scan = scan.moved(partial(apply_pose, pose))
-            file_from_model = file_from_model @ np.linalg.inv(pose)
-        outputs = self.forward(Batch.collate([Frame(cloud.source, scan)]).to(self.device))
+    def predict_adapted(
+        self,
+        adapted: Adapted,
+        rows: int,
+        sweeps: Sweeps | None = None,
+        vehicle_from_sensor: Pose | None = None,
+    ) -> PointLabels | VoxelLabels:
+        """For a cloud of this many `rows`, which is the newest of any `sweeps`."""
+        spaces, inputs, scan = self.label_spaces, self.spec.inputs, adapted.scan
+        if sweeps is not None and sweeps.count:
+            scan = sweeps.merged(inputs.min_distance, whole="seg" in spaces)
+        elif "seg" not in spaces:
+            scan = scan.beyond(inputs.min_distance)
+        model_from_grid = np.eye(4)
+        if "occ" in spaces and (nominal := spaces["occ"].grid_from_lidar) is not None:
+            pose = np.array(nominal, float)
+            if vehicle_from_sensor is not None and spaces["occ"].benchmark != densified.BENCHMARK:
+                pose = vehicle_from_sensor @ adapted.sensor_from_model
+            scan, model_from_grid = scan.moved(partial(apply_pose, pose)), np.linalg.inv(pose)
+        outputs = self.forward(Batch.collate([Frame("", scan)]).to(self.device))
         outputs = outputs if len(spaces) > 1 else {self.label_space.task: outputs}
+        found: dict[str, Any] = {"notes": adapted.notes}
         if "occ" in spaces:
-            occupancy = placed(outputs["occ"][0].to("cpu"), file_from_model)
+            found["predicted"] = outputs["occ"][0].to("cpu")
+            found["input_from_grid"] = adapted.file_from_model @ model_from_grid
+            found["sensor_from_grid"] = adapted.sensor_from_model @ model_from_grid
             if "seg" not in spaces:
-                return VoxelLabels(occupancy, notes)
-        probability, best = (each.cpu() for each in outputs["seg"].float().softmax(1).max(1))
-        labels, confidence = np.zeros(len(cloud), np.uint8), np.zeros(len(cloud), np.float32)
-        rows = scan.source_index.numpy()
-        labels[rows], confidence[rows] = best.numpy() + 1, probability.numpy()
-        if "occ" in spaces:
-            return JointLabels(labels, confidence, notes, occupancy)
-        return PointLabels(labels, confidence, notes)
+                return VoxelLabels(**found)
+        returns = adapted.scan.source_index.numpy()  # the key frame's points come first
+        logits = outputs["seg"][: len(returns)].float()
+        probability, best = (each.cpu().numpy() for each in logits.softmax(1).max(1))
+        labels, confidence = np.zeros(rows, np.uint8), np.zeros(rows, np.float32)
+        labels[returns], confidence[returns] = best + 1, probability
+        return (JointLabels if "occ" in spaces else PointLabels)(labels, confidence, **found)
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Any:
@@ -137,7 +178,7 @@ class Predictor:
             result = self.network(batch)
         return result if torch.stack(totals).sum().isfinite() else self.network(batch)
 
-    def _sensor(self, conventions: Conventions) -> Sensor:
+    def sensor(self, conventions: Conventions) -> Sensor:
         """Without one, scans stay as they are, and only recovering rings needs a stand-in."""
         moves = conventions.height is not None or conventions.forward or conventions.up != "z"
         if self.spec.sensor is None and moves:
@@ -146,6 +187,18 @@ class Predictor:
                 "forward and up, and give scans in the frame of those."
             )
         return self.spec.sensor or SemanticKittiReader.sensor
+
+    @property
+    def knows_mount(self) -> bool:
+        """Whether its training scans were level and at a known height. A folder's need not be."""
+        return self.spec.sensor is not None and self.label_space.benchmark != "folder"
+
+
+def cloud_of_array(points: np.ndarray | Tensor, conventions: Conventions) -> Cloud:
+    array = points.detach().cpu().numpy() if isinstance(points, Tensor) else np.asarray(points)
+    if not array.dtype.names and (array.ndim != 2 or array.shape[1] < 3):
+        raise ConfigError(f"The points are {array.shape}. Give (N, 4): x, y, z and intensity.")
+    return cloud_of(array, "The array", "", conventions.columns)
 
 
 def load(checkpoint: str | Path, device: str | None = None, trust: bool = False) -> Predictor:

@@ -49,6 +49,7 @@ class Report:
     synthetic: bool
     densified: bool = False  # the labels are `ringvox densify`'s
     subset: bool = False  # the frames were picked from all over the split, to save time
+    model_labelled: bool = False  # the labels come from a model's predictions
     stage: str | None = None  # whose weights were scored, if the network has several
     tta: int | None = None  # views averaged; None where that is unknown or does not apply
     inputs: str | None = None  # the same, for what the model was given
@@ -81,6 +82,8 @@ class Report:
             notes.append("SYNTHETIC: scored on the generated sample, not on real data.")
         if self.densified:
             notes.append("NOT THE BENCHMARK'S LABELS: these were made by `ringvox densify`.")
+        if self.model_labelled:
+            notes.append("MODEL-LABELLED: this is agreement with a model, and not with the truth.")
         return notes
 
     def print(self) -> None:
@@ -110,6 +113,7 @@ def caveats(metrics: Mapping[str, Any]) -> list[str]:
     marks = {
         "synthetic": metrics.get("synthetic"),
         "not the benchmark's labels": metrics.get("densified"),
+        "model-labelled": metrics.get("model_labelled"),
         "a subset": metrics.get("subset"),
         "incomplete": incomplete and not metrics.get("subset"),
         f"TTA x{metrics.get('tta')}": metrics.get("tta") not in (None, 1),

@@ -8,11 +8,13 @@ from ringvox.training.data import (
     SemanticKittiData,
     SurroundOccData,
 )
+from ringvox.training.drive_data import DriveData
 from ringvox.training.folder_data import FolderData
 from ringvox.training.optimiser import Optimiser, ParameterGroup
 from ringvox.training.tasks import JointTask, OccupancyTask, SegmentationTask, Task
 
 __all__ = [
+    "DriveData",
     "FolderData",
     "JointTask",
     "LidarData",

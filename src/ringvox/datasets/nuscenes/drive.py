@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Container, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.drive import Drive
+from ringvox.datasets.drive import Drive, usual_interval
 from ringvox.datasets.nuscenes.index import CAMERAS, VERSIONS, KeyFrame, load_index
 from ringvox.datasets.plausibility import FEW
 from ringvox.datasets.reader import find_level
@@ -67,6 +67,11 @@ class NuScenesDrive(Drive[int]):
 
     def poses(self, keys: Sequence[int]) -> NDArray[np.float64]:
         return self.index.world_from_lidar[list(keys)]
+
+    @cached_property
+    def period(self) -> float | None:
+        stamps, previous = self.index.timestamps, self.index.previous
+        return usual_interval((stamps - stamps[previous])[previous >= 0] * 1e-6)
 
     def sweep_rows(self, row: int, sweeps: int, until: Container[int] | None = None) -> list[int]:
         """`row`, then up to `sweeps` earlier ones; or later ones, `until` one of those rows."""

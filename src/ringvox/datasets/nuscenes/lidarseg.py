@@ -140,6 +140,9 @@ class NuScenesReader(Reader):
             return self.drive.scan(row)
         return self.drive.with_sweeps(row, self.inputs, whole=True)
 
+    def sweep_period(self) -> float | None:
+        return self.drive.period
+
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
         drive, row = self.drive, self.key_frame(frame_id).row
         points = drive.count_points(row)

@@ -13,38 +13,38 @@ from numpy.typing import NDArray
 from ringvox.datasets.own.fields import find_field, intensity_of, rings_of
 from ringvox.datasets.plausibility import middle_and_spread, require_one_scan
 from ringvox.errors import ConfigError, DataError
-from ringvox.geometry import pose_matrices
+from ringvox.geometry import Pose, pose_matrices
 from ringvox.io.clouds.cloud import Cloud, has_return
-from ringvox.sensors import UNITS, Conventions, Sensor
+from ringvox.sensors import UNITS, Axis, Conventions, Sensor
 from ringvox.structures import Scan
 
 _LOWEST_MOUNT = 0.2  # metres; an origin below it is a frame on the road, and not the sensor
+_SAMPLED = 15_000  # points; odometry is no better with more
 
 
 class Adapted(NamedTuple):
     scan: Scan  # the returns; `source_index` has their rows
     notes: list[str]  # what was inferred
-    file_from_model: NDArray[np.float64]  # (4, 4), with the scale of the file's units
+    file_from_model: Pose  # with the scale of the file's units
+    sensor_from_model: Pose
 
 
-def adapt(cloud: Cloud, conventions: Conventions, sensor: Sensor) -> Adapted:
-    """Rows without a return, which are NaN or all zero, are left out."""
+def adapt(
+    cloud: Cloud,
+    conventions: Conventions,
+    sensor: Sensor,
+    in_map: Pose | None = None,
+    tilt: NDArray[np.float64] | None = None,
+) -> Adapted:
+    """Rows without a return, which are NaN or all zero, are left out.
+
+    `in_map` is the sensor's pose, for a cloud that is stored in a map's frame. The (3, 3) `tilt`
+    levels a sensor whose axes are only near to those that `conventions` names.
+    """
     source, notes = cloud.source, list[str]()
-    axes = [find_field(cloud, None, [axis]) for axis in "xyz"]
-    if None in axes:
-        remedy = " Name them with --columns." * bool(conventions.columns)
-        raise DataError(
-            f"{source} has no x, y and z. Its fields: {', '.join(cloud.columns)}.{remedy}"
-        )
-    # With each column contiguous, since numpy is slow along rows of three.
-    stored = np.stack([cloud.columns[str(axis)] for axis in axes]).T
-    on_road = conventions.height is not None and conventions.height < _LOWEST_MOUNT
-    pose = np.eye(4)
-    if conventions.origin is not None:
-        pose[:3, 3] = conventions.origin
-    elif cloud.viewpoint and not on_road:
-        pose = _viewpoint(cloud.viewpoint, stored[has_return(stored)], notes)
-    origin, scale = pose[:3, 3], UNITS[conventions.units]
+    stored = _stored_xyz(cloud, conventions)
+    pose, scale = _sensor_pose(cloud, conventions, stored, in_map, notes), UNITS[conventions.units]
+    origin = pose[:3, 3]
     offsets = stored - origin
     rows = np.flatnonzero(has_return(stored) & has_return(offsets))
     notes += ["rows without a return are left unlabelled"] * (len(rows) < len(stored))
@@ -58,26 +58,87 @@ def adapt(cloud: Cloud, conventions: Conventions, sensor: Sensor) -> Adapted:
             "Export it in the sensor's frame, or as float64 or LAS."
         )
 
-    usual_forward = sensor.forward if sensor.forward not in conventions.up else "z"
-    to_level = pose[:3, :3] @ _axes(conventions.forward or usual_forward, conventions.up).T * scale
-    xyz = (offsets @ to_level).clip(-1e6, 1e6)  # ahead, left and up
+    axes = level_axes(forward_of(conventions, sensor), conventions.up)
+    xyz = (offsets @ (pose[:3, :3] @ axes.T * scale)).clip(-1e6, 1e6)  # ahead, left and up
     lift = np.array([0, 0, 0 if conventions.height is None else conventions.height - sensor.height])
     # No beam starts on the road, so there the sensor is taken to be as high as in training.
-    around_sensor = torch.from_numpy(xyz + lift * on_road)
+    around_sensor = torch.from_numpy(xyz + lift * is_on_road(conventions))
     reflectivity = intensity_of(cloud, rows, conventions, around_sensor, notes)
     rings = rings_of(cloud, rows, conventions, around_sensor, sensor.beams, notes)
-    to_model = _axes(sensor.forward, "z")
+    to_model = level_axes(sensor.forward, "z")
+    to_model = to_model if tilt is None else tilt.T @ to_model
     scan = Scan.from_sensor(torch.from_numpy(xyz @ to_model + lift).float(), reflectivity, rings)
 
-    pose[:3, :3] = np.linalg.inv(to_level @ to_model).T
-    pose[:3, 3] -= pose[:3, :3] @ lift
-    return Adapted(replace(scan, source_index=torch.from_numpy(rows)), notes, pose)
+    sensor_from_model = np.eye(4)
+    sensor_from_model[:3, :3] = axes.T @ to_model
+    sensor_from_model[:3, 3] = -sensor_from_model[:3, :3] @ lift
+    pose[:3, :3] /= scale
+    scan = replace(scan, source_index=torch.from_numpy(rows))
+    return Adapted(scan, notes, pose @ sensor_from_model, sensor_from_model)
+
+
+def sensor_xyz(
+    cloud: Cloud, conventions: Conventions, in_map: Pose | None = None, step: int = 1
+) -> NDArray[np.float64]:
+    """(N, 3) in metres in the sensor's frame. Rows without a return are left as they are."""
+    stored = _stored_xyz(cloud, conventions, step)
+    pose, scale = _sensor_pose(cloud, conventions, stored, in_map, []), UNITS[conventions.units]
+    if np.array_equal(pose, np.eye(4)):
+        return stored.astype(np.float64) * scale
+    return np.where(
+        has_return(stored)[:, None], (stored - pose[:3, 3]) @ pose[:3, :3] * scale, stored
+    )
+
+
+def sampled_xyz(
+    cloud: Cloud, conventions: Conventions, in_map: Pose | None = None
+) -> NDArray[np.float64]:
+    """The same for some of the returns. Nothing is checked."""
+    xyz = sensor_xyz(cloud, conventions, in_map, len(cloud) // _SAMPLED | 1)  # odd, for every beam
+    return xyz[has_return(xyz)]
+
+
+def position_fields(cloud: Cloud, conventions: Conventions) -> list[str]:
+    axes = [field for axis in "xyz" if (field := find_field(cloud, None, [axis]))]
+    if len(axes) < 3:
+        remedy = " Name them with --columns." * bool(conventions.columns)
+        raise DataError(
+            f"{cloud.source} has no x, y and z. Its fields: {', '.join(cloud.columns)}.{remedy}"
+        )
+    return axes
+
+
+def forward_of(conventions: Conventions, sensor: Sensor) -> Axis:
+    return conventions.forward or (sensor.forward if sensor.forward not in conventions.up else "z")
+
+
+def is_on_road(conventions: Conventions) -> bool:
+    return conventions.height is not None and conventions.height < _LOWEST_MOUNT
+
+
+def _stored_xyz(cloud: Cloud, conventions: Conventions, step: int = 1) -> NDArray:
+    """(N, 3) with each column contiguous, since numpy is slow along rows of three."""
+    return np.stack([cloud.columns[axis][::step] for axis in position_fields(cloud, conventions)]).T
+
+
+def _sensor_pose(
+    cloud: Cloud, conventions: Conventions, stored: NDArray, in_map: Pose | None, notes: list[str]
+) -> Pose:
+    """In the file's frame and units."""
+    pose = np.eye(4)
+    if conventions.origin is not None:
+        pose[:3, 3] = conventions.origin
+    elif in_map is not None:
+        pose[:3, :3], pose[:3, 3] = in_map[:3, :3], in_map[:3, 3] / UNITS[conventions.units]
+    elif cloud.viewpoint and not is_on_road(conventions):
+        pose = _viewpoint(cloud.viewpoint, stored[has_return(stored)], notes)
+    return pose
 
 
 @contextmanager
 def options_spelled(form: str) -> Iterator[None]:
     """Errors name the options as `ringvox label` has them. Inside this, as `form` with a {}."""
-    names = "|".join(["sweeps", *(field.name for field in fields(Conventions))])
+    names = "|".join(["sweeps", "poses", *(field.name for field in fields(Conventions))])
     try:
         yield
     except (DataError, ConfigError) as error:
@@ -96,7 +157,7 @@ def _viewpoint(viewpoint: tuple[float, ...], xyz: NDArray, notes: list[str]) -> 
     return pose
 
 
-def _axes(forward: str, up: str) -> NDArray[np.float64]:
+def level_axes(forward: str, up: str) -> NDArray[np.float64]:
     """(3, 3): ahead, left and up, as rows."""
     if forward[-1] == up[-1] or not {forward.lstrip("-"), up.lstrip("-")} <= set("xyz"):
         raise ConfigError(f"forward is {forward} and up is {up}. Give two different axes.")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled
-from ringvox.datasets.own.truth import Truth, fields_telling, label_file, read_truth
+from ringvox.datasets.own.truth import Truth, classes_of, label_file, read_truth, without_labels
 from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
 from ringvox.datasets.semantickitti import SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
 from ringvox.io.clouds import Cloud, find_clouds, is_bag, left_out_notes, read_cloud
+from ringvox.metrics import Report, Scores
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Frame, Labels, LabelSpace, Scan
 
@@ -68,7 +70,7 @@ class FolderReader(Reader):
         inferred: dict[str, Path] = {}
         seen = torch.zeros(len(self.label_space.names), dtype=torch.bool)
         for frame_id in tqdm(self.frame_ids, "Reading", leave=False, disable=None, delay=2):
-            scan, notes, _ = self._read(frame_id, labelled=True)
+            scan, notes, *_ = self._read(frame_id, labelled=True)
             inferred.setdefault("; ".join(notes), self.root / frame_id)
             seen[scan.labels] = True
         names = self.label_space.names
@@ -95,6 +97,11 @@ class FolderReader(Reader):
         )
         return min(kinds, key=lambda kind: len(found.difference(*kind)))
 
+    def report(self, scores: Scores, **facts: Any) -> Report:
+        clouds = map(self._cloud, self.spread(_SCANS_FOR_IDS).frame_ids)
+        predicted = any(_uncorrected(cloud, self._truth(cloud)) for cloud in clouds)
+        return replace(super().report(scores, **facts), model_labelled=predicted)
+
     def frame(self, frame_id: str, labelled: bool = True) -> Frame:
         return Frame(frame_id, self._read(frame_id, labelled).scan, provenance=self.provenance)
 
@@ -120,40 +127,17 @@ class FolderReader(Reader):
         cloud = self._cloud(frame_id)
         truth = self._truth(cloud) if labelled or self.label_field in cloud.columns else None
         with options_spelled(_OPTION):
-            inputs = cloud if truth is None else self._without_labels(cloud, truth)
-            scan, notes, pose = adapt(inputs, self.conventions, self.sensor)
-        if truth is not None and labelled:
-            scan = replace(scan, labels=self._classes(cloud, truth)[scan.source_index])
-            unedited = truth.field in cloud.predicted and cloud.is_unedited_copy
-            origin = f"labels are read from {truth.field or 'a .label file'}"
-            notes.insert(0, origin + ", which is ringvox's own prediction, UNCORRECTED" * unedited)
-        return Adapted(scan, notes, pose)
+            inputs = cloud if truth is None else without_labels(cloud, truth, self.conventions)
+            adapted = adapt(inputs, self.conventions, self.sensor)
+        if truth is None or not labelled:
+            return adapted
+        classes = classes_of(cloud, truth, self.label_space)[adapted.scan.source_index]
+        origin = f"labels are read from {truth.field or 'a .label file'}"
+        origin += ", which is ringvox's own prediction, UNCORRECTED" * _uncorrected(cloud, truth)
+        return adapted._replace(
+            scan=replace(adapted.scan, labels=classes), notes=[origin, *adapted.notes]
+        )
 
-    def _without_labels(self, cloud: Cloud, truth: Truth) -> Cloud:
-        """Without any field that holds them, under whichever name or numbers."""
-        telling = [truth.field, *fields_telling(cloud, truth.ids)]
-        for option in ("intensity_field", "ring_field"):
-            if (name := getattr(self.conventions, option)) and name in telling:
-                raise DataError(
-                    f"{cloud.source} has its labels in {name}, so that cannot be an input too. "
-                    f"Give another --{option}, or `none` there."
-                )
-        kept = {name: column for name, column in cloud.columns.items() if name not in telling}
-        aside = ", apart from the labels in its column `intensity`," * ("intensity" in telling)
-        return replace(cloud, source=cloud.source + aside, columns=kept)
 
-    def _classes(self, cloud: Cloud, truth: Truth) -> Tensor:
-        if truth.ids.ndim > 1:
-            raise DataError(f"{cloud.source} has several values in {truth.field}. Name another.")
-        classes = self.label_space.classes_of(truth.ids)
-        classes[torch.from_numpy(np.isnan(truth.ids))] = 0
-        if len(unknown := np.unique(truth.ids[classes.numpy() < 0])):
-            ignored = [*self.label_space.raw_ids[0], *map(int, unknown[np.isfinite(unknown)][:20])]
-            remedy = f'Give it a class in --data.classes, or ignore it: --data.ignored "{ignored}"'
-            if (unknown != unknown.round()).any() or np.isinf(unknown).any():
-                remedy = "Ids are whole numbers; name their field with --data.label_field."
-            raise DataError(
-                f"{cloud.source} has the label {unknown[0]:.10g} in {truth.field or 'its .label'}, "
-                f"which no class has. {remedy}"
-            )
-        return classes
+def _uncorrected(cloud: Cloud, truth: Truth) -> bool:
+    return truth.field in cloud.predicted and cloud.is_unedited_copy

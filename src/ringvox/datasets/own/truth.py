@@ -1,16 +1,21 @@
 """Where a user's scan has its true labels."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ringvox.datasets.own.fields import find_field, usual_fields
 from ringvox.datasets.plausibility import FEW, varies
 from ringvox.errors import DataError
 from ringvox.io.binary import read_ids
 from ringvox.io.clouds import Cloud
+from ringvox.sensors import Conventions
+from ringvox.structures import LabelSpace
 
 _USUAL = ("label", "labels", "class", "classification")
 
@@ -39,7 +44,38 @@ def read_truth(cloud: Cloud, given: str | None, file: Path | None) -> Truth:
     return Truth(ids.astype(np.uint16), None)
 
 
-def fields_telling(cloud: Cloud, ids: NDArray) -> list[str]:
+def without_labels(cloud: Cloud, truth: Truth, conventions: Conventions) -> Cloud:
+    """Without any field that holds them, under whichever name or numbers."""
+    telling = [truth.field, *_fields_telling(cloud, truth.ids)]
+    for option in ("intensity_field", "ring_field"):
+        if (name := getattr(conventions, option)) and name in telling:
+            raise DataError(
+                f"{cloud.source} has its labels in {name}, so that cannot be an input too. "
+                f"Give another --{option}, or `none` there."
+            )
+    kept = {name: column for name, column in cloud.columns.items() if name not in telling}
+    aside = ", apart from the labels in its column `intensity`," * ("intensity" in telling)
+    return replace(cloud, source=cloud.source + aside, columns=kept)
+
+
+def classes_of(cloud: Cloud, truth: Truth, label_space: LabelSpace) -> Tensor:
+    if truth.ids.ndim > 1:
+        raise DataError(f"{cloud.source} has several values in {truth.field}. Name another.")
+    classes = label_space.classes_of(truth.ids)
+    classes[torch.from_numpy(np.isnan(truth.ids))] = 0
+    if len(unknown := np.unique(truth.ids[classes.numpy() < 0])):
+        ignored = [*label_space.raw_ids[0], *map(int, unknown[np.isfinite(unknown)][:20])]
+        remedy = f'Give it a class in --data.classes, or ignore it: --data.ignored "{ignored}"'
+        if (unknown != unknown.round()).any() or np.isinf(unknown).any():
+            remedy = "Ids are whole numbers; name their field with --data.label_field."
+        raise DataError(
+            f"{cloud.source} has the label {unknown[0]:.10g} in {truth.field or 'its .label'}, "
+            f"which no class has. {remedy}"
+        )
+    return classes
+
+
+def _fields_telling(cloud: Cloud, ids: NDArray) -> list[str]:
     """Those that are ids too, with one value for each of the (N,) `ids`."""
     if ids.ndim > 1 or len(ids) < FEW:
         return []
@@ -73,3 +109,21 @@ def _usual_field(cloud: Cloud) -> str | None:
                 "Name the field of the true labels with --data.label_field."
             )
     return next(iter(filled or own), None)
+
+
+def read_any_labels(cloud: Cloud, given: str | None, file: Path | None) -> tuple[Truth, bool]:
+    """The true ones, or failing those a model's; and whether they are a model's."""
+    predicted = [name for name in cloud.predicted if name.endswith("label")]
+    own = [name for name in usual_fields(cloud, _USUAL) if name not in cloud.predicted]
+    if predicted and not (given or file or any(varies(cloud.columns[name]) for name in own)):
+        given = predicted[-1]
+    if not (given or file or own):
+        raise DataError(
+            f"{cloud.source} has no labels. Run `ringvox label` first, and give what it writes; "
+            "or name their field with --data.label_field."
+        )
+    truth = read_truth(cloud, given, file)
+    renamed = truth.field in usual_fields(cloud, ["label"]) and not predicted
+    return truth, truth.field in predicted or (
+        renamed and bool(usual_fields(cloud, ["confidence"]))
+    )

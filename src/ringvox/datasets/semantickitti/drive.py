@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.drive import Drive
+from ringvox.datasets.drive import Drive, usual_interval
 from ringvox.datasets.reader import find_level
 from ringvox.datasets.rings import recover_rings
 from ringvox.errors import DataError
+from ringvox.io.pose_files import as_matrices, read_rows
 from ringvox.sensors import Inputs, Sensor
 from ringvox.structures import Scan
 
@@ -70,11 +72,18 @@ class KittiDrive(Drive[str]):
     def times(self, keys: Sequence[str]) -> NDArray[np.float64]:
         """(N,) in seconds."""
         path, numbers = self.sequences / keys[0][:2] / "times.txt", [int(key[3:]) for key in keys]
+        if max(numbers) >= len(times := self._all_times(path)):
+            raise DataError(f"{path} ends before the time of scan {max(numbers)}. {_REMEDY}")
+        return times[numbers]
+
+    def period(self, key: str) -> float | None:
+        """In the scan's sequence."""
+        return usual_interval(np.diff(self._all_times(self.sequences / key[:2] / "times.txt")))
+
+    def _all_times(self, path: Path) -> NDArray[np.float64]:
         if path not in self._times:
             self._times[path] = _read_rows(path, 1)[:, 0]
-        if max(numbers) >= len(self._times[path]):
-            raise DataError(f"{path} ends before the time of scan {max(numbers)}. {_REMEDY}")
-        return self._times[path][numbers]
+        return self._times[path]
 
     def sweep_keys(self, key: str, sweeps: int) -> list[str]:
         """`key`, then up to `sweeps` earlier scans that are on disk."""
@@ -99,19 +108,13 @@ def frame_path(sequences: Path, key: str, folder: str, suffix: str) -> Path:
 
 def _read_matrices(path: Path, prefix: str = "") -> NDArray[np.float64]:
     """(N, 4, 4) from the lines of 12 numbers that start with `prefix`."""
-    numbers = _read_rows(path, 12, prefix)
-    matrices = np.tile(np.eye(4), (len(numbers), 1, 1))
-    matrices[:, :3] = numbers.reshape(-1, 3, 4)
-    return matrices
+    return as_matrices(_read_rows(path, 12, prefix))
 
 
 def _read_rows(path: Path, width: int, prefix: str = "") -> NDArray[np.float64]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        rows = [line.removeprefix(prefix).split() for line in lines if line.startswith(prefix)]
-        numbers = np.array([row for row in rows if row], np.float64)
-    except (OSError, ValueError):
-        numbers = np.zeros(0)
+    numbers = np.zeros(0)
+    with suppress(DataError):
+        numbers = read_rows(path, prefix)
     if numbers.shape[1:] != (width,) or not np.isfinite(numbers).all():
         lines_wanted = f"a line of `{prefix}` and" if prefix else "lines of"
         count = f"{width} number{'s' * (width > 1)}"

@@ -86,6 +86,9 @@ class SemanticKittiReader(Reader):
             return self.drive.scan(frame_id)
         return self.drive.with_sweeps(frame_id, self.inputs)
 
+    def sweep_period(self) -> float | None:
+        return self.drive.period(self.frame_ids[0])
+
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
         drive = self.drive
         keys = drive.sweep_keys(frame_id, self.provenance.inputs.sweeps)

@@ -2,15 +2,20 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ringvox.errors import DataError
-from ringvox.io.clouds.cloud import Cloud, explaining
+from ringvox.io.clouds.cloud import Cloud, Columns, explaining
 
-__all__ = ["SUFFIXES", "Cloud", "find_clouds", "is_bag", "open_clouds", "read_cloud"]
+if TYPE_CHECKING:  # it needs the extra
+    from ringvox.io.clouds.bags import Bag
+
+__all__ = ["SUFFIXES", "Cloud", "find_clouds", "is_bag", "new_cloud", "open_bag", "read_cloud"]
 
 # Each suffix's module.
 SUFFIXES = {
@@ -67,29 +72,30 @@ def left_out_notes(paths: Iterable[Path], reason: str = "not a scan format") -> 
     ]
 
 
-def open_clouds(
-    path: Path, topic: str | None = None, columns: str | None = None
-) -> Iterator[Callable[[], Cloud]]:
-    """A call that reads a file's one cloud, or one for each of a bag's, so each fails alone.
-
-    `columns` names those of a bare array.
-    """
-    with explaining(path, "cannot be read", _EXPORT_AGAIN):
-        module = import_module(f"{__name__}.{_kind(path)}")
-        if is_bag(path):
-            yield from module.messages(path, topic)
-        else:
-            yield partial(_read, module.read, path, columns)
+@contextmanager
+def open_bag(path: Path) -> Iterator["Bag"]:
+    with ExitStack() as stack:
+        with explaining(path, "cannot be read", _EXPORT_AGAIN):
+            bag = import_module(f"{__name__}.{_kind(path)}").Bag(path, stack)
+        yield bag
 
 
 def read_cloud(path: Path, columns: str | None = None) -> Cloud:
-    """A file's, or a bag's first."""
-    return next(open_clouds(path, columns=columns))()
-
-
-def _read(read: Callable[..., Cloud], path: Path, columns: str | None) -> Cloud:
+    """A file's, or a bag's first. `columns` names those of a bare array."""
+    with explaining(path, "cannot be read", _EXPORT_AGAIN):
+        if is_bag(path):
+            with open_bag(path) as bag:
+                return next(bag.clouds(next(iter(bag.cloud_topics(None)))))()
+        read = import_module(f"{__name__}.{_kind(path)}").read
     with explaining(path, f"cannot be read as {path.suffix[1:].upper()}", _EXPORT_AGAIN):
         return read(path, columns) if _kind(path) == "arrays" else read(path)
+
+
+def new_cloud(path: Path, columns: Columns, added: Columns, remarks: Sequence[str]) -> bytes:
+    """The contents of a .pcd or .ply, in which the `added` columns are marked as ours."""
+    with explaining(path, "cannot be written", "Choose another format."):
+        write = import_module(f"{__name__}.{SUFFIXES[path.suffix.lower()]}").write_new
+    return Cloud(str(path), path.name, columns, partial(write, columns, remarks)).copy_with(added)
 
 
 def _kind(path: Path) -> str:

@@ -64,7 +64,7 @@ def as_pcd(source: str, name: str, columns: Columns, bare: bool = False) -> Clou
 def _write(columns: Columns, file: BinaryIO, added: Columns, checksum: str) -> None:
     from ringvox.io.clouds import pcd
 
-    pcd.write_new(columns, file, added, checksum)
+    pcd.write_new(columns, (), file, added, checksum)
 
 
 def _names(columns: str | None) -> list[str]:

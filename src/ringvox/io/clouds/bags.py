@@ -1,29 +1,43 @@
 """Point clouds in ROS 1 and ROS 2 bags. Each message's labelled copy is a PCD file."""
 
 import re
+import struct
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rosbags import rosbag1, rosbag2
+from rosbags.serde import SerdeError
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.arrays import as_pcd
-from ringvox.io.clouds.cloud import Cloud, Columns, distinctly_named, explaining, require_few_values
+from ringvox.io.clouds.cloud import (
+    Cloud,
+    Columns,
+    Envelope,
+    distinctly_named,
+    explaining,
+    require_few_values,
+)
 
-_POINT_CLOUD = "sensor_msgs/msg/PointCloud2"
+POINT_CLOUD, STRING = "sensor_msgs/msg/PointCloud2", "std_msgs/msg/String"
+TF = "tf2_msgs/msg/TFMessage"
+TRANSFORMS = TF, "tf/msg/tfMessage"
+OCCUPANCY, CLASSES = "/occupancy", "/ringvox_classes"  # our topics, under that of a cloud
 _LIVOX = re.compile(r"livox\w*/msg/CustomMsg")  # each of its drivers has a package of its own
 _LIVOX_POINT = {
     "offset_time": "uint32", "x": "float32", "y": "float32", "z": "float32",
     "reflectivity": "uint8", "tag": "uint8", "line": "uint8",
 }  # fmt: skip
-_DTYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "u1"], 1))
+DTYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "u1"], 1))
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 # What rosbags says of a bag that it cannot open, and what that means.
@@ -38,25 +52,126 @@ _CAUSES = {
 }
 
 
-def messages(path: Path, topic: str | None) -> Iterator[Callable[[], Cloud]]:
-    """Types have their standard definitions, so a bag's own need not be sound."""
-    with ExitStack() as stack:
-        bag = _open(path, stack)
-        chosen, numbers = _connections(path, bag, topic), Counter[str]()
-        for connection, raw in _readable(bag, chosen):
-            folder = re.sub(r"\W", "_", connection.topic.strip("/"))  # it must not lead elsewhere
-            source = f"{path}, message {numbers[folder]} of {connection.topic}"
-            name = f"{path.resolve().name if path.is_dir() else path.name}/{folder}"
-            name += f"/{numbers[folder]:06d}"
-            numbers[folder] += 1
-            ros1 = isinstance(bag, rosbag1.Reader)
-            yield partial(_cloud, source, name, raw, connection.msgtype, ros1)
-        listed = sum(connection.msgcount for connection in chosen)
-    if numbers.total() < listed:
+class Bag:
+    """An open one. Types have their standard definitions, so its own need not be sound."""
+
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self.path, self._reader = path, _open(path, stack)
+        self._ros1 = isinstance(self._reader, rosbag1.Reader)
+        self._connections = [each for each in self._reader.connections if each.msgcount]
+
+    def topics(self, kinds: Container[str]) -> Counter[str]:
+        """Those of these types, with how many messages each has."""
+        counts = Counter[str]()
+        for each in self._connections:
+            if each.msgtype in kinds:
+                counts[each.topic] += each.msgcount
+        return counts
+
+    def cloud_topics(self, topic: str | None) -> dict[str, int]:
+        """The one that is named, or all but the grids that ringvox added."""
+        kinds = {each.msgtype for each in self._connections}
+        clouds = self.topics({POINT_CLOUD, *filter(_LIVOX.fullmatch, kinds)})
+        grids = {name + OCCUPANCY for name in clouds if self.remarks}
+        named = [name for name in clouds if topic and topic.strip("/") == name.strip("/")]
+        if chosen := named if topic else [name for name in clouds if name not in grids]:
+            return {name: clouds[name] for name in chosen}
+        listed = (c for c in self._reader.connections if c.topic in clouds or not clouds)
+        topics = ", ".join(sorted({f"{c.topic} ({c.msgtype})" for c in listed}))
+        remedy = "Choose one of those." if clouds else "Record a PointCloud2 topic."
+        if not clouds and re.search("Packet|Velodyne|Pandar", topics):
+            remedy = "Raw packets need the sensor's driver to decode them."
         raise DataError(
-            f"{path} is damaged: {listed - numbers.total():,} of the {listed:,} scans that it "
-            "lists cannot be reached. Take it from the recorder again."
+            f"{self.path} has no PointCloud2{f' on {topic}' if topic else ''}. "
+            f"Its topics: {topics or 'none'}. {remedy}"
         )
+
+    @cached_property
+    def remarks(self) -> dict[str, list[str]]:
+        """Of a bag that ringvox wrote, by the topic that they describe."""
+        described = (name for name in self.topics([STRING]) if name.endswith(CLASSES))
+        return {
+            name.removesuffix(CLASSES): message.data.splitlines()
+            for name in described
+            for _, message in islice(self.decoded([name]), 1)
+        }
+
+    def clouds(self, topic: str) -> Iterator[Callable[[], Cloud]]:
+        """A call that reads each, so that each fails alone."""
+        path, folder, counts = self.path, _folder(topic), self.cloud_topics(topic)
+        namesakes = (c for c in self._connections if _folder(c.topic) == folder and c.topic < topic)
+        first, found = sum(each.msgcount for each in namesakes), 0
+        for connection, logged, raw in self._readable([topic]):
+            source = f"{path}, message {found} of {topic}"
+            name = f"{path.resolve().name if path.is_dir() else path.name}/{folder}"
+            name, found = f"{name}/{first + found:06d}", found + 1
+            yield partial(self._cloud, source, name, connection, logged, raw)
+        if found < (listed := counts[topic]):
+            raise DataError(
+                f"{path} is damaged: {listed - found:,} of the {listed:,} scans that it "
+                "lists cannot be reached. Take it from the recorder again."
+            )
+
+    def decoded(self, topics: Container[str]) -> Iterator[tuple[str, Any]]:
+        """Each message that is whole, with its topic."""
+        for connection, _, raw in self._readable(topics):
+            try:
+                message = self._decode(connection.msgtype, raw)
+            except SerdeError:
+                continue
+            yield connection.topic, message
+
+    def transforms(self) -> Iterator[tuple[str, int, bytes]]:
+        """Each message of /tf and /tf_static as ROS 2 stores it, with its topic and time."""
+        for connection, logged, raw in self._readable(self.topics(TRANSFORMS)):
+            try:
+                raw = types(TF, True).ros1_to_cdr(raw, TF) if self._ros1 else raw
+            except (SerdeError, struct.error):
+                continue
+            yield connection.topic, logged, bytes(raw)
+
+    def _readable(self, topics: Container[str]) -> Iterator[tuple[Any, int, bytes]]:
+        """A damaged chunk ends the library's reading, so it is taken up again a little later."""
+        bag, connections = self._reader, [c for c in self._connections if c.topic in topics]
+        if not connections:
+            return
+        step = bag.duration // min(2 * sum(each.msgcount for each in connections), 10_000) + 1
+        start = bag.start_time
+        while start < bag.end_time:
+            with suppress(Exception):  # the caller counts what is missing
+                for connection, logged, raw in bag.messages(connections, start=start):
+                    start = logged
+                    yield connection, logged, raw
+                return
+            start += step
+
+    def _decode(self, kind: str, raw: bytes) -> Any:
+        kind = TF if kind in TRANSFORMS else kind
+        store = types(kind, self._ros1)
+        return (store.deserialize_ros1 if self._ros1 else store.deserialize_cdr)(raw, kind)
+
+    def _cloud(self, source: str, name: str, connection: Any, logged: int, raw: bytes) -> Cloud:
+        if raw[:4] == _ZSTD_MAGIC:
+            raise DataError(
+                f"{source} is compressed. Give its bag's folder, with the metadata.yaml."
+            )
+        with explaining(source, "is damaged", "The other messages do not depend on it."):
+            message = self._decode(kind := connection.msgtype, raw)
+            columns = _columns(source, message) if kind == POINT_CLOUD else _livox_columns(message)
+        stamp, rows = message.header.stamp, getattr(message, "height", 1)
+        return replace(
+            as_pcd(source, f"{name}_{stamp.sec}.{stamp.nanosec:09d}.pcd", columns),
+            envelope=Envelope(nanoseconds(stamp), logged, message.header.frame_id, rows),
+            remarks=self.remarks.get(connection.topic, ()),
+        )
+
+
+def nanoseconds(stamp: Any) -> int:
+    return stamp.sec * 10**9 + stamp.nanosec
+
+
+def _folder(topic: str) -> str:
+    return re.sub(r"\W", "_", topic.strip("/"))  # it must not lead elsewhere
 
 
 def _open(path: Path, stack: ExitStack) -> Any:
@@ -70,52 +185,13 @@ def _open(path: Path, stack: ExitStack) -> Any:
         raise
 
 
-def _connections(path: Path, bag: Any, topic: str | None) -> list[Any]:
-    clouds = [
-        each
-        for each in bag.connections
-        if each.msgcount and (each.msgtype == _POINT_CLOUD or _LIVOX.fullmatch(each.msgtype))
-    ]
-    if chosen := [c for c in clouds if topic is None or topic.strip("/") == c.topic.strip("/")]:
-        return chosen
-    topics = ", ".join(sorted({f"{c.topic} ({c.msgtype})" for c in clouds or bag.connections}))
-    remedy = "Choose one of those." if clouds else "Record a PointCloud2 topic."
-    if not clouds and re.search("Packet|Velodyne|Pandar", topics):
-        remedy = "Raw packets need the sensor's driver to decode them."
-    raise DataError(
-        f"{path} has no PointCloud2{f' on {topic}' if topic else ''}. "
-        f"Its topics: {topics or 'none'}. {remedy}"
-    )
-
-
-def _readable(bag: Any, connections: list[Any]) -> Iterator[tuple[Any, bytes]]:
-    """A damaged chunk ends the library's reading, so it is taken up again a little later."""
-    step = bag.duration // min(2 * sum(each.msgcount for each in connections), 10_000) + 1
-    start = bag.start_time
-    while start < bag.end_time:
-        with suppress(Exception):  # the caller counts what is missing
-            for connection, time, raw in bag.messages(connections, start=start):
-                start = time
-                yield connection, raw
-            return
-        start += step
-
-
-def _cloud(source: str, name: str, raw: bytes, kind: str, ros1: bool) -> Cloud:
-    if raw[:4] == _ZSTD_MAGIC:
-        raise DataError(f"{source} is compressed. Give its bag's folder, with the metadata.yaml.")
-    with explaining(source, "is damaged", "The other messages do not depend on it."):
-        store = _types(kind, ros1)
-        message = (store.deserialize_ros1 if ros1 else store.deserialize_cdr)(raw, kind)
-        columns = _columns(source, message) if kind == _POINT_CLOUD else _livox_columns(message)
-    stamp = message.header.stamp
-    return as_pcd(source, f"{name}_{stamp.sec}.{stamp.nanosec:09d}.pcd", columns)
-
-
 @cache
-def _types(kind: str, ros1: bool) -> Any:
+def types(kind: str, ros1: bool) -> Any:
+    """A store of definitions that has this one."""
     store = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.LATEST)
-    if kind != _POINT_CLOUD:
+    if kind == TF and TF not in store.types:
+        store.register(get_types_from_msg("geometry_msgs/TransformStamped[] transforms", TF))
+    if _LIVOX.fullmatch(kind):
         point = "\n".join(f"{dtype} {name}" for name, dtype in _LIVOX_POINT.items())
         store.register(get_types_from_msg(point, kind.replace("CustomMsg", "CustomPoint")))
         fields = "std_msgs/Header header", "uint64 timebase", "uint32 point_num", "uint8 lidar_id"
@@ -134,9 +210,9 @@ def _columns(source: str, message: Any) -> Columns:
         raise ValueError("it holds fewer points than it declares")
     columns = []
     for field in message.fields:
-        if field.datatype not in _DTYPES:
+        if field.datatype not in DTYPES:
             raise ValueError(f"its field {field.name} has the unknown type {field.datatype}")
-        dtype = np.dtype((">" if message.is_bigendian else "<") + _DTYPES[field.datatype])
+        dtype = np.dtype((">" if message.is_bigendian else "<") + DTYPES[field.datatype])
         if field.offset + field.count * dtype.itemsize > message.point_step and all(shape):
             raise ValueError(f"its field {field.name} lies outside the point")
         for part in range(max(field.count, 1)):

@@ -2,11 +2,12 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
 from typing import BinaryIO
+from urllib.parse import quote, unquote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,19 @@ Columns = Mapping[str, NDArray]
 MARK = "ringvox added"
 """How a copy's header names each of our fields. The checksum of all its values follows."""
 
+REMARK = "ringvox says"
+
 _MOST_VALUES = 4096  # a point; PCL's longest descriptor has 1,960
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """What a bag says of a message, besides its points."""
+
+    stamp: int  # nanoseconds, by the sensor's clock
+    logged: int  # the same, by the recorder's
+    frame: str
+    rows: int = 1  # of an organised cloud
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,10 @@ class Cloud:
     viewpoint: tuple[float, ...] | None = None  # the sensor's position and quaternion, w first
     bare: bool = False  # the columns' names are only the usual ones for an array
     marks: Mapping[str, str] = field(default_factory=dict)  # by our fields, the checksum
+    remarks: Sequence[str] = ()  # what a file of voxels, or a bag, of ours says of its contents
+    envelope: Envelope | None = None
+    # If its format has a place for (N, 3) colours that they cannot simply be added to.
+    with_colours: Callable[[NDArray[np.uint8]], "Cloud"] | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -44,12 +61,12 @@ class Cloud:
 
     @property
     def is_unedited_copy(self) -> bool:
-        return bool(self.marks) and _checksum(self.columns) in self.marks.values()
+        return bool(self.marks) and checksum_of(self.columns) in self.marks.values()
 
     def copy_with(self, added: Columns) -> bytes:
         content = BytesIO()  # straight to a file, a writer may hide a full disk
         with explaining(self.source, "cannot be copied", "Convert it to another format."):
-            self.write_with(content, added, _checksum({**self.columns, **added}))
+            self.write_with(content, added, checksum_of({**self.columns, **added}))
         return content.getvalue()
 
 
@@ -77,6 +94,27 @@ def mark_lines(comment: str, added: Columns, checksum: str) -> list[bytes]:
 
 def marks_in(header: bytes) -> dict[str, str]:
     return dict(re.findall(rf"{MARK} (\w+) (\w+)", header.decode("latin-1")))
+
+
+def remark_lines(comment: str, remarks: Iterable[str]) -> list[bytes]:
+    return [f"{comment} {REMARK} {quote(remark, ' ,#')}".encode() for remark in remarks]
+
+
+def remarks_in(header: bytes) -> list[str]:
+    return [*map(unquote, re.findall(rf"{REMARK} ([^\r\n]*)", header.decode("latin-1")))]
+
+
+def colour_columns(colours: NDArray[np.uint8], packed: bool) -> Columns:
+    """For (N, 3) RGB. PCD and ROS have them `packed` into one number, and PLY has a field each."""
+    if packed:
+        return {"rgb": colours @ np.array([1 << 16, 1 << 8, 1], "<u4")}
+    return dict(zip(("red", "green", "blue"), colours.T, strict=True))
+
+
+def with_free_names(added: Columns, cloud: Cloud) -> Columns:
+    while {name.lower() for name in cloud.columns} & added.keys():
+        added = {f"ringvox_{name}": column for name, column in added.items()}
+    return added
 
 
 def require_few_values(source: object, values: int) -> None:
@@ -124,7 +162,7 @@ def has_return(xyz: NDArray) -> NDArray[np.bool_]:
     return np.isfinite(xyz).all(1) & xyz.any(1)
 
 
-def _checksum(columns: Columns) -> str:
+def checksum_of(columns: Columns) -> str:
     total = 0
     for column in columns.values():
         total = zlib.crc32(column.astype(column.dtype.newbyteorder("<")).tobytes(), total)

@@ -6,11 +6,13 @@ from typing import Any, BinaryIO
 
 import laspy
 import numpy as np
+from numpy.typing import NDArray
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.cloud import MARK, Cloud, Columns
 
+_WITH_COLOURS = {0: 2, 1: 3, 4: 5, 6: 7, 9: 10}  # for each point format that has none
 _BEST_COMPRESSION = 1000  # real scans shrink about tenfold
 
 
@@ -27,7 +29,10 @@ def read(path: Path) -> Cloud:
                 f"{path} is cut short: it lacks some of its {count:,} points. Copy it again."
             )
         las = file.read()
-    las, described = _with_all_extra_bytes(las)
+    return _cloud(path, *_with_all_extra_bytes(las), compressed)
+
+
+def _cloud(path: Path, las: laspy.LasData, described: list[Any], compressed: bool) -> Cloud:
     # X, Y and Z are the stored integers, and x, y and z their values.
     names = [n.lower() if n in ("X", "Y", "Z") else n for n in las.point_format.dimension_names]
     columns = {name: np.array(las[name]) for name in names}
@@ -36,7 +41,14 @@ def read(path: Path) -> Cloud:
     # Other programs would take a copy with COPC's ending for one, and fail.
     name = path.name + ".laz" * path.name.lower().endswith(".copc.laz")
     write = partial(_write, las, described, compressed)
-    return Cloud(str(path), name, columns, write, intensity_bits=16, marks=marks)
+
+    def coloured(colours: NDArray[np.uint8]) -> Cloud:
+        wider = laspy.convert(las, point_format_id=_WITH_COLOURS[las.point_format.id])
+        wider.red, wider.green, wider.blue = colours.T * np.uint16(257)
+        return _cloud(path, wider, described, compressed)
+
+    with_colours = coloured if las.point_format.id in _WITH_COLOURS else None
+    return Cloud(str(path), name, columns, write, 16, marks=marks, with_colours=with_colours)
 
 
 def _with_all_extra_bytes(las: laspy.LasData) -> tuple[laspy.LasData, list[Any]]:

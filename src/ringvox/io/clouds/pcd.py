@@ -25,6 +25,8 @@ from ringvox.io.clouds.cloud import (
     mark_lines,
     marks_in,
     records_of,
+    remark_lines,
+    remarks_in,
     require_few_values,
     write_lines_with,
 )
@@ -62,15 +64,19 @@ def read(path: Path) -> Cloud:
         partial(_write, header, columns, body),
         viewpoint=pose if placed else None,
         marks=marks_in(b"\n".join(header.comments)),
+        remarks=remarks_in(b"\n".join(header.comments)),
     )
 
 
-def write_new(columns: Columns, file: BinaryIO, added: Columns, checksum: str) -> None:
+def write_new(
+    columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, checksum: str
+) -> None:
     count = len(next(iter(columns.values())))
     bare = MetaData(
         fields=(), size=(), type=(), count=(), points=count, width=count, data=Encoding.BINARY
     )
-    _write(_extended(Header(bare, [], []), columns), columns, b"", file, added, checksum)
+    header = Header(bare, [], remark_lines("#", remarks))
+    _write(_extended(header, columns), columns, b"", file, added, checksum)
 
 
 def _header(path: Path, text: bytes) -> Header:

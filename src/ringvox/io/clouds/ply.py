@@ -2,6 +2,7 @@
 would round coordinates to float32 and drop the other elements."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -19,6 +20,8 @@ from ringvox.io.clouds.cloud import (
     mark_lines,
     marks_in,
     records_of,
+    remark_lines,
+    remarks_in,
     write_lines_with,
 )
 
@@ -29,7 +32,7 @@ _HEADER = re.compile(
     rb"((?:(?!property)(?:.*\n)*?)??end_header *(\r?\n))"
 )
 _NUMPY_NAMES = {"char": "i1", "uchar": "u1", "int": "i4", "uint": "u4", "float": "f4"}
-_TYPES = {"uint8": "uchar", "float32": "float"}
+_TYPES = {"uint8": "uchar", "float32": "float", "float64": "double"}
 
 
 def read(path: Path) -> Cloud:
@@ -53,7 +56,28 @@ def read(path: Path) -> Cloud:
             f"{path} is cut short: it lacks some of its {count:,} vertices. Copy it again."
         )
     write = partial(_write, header, content, columns)
-    return Cloud(str(path), path.name, columns, write, marks=marks_in(header[0]))
+    return Cloud(
+        str(path),
+        path.name,
+        columns,
+        write,
+        marks=marks_in(header[0]),
+        remarks=remarks_in(header[0]),
+    )
+
+
+def write_new(
+    columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, checksum: str
+) -> None:
+    every = {**columns, **added}
+    lines = [b"ply", b"format binary_little_endian 1.0", *remark_lines("comment", remarks)]
+    lines += [*mark_lines("comment", added, checksum), b"element vertex %d" % len(every["x"])]
+    file.writelines(line + b"\n" for line in [*lines, *_properties(every), b"end_header"])
+    file.write(records_of(every).tobytes())
+
+
+def _properties(columns: Columns) -> list[bytes]:
+    return [f"property {_TYPES[c.dtype.name]} {name}".encode() for name, c in columns.items()]
 
 
 def _vertices_alone(header: re.Match, body: bytes) -> bytes:
@@ -77,10 +101,9 @@ def _write(
     checksum: str,
 ) -> None:
     start, count, newline, body = header[1], int(header[2]), header[4], content[header.end() :]
-    properties = (f"property {_TYPES[c.dtype.name]} {name}".encode() for name, c in added.items())
     marks = b"".join(line + newline for line in mark_lines("comment", added, checksum))
     file.write(re.sub(rb"(?m)^(?=element)", marks, start, count=1))
-    file.write(b"".join(line + newline for line in properties) + header[3])
+    file.write(b"".join(line + newline for line in _properties(added)) + header[3])
     if re.search(rb"format +ascii", start):
         lines = body.splitlines(keepends=True)
         write_lines_with(file, lines[:count], added, newline)

@@ -43,8 +43,10 @@ def after_fit(run: RunDirectory, network: Network, reader: Reader, trust: bool) 
         whole = _command("validate", "--ckpt_path", run.last, *trusting, *["true"] * trust)
         lines.append(f"Next, to score the whole split: {whole}")
     own = _command("label", run.last, "SCANS", "--out", "labelled", *trusting)
-    if reader.provenance.inputs.exceed_one_scan:
+    if (inputs := reader.provenance.inputs).cameras:
         return [*lines, f"Next, to label your scans, which lack its other inputs: {own} --sweeps 0"]
+    if inputs.exceed_one_scan:
+        return [*lines, f"Next, to label a drive of yours, in a bag or a folder: {own}"]
     return [*lines, f"Next, to label your scans: {own}"]
 
 

@@ -60,7 +60,7 @@ def inherited(saved: Checkpoint, trusted: bool) -> Config:
         saved.spec.network, without=["variant"] * saved.imported
     )  # so it gains RAPiD
     config = {"model": with_args(plain(case), network=network)}
-    if (conventions := saved.spec.conventions) != Conventions():
+    if (conventions := saved.spec.conventions) != Conventions() and case.task == "seg":
         config["data"] = with_args(plain(training.FolderData), conventions=plain(conventions))
     return _vetted(saved, config, trusted)
 
@@ -106,6 +106,15 @@ def kept_for_own_scans(saved: Checkpoint, data: Config, split: str) -> Config:
         kept["classes"] = dict(zip(space.names[1:], plain(ids), strict=True))
         kept["ignored"] = tuple(dict.fromkeys([*data["ignored"], *ignored]))
     return kept
+
+
+def kept_for_own_drives(saved: Checkpoint, data: Config) -> Config:
+    """The checkpoint's inputs, for those of DriveData's options that are not set."""
+    inputs = saved.spec.inputs
+    kept: Config = {"sweeps": inputs.sweeps, "min_distance": inputs.min_distance}
+    if inputs.sweeps and data["sweeps"] != 0:
+        kept |= {"random_sweeps": inputs.random_sweeps, "sweep_period": saved.spec.sweep_period}
+    return {name: value for name, value in kept.items() if data[name] is None}
 
 
 def _data_by_benchmark(saved: Checkpoint) -> Config:

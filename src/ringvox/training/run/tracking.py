@@ -21,7 +21,7 @@ from ringvox.viz.scene import Scene
 
 _VIEW_POINTS = 50_000  # W&B stores them as JSON
 
-MARKS = ("synthetic", "densified", "subset")
+MARKS = ("synthetic", "densified", "subset", "model_labelled")
 """What sets a run's scores apart from a benchmark's. Each is a tag, and a flag in the config."""
 
 

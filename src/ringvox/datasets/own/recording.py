@@ -1,0 +1,155 @@
+"""One sensor's scans in order: a bag's topic, or the files in a folder that are named alike."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringvox.errors import DataError
+from ringvox.io.clouds import Cloud, is_bag, open_bag, read_cloud
+from ringvox.io.pose_files import TIMES, read_rows
+
+if TYPE_CHECKING:
+    from ringvox.io.clouds.bags import Bag
+
+_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
+_ASSUMED_PERIOD = 0.1  # seconds; nearly every spinning LiDAR's default
+_MOST_SKIPPED = 10  # frame numbers from one file to the next, as a rule
+_INNER_FOLDERS = ("velodyne", "seg")  # whose drive's other files lie a level up
+
+
+@dataclass
+class Recording:
+    paths: list[Path]  # the files, or the one bag
+    top: Path  # the highest folder whose files may describe it
+    bag: "Bag | None" = None
+    topic: str = ""
+    consulted: list[Path] = field(default_factory=list)  # the text files that were used
+
+    def __len__(self) -> int:
+        return self.bag.cloud_topics(self.topic)[self.topic] if self.bag else len(self.paths)
+
+    def __str__(self) -> str:
+        if self.bag:
+            return f"{self.paths[0]}, {self.topic}"
+        return str(self.paths[0].parent if self.paths[1:] else self.paths[0])
+
+    def path(self, number: int) -> Path:
+        return self.paths[0 if self.bag else number]
+
+    def clouds(self, columns: str | None) -> Iterator[Callable[[], Cloud]]:
+        if self.bag:
+            return self.bag.clouds(self.topic)
+        return (partial(read_cloud, path, columns) for path in self.paths)
+
+    def time(self, number: int, read: Callable[[], Cloud]) -> float:
+        """In seconds. Only a bag's message has to be read for it."""
+        if self.bag is None:
+            return float((self.assumed_times if self.times is None else self.times)[number])
+        envelope = read().envelope
+        assert envelope is not None
+        return (envelope.stamp if self._stamped else envelope.logged) / 1e9
+
+    def beside(self, name: str) -> Path | None:
+        """A file of this name in its folder, or in one above it."""
+        if self.bag:
+            return None
+        folder, top = self.paths[0].parent.absolute(), self.top.absolute()
+        top = top.parent if top.name in _INNER_FOLDERS else top
+        places = (each / name for each in (folder, *folder.parents) if each.is_relative_to(top))
+        return next(filter(Path.is_file, places), None)
+
+    def rows_for_scans(self, rows: NDArray, path: Path) -> NDArray:
+        """Of a file's lines, that of each scan: in order, or else by the scans' numbers."""
+        if len(rows) == len(self):
+            return rows
+        if self._frame_numbers is not None and self._frame_numbers.max() < len(rows):
+            return rows[self._frame_numbers]
+        raise DataError(
+            f"{path} has {len(rows):,} lines, and {self} has {len(self):,} scans. "
+            "Give one line for each."
+        )
+
+    @cached_property
+    def times(self) -> NDArray[np.float64] | None:
+        """(N,) seconds, from a times.txt or from the files' names."""
+        if self.paths[1:] and (path := self.beside(TIMES)):
+            with suppress(DataError):  # it may be another recording's
+                if np.isfinite(rows := self.rows_for_scans(read_rows(path), path)).all():
+                    self.consulted.append(path)
+                    return in_seconds(rows[:, -1])
+        if self._numbers is None:
+            return None
+        seconds, fractional = in_seconds(self._numbers), (self._numbers % 1).any()
+        return seconds if fractional or 1e9 < seconds[0] < 4e9 else None
+
+    @cached_property
+    def assumed_times(self) -> NDArray[np.float64]:
+        numbers = self._frame_numbers
+        if numbers is None or len(numbers) < 2 or np.median(np.diff(numbers)) > _MOST_SKIPPED:
+            numbers = np.arange(len(self))
+        return (numbers - numbers[0]) * _ASSUMED_PERIOD
+
+    @cached_property
+    def _numbers(self) -> NDArray[np.float64] | None:
+        """The last in each file's name, if they rise."""
+        found = [_NUMBER.findall(path.stem) for path in self.paths]
+        if self.bag or not all(found):
+            return None
+        numbers = np.array([float(each[-1]) for each in found])
+        return numbers if (np.diff(numbers) > 0).all() else None
+
+    @cached_property
+    def _frame_numbers(self) -> NDArray[np.int64] | None:
+        numbers = self._numbers
+        whole = numbers is not None and numbers[-1] < 1e9 and not (numbers % 1).any()
+        return numbers.astype(np.int64) if whole and numbers is not None else None
+
+    @cached_property
+    def _stamped(self) -> bool:
+        """Some drivers give every message the same stamp."""
+        stamps = set()
+        with suppress(DataError):
+            for _, read in zip(range(3), self.clouds(None), strict=False):
+                stamps.add((envelope := read().envelope) and envelope.stamp)
+            return len(stamps) > 1 or len(self) == 1
+        return True
+
+
+def in_seconds(stamps: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Since 1970 they may also be counted in milli-, micro- or nanoseconds."""
+    return stamps / next((unit for unit in (1e3, 1e6, 1e9) if 1e9 < stamps[0] / unit < 4e9), 1)
+
+
+def group_files(paths: Iterable[Path], by_name: bool = True) -> list[list[Path]]:
+    """Each bag alone; and a folder's files of one type in the order of their numbers, if
+    `by_name` only those whose names differ in nothing else."""
+    groups = defaultdict(list)
+    for path in paths:
+        pattern = _NUMBER.sub("0", path.name) if by_name else path.suffix
+        groups[path if is_bag(path) else (path.parent, pattern)].append(path)
+    return [sorted(group, key=_natural_order) for group in groups.values()]
+
+
+@contextmanager
+def open_recordings(
+    group: list[Path], top: Path | None = None, topic: str | None = None
+) -> Iterator[list[Recording]]:
+    """That of the files, or one for each of a bag's topics."""
+    if not is_bag(group[0]):
+        yield [Recording(group, top or group[0].parent)]
+        return
+    with open_bag(group[0]) as bag:
+        yield [Recording(group, group[0], bag, name) for name in bag.cloud_topics(topic)]
+
+
+def _natural_order(path: Path) -> list[str | Decimal]:
+    return [Decimal(part) if n % 2 else part for n, part in enumerate(_NUMBER.split(path.name))]

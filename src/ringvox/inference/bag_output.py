@@ -1,0 +1,132 @@
+"""A labelled drive as a ROS 2 bag."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ringvox.datasets.own.conventions import position_fields, sensor_xyz
+from ringvox.datasets.own.playback import Playback, Step
+from ringvox.errors import ConfigError
+from ringvox.geometry import moved
+from ringvox.inference.labelling import label_fields
+from ringvox.inference.predictor import PointLabels, VoxelLabels
+from ringvox.inference.sidecars import colours_of, remarks_on
+from ringvox.io.clouds.bags import CLASSES, OCCUPANCY, TF
+from ringvox.io.clouds.cloud import Envelope, with_free_names
+from ringvox.io.clouds.mcap_writer import McapWriter, is_our_bag
+from ringvox.io.files import replacing
+from ringvox.sensors import UNITS
+from ringvox.structures import LabelSpace, TaskName
+
+_TOPIC, _FRAME = "/points", "lidar"  # for scans that come from files
+
+
+class BagOutput:
+    """For one bag, or one folder's scans. It takes its place when `stack` closes without error."""
+
+    def __init__(
+        self,
+        spaces: Mapping[TaskName, LabelSpace],
+        source: Path,
+        out: Path,
+        overwrite: bool,
+        stack: ExitStack,
+    ) -> None:
+        if out.exists() and source.exists() and out.samefile(source):
+            raise ConfigError(f"{out} is the input. Give another --out.")
+        if out.exists() and not is_our_bag(out):
+            raise ConfigError(
+                f"{out} is not a bag that ringvox wrote. Move it, or give another --out."
+            )
+        if out.exists() and not overwrite:
+            raise ConfigError(f"{out} already exists. Give another --out, or --overwrite.")
+        self.spaces, self.out, self._stack = spaces, out, stack
+        self._writer: McapWriter | None = None
+        self._described: set[str] = set()
+        self._placers: dict[str, Playback] = {}  # by frame, the topic whose poses move it
+
+    def __str__(self) -> str:
+        return str(self.out)
+
+    def start(self, playback: Playback) -> None:
+        self._playback, self._topic = playback, playback.recording.topic or _TOPIC
+
+    def expect(self, step: Step) -> None:
+        """Nothing stands in a message's way."""
+
+    def write(self, step: Step, result: PointLabels | VoxelLabels) -> None:
+        writer, cloud, topic = self._writer or self._open(), step.cloud, self._topic
+        stamp = max(round(step.fix.time * 1e6), 0) * 1000  # float64 has no nanoseconds
+        envelope = cloud.envelope or Envelope(stamp, stamp, _FRAME)
+        columns = dict(cloud.columns) if cloud.envelope else self._as_ros_has_them(step)
+        self._place(writer, step, envelope)
+        if isinstance(result, PointLabels):
+            self._describe(writer, topic, envelope, self.spaces["seg"])
+            colours = with_free_names(colours_of(self.spaces["seg"], result.labels, True), cloud)
+            columns |= {**colours, **label_fields(cloud, result)}
+        writer.cloud(topic, envelope, columns)
+        if isinstance(result, VoxelLabels):
+            self._describe(writer, topic + OCCUPANCY, envelope, self.spaces["occ"])
+            pose = result.input_from_grid if cloud.envelope else result.sensor_from_grid
+            labels = result.predicted.labels.byte().numpy()
+            voxels = dict(zip("xyz", moved(pose, result.centres).T.astype("f4"), strict=True))
+            voxels |= {**colours_of(self.spaces["occ"], labels, True), "label": labels}
+            writer.cloud(topic + OCCUPANCY, replace(envelope, rows=1), voxels)
+
+    def finish(self) -> list[str]:
+        if self._writer:
+            self._writer.finish()
+        return []
+
+    def _open(self) -> McapWriter:
+        self._writer = McapWriter(self._stack.enter_context(replacing(self.out)))
+        bag = self._playback.recording.bag
+        for topic, logged, content in bag.transforms() if bag else ():
+            self._writer.raw(topic, TF, logged, content)
+        return self._writer
+
+    def _describe(self, writer: McapWriter, topic: str, at: Envelope, space: LabelSpace) -> None:
+        if topic not in self._described:
+            scale = UNITS[self._playback.conventions.units] if self._playback.recording.bag else 1
+            remarks = remarks_on(space, space.grid.voxel_size / scale if space.grid else None)
+            writer.text(topic + CLASSES, at.logged, "\n".join(remarks))
+            self._described.add(topic)
+
+    def _place(self, writer: McapWriter, step: Step, envelope: Envelope) -> None:
+        """Poses that /tf lacks go above the root of the scan's frames, since a frame has only
+        one parent."""
+        playback, fix = self._playback, step.fix
+        known, frames = playback.known, playback.frames
+        if fix.pose is None or (known and known.in_tf) or not (known or playback.is_drive):
+            return
+        pose, child = fix.pose if fix.given is None else fix.given, _FRAME
+        taken: list[str] = []
+        if frames:
+            sensor = frames.sensor if step.in_map is None else (known and known.sensor) or _FRAME
+            child, taken = frames.tree.ancestry(sensor)[-1], frames.tree.ancestry(sensor)
+            if (root_from_sensor := frames.tree.pose(child, sensor, fix.time)) is None:
+                return
+            pose = pose @ np.linalg.inv(root_from_sensor)
+        names = (
+            known.world if known else "",
+            "odom",
+            *[f"ringvox_odom_{n}" for n in range(len(taken) + 1)],
+        )
+        in_bag_map = frames and step.in_map is not None
+        parent = envelope.frame if in_bag_map else next(n for n in names if n and n not in taken)
+        if child and self._placers.setdefault(child, playback) is playback:
+            writer.transform(envelope, parent, child, pose)
+
+    def _as_ros_has_them(self, step: Step) -> dict[str, np.ndarray]:
+        """In metres around the sensor as float32, and without types that viewers do not know."""
+        conventions = self._playback.conventions
+        axes = position_fields(step.cloud, conventions)
+        xyz = sensor_xyz(step.cloud, conventions, step.in_map)
+        others = {name: column for name, column in step.cloud.columns.items() if name not in axes}
+        wide = {
+            name: c.astype("f8") for name, c in others.items() if c.dtype.str[1:] in ("i8", "u8")
+        }
+        return dict(zip("xyz", xyz.T.astype("f4"), strict=True)) | others | wide

@@ -1,0 +1,157 @@
+"""A drive's labels gathered into voxels, by votes. It grows with the area, and not with time."""
+
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringvox.errors import ConfigError
+from ringvox.geometry import Pose, moved
+from ringvox.inference.sidecars import is_our_copy, voxel_file
+from ringvox.io.files import write_file
+from ringvox.structures import Grid, LabelSpace, TaskName
+
+_POINTS_VOXEL = 0.2  # metres, as the occupancy benchmarks have
+_BITS = np.array([20, 20, 15])  # of a key, for x, y and z; the lowest 8 are the class
+_SHIFTS = np.array([43, 23, 8])
+_COLUMN = 4  # voxels along a side of the squares for which grids are counted
+_LEAST_SHARE = 0.25  # of the grids that cover a voxel, for it to be occupied
+_LEAST_PENDING = 2**19  # keys
+
+
+class Voxels(NamedTuple):
+    centres: NDArray[np.float64]  # (M, 3) metres, in the frame of the drive's first scan
+    labels: NDArray[np.uint8]
+    confidence: NDArray[np.float32]  # the winning class's share of the votes
+
+
+class DriveMap:
+    """Of an occupancy model's voxels, or else of the points. Where the drive's poses break, a new
+    one of its `parts` begins."""
+
+    def __init__(self, label_spaces: Mapping[TaskName, LabelSpace]) -> None:
+        self.label_space = space = label_spaces.get("occ") or label_spaces["seg"]
+        self.voxel_size = space.grid.voxel_size if space.grid else _POINTS_VOXEL
+        self.parts: list[VoxelMap] = []
+        self._world = 0
+
+    def part(self, world: int, position: NDArray[np.float64]) -> "VoxelMap":
+        """That of the next scan."""
+        if not self.parts or world != self._world or not self.parts[-1].reaches(position):
+            if self.parts and self.parts[-1].scans == 1:  # a scan that fitted nowhere
+                self.parts.pop()
+            self.parts.append(VoxelMap(self.voxel_size, position))
+        self._world = world
+        return self.parts[-1]
+
+    def save(self, path: str | Path, overwrite: bool = False) -> list[Path]:
+        """As .ply or .pcd, with `NAME.2.ply` and so on for the later parts. Returns the files."""
+        earlier = require_free_map(path := Path(path).expanduser(), overwrite)
+        parts = [part for part in self.parts if part.scans > 1] or self.parts
+        paths = [path, *(path.with_stem(f"{path.stem}.{n + 1}") for n in range(1, len(parts)))]
+        for part, own in zip(parts, paths, strict=False):
+            write_file(own, voxel_file(own, self.label_space, self.voxel_size, *part.voxels()))
+        for stale in set(earlier).difference(paths):
+            stale.unlink()
+        return paths[: len(parts)]
+
+
+def require_free_map(path: Path, overwrite: bool) -> list[Path]:
+    """The files of an earlier map there, if they may be replaced."""
+    if path.suffix.lower() not in (".ply", ".pcd"):
+        raise ConfigError(f"The map is {path}. Give a name that ends in .ply or .pcd.")
+    later = (each for each in path.parent.glob("*.*.*") if each.suffixes[-2][1:].isdigit())
+    earlier = [each for each in later if each.with_stem(Path(each.stem).stem) == path]
+    for each in (earlier := [path] * path.exists() + earlier):
+        if not is_our_copy(each, voxels=True):
+            raise ConfigError(f"{each} is not a map as ringvox wrote it. Move it, or name another.")
+        if not overwrite:
+            raise ConfigError(f"{each} already exists. Name another map, or give --overwrite.")
+    return earlier
+
+
+class VoxelMap:
+    """Around the (3,) position `centre`."""
+
+    def __init__(self, voxel_size: float, centre: NDArray[np.float64]) -> None:
+        self.voxel_size, self.scans = voxel_size, 0
+        self._lowest = (centre // (voxel_size * _COLUMN)).astype(int) * _COLUMN - 2 ** (_BITS - 1)
+        self._votes, self._grids = _Tally(), _Tally()
+        self._up = 2  # which of its axes, since it has those of the sensor
+
+    def reaches(self, position: NDArray[np.float64]) -> bool:
+        share = (position / self.voxel_size - self._lowest) / 2**_BITS
+        return bool((abs(share - 0.5) < 0.45).all())
+
+    def add(self, xyz: NDArray[np.float64], labels: NDArray) -> None:
+        """A vote of each of (N, 3) points, or of voxels' centres."""
+        keys, inside = labels.astype(np.int64), np.ones(len(xyz), bool)
+        for axis, (lowest, bits, shift) in enumerate(
+            zip(self._lowest, _BITS, _SHIFTS, strict=True)
+        ):
+            index = np.floor(xyz[:, axis] / self.voxel_size).astype(np.int64) - lowest
+            inside &= index >> bits == 0
+            keys |= index << shift
+        self._votes.add(keys[inside])
+        self.scans += 1
+
+    def cover(self, grid: Grid, map_from_grid: Pose) -> None:
+        """Where a grid has no voxel, it votes for free space."""
+        side, far = self.voxel_size * _COLUMN, np.array(grid.far_corner)
+        corners = moved(map_from_grid, np.array([*product(*zip(grid.origin, far, strict=True))]))
+        if self.scans <= 1:
+            self._up = int(np.abs(map_from_grid[:3, 2]).argmax())
+        low, high = corners.min(0) // side, corners.max(0) // side + 1
+        low[self._up], high[self._up] = (middle := corners.mean(0)[self._up] // side), middle + 1
+        cells = np.indices((high - low).astype(int)).reshape(3, -1).T + low.astype(int)
+        xy = moved(np.linalg.inv(map_from_grid), (cells + 0.5) * side)[:, :2]
+        covered = cells[((xy >= grid.origin[:2]) & (xy < far[:2])).all(1)]
+        self._grids.add(self._column_keys(covered * _COLUMN - self._lowest))
+
+    def voxels(self) -> Voxels:
+        keys, votes = self._votes.totals()
+        starts = np.flatnonzero(np.diff(keys >> 8, prepend=-1))
+        total = np.add.reduceat(votes, starts)
+        best = np.maximum.reduceat(votes * 256 + 255 - keys % 256, starts)  # ties go to the lowest
+        indices = (keys[starts, None] >> _SHIFTS) % 2**_BITS
+        columns, grids = self._grids.totals()
+        kept, cast = np.ones(len(starts), bool), total
+        if len(columns):
+            place = np.searchsorted(columns, own := self._column_keys(indices)).clip(
+                max=len(grids) - 1
+            )
+            cast = np.maximum(total, grids[place] * (columns[place] == own))
+            kept = total >= _LEAST_SHARE * cast
+        centres = (indices[kept] + self._lowest + 0.5) * self.voxel_size
+        labels, shares = (
+            (255 - best % 256).astype(np.uint8),
+            (best // 256 / cast).astype(np.float32),
+        )
+        return Voxels(centres, labels[kept], shares[kept])
+
+    def _column_keys(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return (indices // _COLUMN << _SHIFTS) @ (np.arange(3) != self._up)
+
+
+class _Tally:
+    """How often each key was added. New keys wait, so that each is merged only a few times."""
+
+    def __init__(self) -> None:
+        self._parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]  # keys, and their counts
+
+    def add(self, keys: NDArray[np.int64]) -> None:
+        self._parts.append(np.unique(keys, return_counts=True))
+        merged, *pending = (len(keys) for keys, _ in self._parts)
+        if sum(pending) > max(merged // 2, _LEAST_PENDING) or len(pending) > 1000:
+            self.totals()
+
+    def totals(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The keys in order, each once, and their counts."""
+        keys, counts = map(np.concatenate, zip(*self._parts, strict=True))
+        keys = keys[order := keys.argsort(kind="stable")]
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        self._parts = [(keys[starts], np.add.reduceat(counts[order], starts))]
+        return self._parts[0]

@@ -1,0 +1,105 @@
+"""A ROS 2 bag in one MCAP file."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from mcap.exceptions import McapError
+from mcap.reader import make_reader
+from mcap.writer import Writer
+from numpy.typing import NDArray
+from scipy.spatial.transform import Rotation
+
+from ringvox.io.clouds.bags import DTYPES, POINT_CLOUD, STRING, TF, types
+from ringvox.io.clouds.cloud import Columns, Envelope
+
+_LIBRARY = "ringvox"
+_DATATYPES = {dtype: number for number, dtype in reversed(DTYPES.items())}
+# Reliable and transient local, so that a viewer that joins late is still sent the message.
+_LATCHED = """\
+- history: 1
+  depth: 1
+  reliability: 1
+  durability: 1
+  deadline: {sec: 0, nsec: 0}
+  lifespan: {sec: 0, nsec: 0}
+  liveliness: 1
+  liveliness_lease_duration: {sec: 0, nsec: 0}
+  avoid_ros_namespace_conventions: false
+"""
+
+
+def is_our_bag(path: Path) -> bool:
+    """A program that edits one names itself in the header."""
+    try:
+        with path.open("rb") as file:
+            return make_reader(file).get_header().library == _LIBRARY
+    except (OSError, ValueError, McapError):
+        return False
+
+
+class McapWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._writer, self._store = Writer(file), types(TF, False)
+        self._schemas: dict[str, int] = {}
+        self._channels: dict[str, int] = {}
+        self._writer.start("ros2", _LIBRARY)
+
+    def cloud(self, topic: str, envelope: Envelope, columns: Columns) -> None:
+        """Packed colours are declared as a float, which is how PCL and RViz have them."""
+        layout = np.dtype([(name, f"<{c.dtype.str[1:]}") for name, c in columns.items()], True)
+        points, fields = np.zeros(len(next(iter(columns.values()))), layout), []
+        for name, column in columns.items():
+            assert layout.fields is not None
+            points[name], (dtype, offset, *_) = column, layout.fields[name]
+            code = "f4" if name == "rgb" and dtype == "u4" else dtype.str[1:]
+            fields.append(
+                self._new("sensor_msgs/msg/PointField", name, offset, _DATATYPES[code], 1)
+            )
+        rows = envelope.rows if len(points) else 1
+        width, step = len(points) // rows, layout.itemsize
+        dense = all(np.isfinite(c).all() for n, c in columns.items() if n in ("x", "y", "z"))
+        header, data = self._header(envelope.stamp, envelope.frame), points.view(np.uint8)
+        message = self._new(
+            POINT_CLOUD, header, rows, width, fields, False, step, step * width, data, dense
+        )
+        self._serialised(topic, envelope.logged, message)
+
+    def transform(self, envelope: Envelope, parent: str, child: str, pose: NDArray) -> None:
+        """The (4, 4) `pose` of the child in its parent, at the time of a scan."""
+        place = self._new("geometry_msgs/msg/Vector3", *pose[:3, 3])
+        rotation = self._new(
+            "geometry_msgs/msg/Quaternion", *Rotation.from_matrix(pose[:3, :3]).as_quat()
+        )
+        moved = self._new("geometry_msgs/msg/Transform", place, rotation)
+        header = self._header(envelope.stamp, parent)
+        stamped = self._new("geometry_msgs/msg/TransformStamped", header, child, moved)
+        self._serialised("/tf", envelope.logged, self._new(TF, [stamped]))
+
+    def text(self, topic: str, logged: int, text: str) -> None:
+        self._serialised(topic, logged, self._new(STRING, text))
+
+    def raw(self, topic: str, kind: str, logged: int, content: bytes) -> None:
+        if kind not in self._schemas:
+            definition = self._store.generate_msgdef(kind, ros_version=2)[0].encode()
+            self._schemas[kind] = self._writer.register_schema(kind, "ros2msg", definition)
+        if topic not in self._channels:
+            latched = kind == STRING or topic.endswith("tf_static")
+            self._channels[topic] = self._writer.register_channel(
+                topic, "cdr", self._schemas[kind], {"offered_qos_profiles": _LATCHED * latched}
+            )
+        self._writer.add_message(self._channels[topic], logged, content, logged)
+
+    def finish(self) -> None:
+        self._writer.finish()
+
+    def _serialised(self, topic: str, logged: int, message: Any) -> None:
+        kind = message.__msgtype__
+        self.raw(topic, kind, logged, bytes(self._store.serialize_cdr(message, kind)))
+
+    def _header(self, stamp: int, frame: str) -> Any:
+        time = self._new("builtin_interfaces/msg/Time", *divmod(stamp, 10**9))
+        return self._new("std_msgs/msg/Header", time, frame)
+
+    def _new(self, kind: str, *values: Any) -> Any:
+        return self._store.types[kind](*values)

@@ -1,0 +1,44 @@
+"""The data module for occupancy on a user's own drives."""
+
+from typing import Any, ClassVar
+
+from ringvox.datasets.own.densified import DensifiedReader, read_index
+from ringvox.datasets.reader import existing_folder
+from ringvox.errors import ConfigError
+from ringvox.training.data import LidarData, Root
+
+
+class DriveData(LidarData):
+    """The folder that `ringvox densify` made of your drives, with its classes and grid.
+
+    The command line takes the checkpoint's value for each of these options that is not given.
+
+    Args:
+        sweeps: How many earlier scans are added to the key frame; otherwise none.
+        sweep_period: Seconds from one sweep to the next; otherwise the sensor's own.
+        min_distance: Drop points this near their sensor in both x and y.
+        random_sweeps: Give half of the training frames fewer sweeps, down to none, so that the
+            model serves any number.
+    """
+
+    readers: ClassVar = {"occ": DensifiedReader}
+
+    def __init__(
+        self,
+        root: Root = None,
+        *,
+        sweeps: int | None = None,
+        sweep_period: float | None = None,
+        min_distance: float | None = None,
+        random_sweeps: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(root, **options)
+        if self.augment.backwards:
+            raise ConfigError("augment.backwards is only for nuScenes. Leave it out.")
+        if sweep_period is not None and not sweep_period > 0:
+            raise ConfigError(f"sweep_period is {sweep_period}. Give seconds, above 0.")
+        index = read_index(existing_folder(self._require_root()))
+        self.label_space, self.sensor = index.label_space, index.sensor
+        self._set_for_occupancy(min_distance=min_distance)
+        self._set_sweeps(sweeps or 0, sweep_period=sweep_period, random_sweeps=bool(random_sweeps))
