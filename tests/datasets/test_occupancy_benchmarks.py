@@ -17,7 +17,7 @@ from ringvox.datasets.nuscenes.classes import OCC3D
 from ringvox.datasets.predictions import score, write_submission
 from ringvox.errors import DataError
 from ringvox.geometry import project
-from ringvox.inference.scenes import file_scene
+from ringvox.inference.scenes import Showing, first_recording
 from ringvox.structures import NOISE, Occupancy
 from ringvox.training import Occ3DData, OpenOccupancyData
 from ringvox.transforms import Augmentation
@@ -109,7 +109,8 @@ def test_a_submission_is_uint8_and_has_free_as_17(one, tmp_path):
 def test_show_draws_a_surroundocc_file_as_voxels(nuscenes_root):
     reader = SurroundOccReader(nuscenes_root)
     truth = reader.truth(reader.frame_ids[0])
-    (panel,) = file_scene(reader.truth_path(reader.frame_ids[0]), None).panels
+    with first_recording(reader.truth_path(reader.frame_ids[0]), None) as recording:
+        (panel,) = next(Showing(recording).frames())[1].panels
     np.testing.assert_array_equal(
         panel.xyz, truth.grid.centres(truth.voxels[truth.labels != NOISE])
     )

@@ -1,24 +1,44 @@
-"""What `ringvox show` draws: a benchmark's frame, or a file that may have been labelled."""
+"""What `ringvox show` draws: a benchmark's frame, or files and bags that may have been labelled."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 
-from ringvox.datasets import Reader
+from ringvox.datasets import NuScenesReader, Reader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
+from ringvox.datasets.own.known_poses import BagFrames
+from ringvox.datasets.own.mount import AXES, nearest_axis
+from ringvox.datasets.own.recording import Recording, group_files, open_recordings
+from ringvox.datasets.own.trajectory import direction_of_travel
 from ringvox.datasets.predictions import predictions_in
 from ringvox.errors import DataError
-from ringvox.inference.sidecars import classes_beside
-from ringvox.io.clouds import SUFFIXES, find_clouds, is_bag, read_cloud
+from ringvox.inference.sidecars import (
+    CLASSES,
+    classes_beside,
+    classes_for,
+    voxel_size_of,
+    with_written_ids,
+)
+from ringvox.io.clouds import SUFFIXES, Cloud, find_clouds, is_bag
 from ringvox.io.clouds.cloud import has_return
+from ringvox.io.pose_files import POSES, as_matrices, read_rows
 from ringvox.io.voxel_rows import Axes, read_occupancy
+from ringvox.sensors import Axis
 from ringvox.structures import LabelSpace
-from ringvox.viz.scene import Scene, bare_scene, labelled_scene
+from ringvox.viz.scene import Scene, bare_scene, confidence_scene, heading_of, labelled_scene
+
+Colouring = Literal["class", "confidence"]
 
 _FAR = 100.0  # from the origin; beyond it things are drawn nearer, or float32 would show as steps
 _GRID_NAMES = tuple(f"{suffix}.npy" for suffix in SUFFIXES)  # as `label` names them
+_MOST_FRAMES, _MOST_ITEMS = 300, 15_000_000  # in a page, which a browser holds whole
 
 
 def frame_scene(reader: Reader, frame_id: str | None, predictions: Path | None = None) -> Scene:
@@ -30,47 +50,143 @@ def frame_scene(reader: Reader, frame_id: str | None, predictions: Path | None =
     folder = predictions and predictions_in(predictions, reader.label_space.task)
     prediction = reader.read_prediction(folder, frame_id) if folder else None
     title = f"{reader.label_space.benchmark} {frame_id}{' (synthetic)' * reader.synthetic}"
-    return labelled_scene(title, scan.xyz, prediction, truth, reader.label_space)
+    space = reader.label_space
+    return labelled_scene(
+        title, scan.xyz, prediction, truth, space, heading_of(space, reader.sensor)
+    )
 
 
-def file_scene(path: Path, truth_field: str | None) -> Scene:
-    """Of a folder, its first scan; of a bag, its first message."""
-    path = next(iter(find_clouds(path)[0]), path) if not is_bag(path) else path
-    label_space = classes_beside(path) if path.name.endswith(_GRID_NAMES) else None
-    axes: Axes = "zyx"
-    if path.suffix == ".npz":
-        raise DataError(f"{path} is no scan. For Occ3D's files, give: show occ3d ROOT PREDICTIONS.")
-    if path.suffix == ".npy" and path.parent.name == "occupancy":
-        label_space = label_space or OPENOCCUPANCY
-    elif path.name.endswith(".pcd.bin.npy") and path.parent.name == "samples" and not label_space:
-        label_space, axes = SURROUNDOCC, "xyz"
-    if label_space and label_space.grid:
+@dataclass(frozen=True)
+class Showing:
+    """A recording's scans or grids. `forward` is by default the direction of its travel."""
+
+    recording: Recording
+    truth_field: str | None = None
+    colouring: Colouring = "class"
+    forward: Axis | None = None
+
+    def frames(self, first: int = 0) -> Iterator[tuple[float, Scene]]:
+        """With their times; and of a long drive, as many at even steps as a page can hold."""
+        recording, step, heading = self.recording, 0, self._heading()
+        for number, read in enumerate(recording.clouds(None)):
+            if number < first or (step and (number - first) % step):
+                continue
+            path, read = recording.path(number), cache(read)
+            scene = self._grid_scene(path) or self._cloud_scene(path, read)
+            items = (len(recording) - first) * sum(len(panel.xyz) for panel in scene.panels)
+            step = step or math.ceil(
+                max((len(recording) - first) / _MOST_FRAMES, items / _MOST_ITEMS)
+            )
+            scene = scene if heading is None else replace(scene, heading=heading)
+            yield recording.time(number, read), scene
+
+    def _heading(self) -> float | None:
+        recording, ahead = self.recording, self.forward and AXES[self.forward]
+        with suppress(DataError, ValueError):  # a picture does not depend on it
+            if ahead is None and recording.bag:
+                envelope = next(recording.clouds(None))().envelope
+                known = (
+                    BagFrames(recording, envelope, envelope.stamp / 1e9).poses(None)
+                    if envelope
+                    else None
+                )
+                ahead = direction_of_travel(known.path) if known and not known.in_map else None
+            elif ahead is None and (path := _poses_above(recording.paths[0])):
+                poses = as_matrices(read_rows(path))
+                ahead = direction_of_travel(list(poses[np.isfinite(poses).all((1, 2))]))
+        if ahead is None:
+            return None
+        x, y, _ = AXES[nearest_axis(ahead, besides="z")]
+        return math.atan2(y, x)
+
+    def _grid_scene(self, path: Path) -> Scene | None:
+        label_space = classes_beside(path) if path.name.endswith(_GRID_NAMES) else None
+        axes: Axes = "zyx"
+        if path.suffix == ".npz":
+            raise DataError(
+                f"{path} is no scan. For Occ3D's files, give: show occ3d ROOT PREDICTIONS."
+            )
+        if path.suffix == ".npy" and path.parent.name == "occupancy":
+            label_space = label_space or OPENOCCUPANCY
+        elif (
+            path.name.endswith(".pcd.bin.npy") and path.parent.name == "samples" and not label_space
+        ):
+            label_space, axes = SURROUNDOCC, "xyz"
+        if not (label_space and label_space.grid):
+            return None
+        if self.colouring == "confidence" or self.truth_field:
+            raise DataError(
+                f"{path} is a grid, which has only classes. Leave out --colour and --truth."
+            )
         voxels = read_occupancy(path, "Give a grid that ringvox wrote.", label_space, axes)
         if max(map(abs, voxels.grid.origin)) > _FAR:
-            voxels = replace(voxels, grid=replace(voxels.grid, origin=(0.0, 0.0, 0.0)))
-        return labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space)
-    cloud = read_cloud(path)
-    columns = {name.lower(): column for name, column in cloud.columns.items()}
-    if missing := [name for name in [*"xyz", truth_field] if name and name.lower() not in columns]:
-        raise DataError(f"{path} has no field {missing[0]}. It has: {', '.join(cloud.columns)}.")
-    stored = np.stack([columns[axis] for axis in "xyz"], 1).astype(np.float64)
-    returned = has_return(stored)
-    middle = np.median(stored[returned], 0) if returned.any() else np.zeros(3)
-    xyz = torch.from_numpy(stored[returned] - middle * (np.abs(middle).max() > _FAR)).float()
-    ours = [name for name in columns if name.replace("ringvox_", "") == "label"]
-    label_space = classes_beside(path) if ours else None
-    if label_space is None:
-        if truth_field:
+            x, y, z = (-voxels.grid.voxel_size * size / 2 for size in voxels.grid.shape)
+            voxels = replace(voxels, grid=replace(voxels.grid, origin=(x, y, z)))
+        heading = _usual_heading(label_space)
+        return labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space, heading)
+
+    def _cloud_scene(self, path: Path, read: Callable[[], Cloud]) -> Scene:
+        cloud, truth_field = read(), self.truth_field
+        title = cloud.source.replace(str(path), path.name)
+        columns = {name.lower(): column for name, column in cloud.columns.items()}
+        if missing := [
+            name for name in [*"xyz", truth_field] if name and name.lower() not in columns
+        ]:
+            raise DataError(
+                f"{path} has no field {missing[0]}. It has: {', '.join(cloud.columns)}."
+            )
+        stored = np.stack([columns[axis] for axis in "xyz"], 1).astype(np.float64)
+        returned = has_return(stored)
+        middle = np.median(stored[returned], 0) if returned.any() else np.zeros(3)
+        xyz = torch.from_numpy(stored[returned] - middle * (np.abs(middle).max() > _FAR)).float()
+
+        def ours(field: str) -> str | None:
+            return next((n for n in reversed(columns) if n.replace("ringvox_", "") == field), None)
+
+        def classes(name: str, ids: LabelSpace) -> torch.Tensor:
+            found = ids.classes_of(columns[name.lower()][returned])
+            if (found < 0).any():
+                raise DataError(
+                    f"{path} has ids in {name} that its classes.csv lacks. Add them there."
+                )
+            return found
+
+        label, confidence = ours("label"), ours("confidence")
+        label_space = classes_for(cloud, path) if label else None
+        if self.colouring == "confidence":
+            if confidence is None:
+                raise DataError(f"{path} has no confidence. Leave out --colour.")
+            scene = confidence_scene(title, xyz, columns[confidence][returned])
+        elif label and label_space:
+            truth = classes(truth_field, label_space) if truth_field else None
+            prediction = classes(label, with_written_ids(label_space))
+            scene = labelled_scene(title, xyz, prediction, truth, label_space)
+        elif truth_field:
             raise DataError(f"{path} has no labels with a classes.csv. Run `ringvox label` first.")
-        return bare_scene(path.name, xyz)
+        else:
+            scene = bare_scene(title, xyz)
+        return replace(scene, voxel_size=voxel_size_of(cloud), heading=_usual_heading(label_space))
 
-    def classes(name: str, ids: LabelSpace) -> torch.Tensor:
-        found = ids.classes_of(columns[name.lower()][returned])
-        if (found < 0).any():
-            raise DataError(f"{path} has ids in {name} that its classes.csv lacks. Add them there.")
-        return found
 
-    plain_ids = tuple((label,) for label in range(len(label_space.names)))
-    prediction = classes(ours[-1], replace(label_space, raw_ids=plain_ids))
-    truth = classes(truth_field, label_space) if truth_field else None
-    return labelled_scene(path.name, xyz, prediction, truth, label_space)
+@contextmanager
+def first_recording(path: Path, topic: str | None) -> Iterator[Recording]:
+    """Of a folder, its first drive or scan; of a bag, its first topic, or else that one's grids."""
+    group = group_files([path] if is_bag(path) else find_clouds(path)[0] or [path])[0]
+    with open_recordings(group, path if path.is_dir() else None, topic) as (recording, *_):
+        described = list(recording.bag.remarks) if recording.bag and not topic else []
+        yield replace(recording, topic=described[0]) if described else recording
+
+
+def _poses_above(path: Path) -> Path | None:
+    """Those that `label` wrote, which lie no higher than just above its class table."""
+    table = next((up for up in path.absolute().parents if (up / CLASSES).is_file()), None)
+    folders = (
+        [path.parent, table, *[table.parent] * (table.name in ("seg", "occ"))] if table else []
+    )
+    return next((each / POSES for each in folders if (each / POSES).is_file()), None)
+
+
+def _usual_heading(label_space: LabelSpace | None) -> float:
+    nuscenes = NuScenesReader.label_space
+    alike = label_space and label_space.names[1 : len(nuscenes.names)] == nuscenes.names[1:]
+    return heading_of(nuscenes, NuScenesReader.sensor) if alike else 0.0

@@ -1,74 +1,64 @@
-"""A scene as one HTML file, which can be rotated and zoomed offline."""
+"""Scenes as one HTML file, which rotates, zooms and plays them offline."""
 
+import json
+import zlib
+from base64 import b64encode
+from collections.abc import Iterable
+from dataclasses import asdict
 from html import escape
-from typing import BinaryIO
+from importlib.resources import files
+from string import Template
+from typing import Any, BinaryIO, get_args
 
 import numpy as np
-from plotly.graph_objects import Scatter3d
-from plotly.subplots import make_subplots
 
-from ringvox.viz.scene import Scene
+from ringvox.viz.camera import ASPECT, View, camera_for
+from ringvox.viz.raster import EDGE_LIGHT, FACE_LIGHT
+from ringvox.viz.scene import Panel, Scene
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<title>{title}</title>
-<body style="margin: 0; height: 100vh">{plot}</body>
-</html>
-"""
-# Rotating one panel rotates the others.
-_TOGETHER = """
-const plot = document.getElementById("scene");
-const scenes = Object.keys(plot.layout).filter(key => key.startsWith("scene"));
-plot.on("plotly_relayout", change => {
-  const moved = scenes.filter(name => change[name + ".camera"]);
-  if (moved.length === 1 && scenes.length > 1) {
-    const camera = change[moved[0] + ".camera"];
-    Plotly.relayout(plot, Object.fromEntries(scenes.map(name => [name + ".camera", camera])));
-  }
-});
-"""
+_POINT_STEP = 0.01  # metres, to which points are rounded
+_LEVELS = 2**16
 
 
-def write(scene: Scene, file: BinaryIO) -> None:
-    count, listed = len(scene.panels), set()
-    titles = [panel.title for panel in scene.panels]
-    figure = make_subplots(
-        1,
-        count,
-        specs=[[{"type": "scene"}] * count],
-        subplot_titles=titles,
-        horizontal_spacing=0.01,
+def write(frames: Iterable[tuple[float, Scene]], file: BinaryIO, view: View = "behind") -> None:
+    """Each of the `frames` has its time in seconds. They share the first one's legend."""
+    packed, shown, first = [], set[int](), None
+    for time, scene in frames:
+        first = first or scene
+        shown.update(scene.shown_entries())
+        panels = [_packed(panel, scene.voxel_size) for panel in scene.panels]
+        packed.append({"time": time, "title": scene.title, "panels": panels})
+    assert first is not None
+    content = {
+        "frames": packed,
+        "titles": [panel.title for panel in first.panels],
+        "legend": [[entry, *first.legend[entry]] for entry in sorted(shown)],
+        "voxelSize": first.voxel_size or 0,
+        "heading": first.heading,
+        "cameras": {name: asdict(camera_for(first, name)) for name in get_args(View)},
+        "view": view,
+        "aspect": ASPECT,
+        "light": [*FACE_LIGHT, EDGE_LIGHT],
+    }
+    page, script = (
+        files(__package__).joinpath(n).read_text("utf-8") for n in ("page.html", "page.js")
     )
-    for column, panel in enumerate(scene.panels, start=1):
-        for entry in np.unique(panel.entries).tolist():
-            (name, colour), (x, y, z) = scene.legend[entry], panel.xyz[panel.entries == entry].T
-            marker = {"size": 2.5 if scene.voxel_size else 1.5, "color": f"#{bytes(colour).hex()}"}
-            # plotly reads some HTML in its text.
-            points = Scatter3d(
-                x=x, y=y, z=z, mode="markers", marker=marker, name=escape(name, False)
-            )
-            points.update(legendgroup=entry, legendrank=entry, showlegend=entry not in listed)
-            figure.add_trace(points, 1, column)
-            listed.add(entry)
+    text = json.dumps(content).replace("<", "\\u003c")  # so that no name ends the script
+    file.write(
+        Template(page).substitute(title=escape(first.title), content=text, script=script).encode()
+    )
 
-    # One box for all the panels, which a stray point does not stretch.
-    everything = np.concatenate([panel.xyz for panel in scene.panels])
-    low, high = np.quantile(everything, [0.001, 0.999], 0) if len(everything) else np.zeros((2, 3))
-    low, high = low - 0.2 * (high - low) - 1, high + 0.2 * (high - low) + 1
-    for axis, *extent in zip("xyz", low, high, strict=True):
-        figure.update_scenes({f"{axis}axis": {"visible": False, "range": extent}})
-    ratio = dict(zip("xyz", 3 * (high - low) / (high - low).max(), strict=True))
-    figure.update_scenes(
-        aspectmode="manual", aspectratio=ratio, camera_eye={"x": -0.8, "y": -1.1, "z": 1.1}
-    )
-    figure.update_layout(
-        title=escape(scene.title, False),
-        legend={"itemsizing": "constant"},
-        showlegend=True,
-        margin={"l": 0, "r": 0, "b": 0},
-    )
-    plot = figure.to_html(
-        {"displaylogo": False}, full_html=False, div_id="scene", post_script=_TOGETHER
-    )
-    file.write(_PAGE.format(title=escape(scene.title), plot=plot).encode())
+
+def _packed(panel: Panel, voxel_size: float | None) -> dict[str, Any]:
+    """Four uint16 columns: steps from a corner in x, y and z, and the legend's entry. Each is
+    stored as differences down the sorted rows, which compress well."""
+    step, xyz = voxel_size or _POINT_STEP, panel.xyz.astype(np.float64)
+    middle = np.quantile(xyz, 0.5, 0, method="lower") if len(xyz) else np.zeros(3)
+    corner = middle - _LEVELS // 2 * step
+    cells = np.round((xyz - corner) / step)
+    rows = np.column_stack([cells, panel.entries])[((cells >= 0) & (cells < _LEVELS)).all(1)]
+    rows = rows.astype("<u2")
+    rows = rows[np.lexsort(rows.T[[2, 1, 0]])] if voxel_size else rows
+    differences = np.diff(rows, axis=0, prepend=np.zeros((1, 4), "<u2")).T
+    content = b64encode(zlib.compress(differences.tobytes(), 3)).decode()
+    return {"corner": corner.tolist(), "step": step, "content": content}

@@ -1,60 +1,66 @@
-"""A scene as a PNG, seen obliquely from above. It needs no display."""
+"""A scene as a PNG. It needs no display."""
 
 import math
 from typing import BinaryIO
 
 import matplotlib
-import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from numpy.typing import NDArray
-from scipy.spatial.transform import Rotation
+from matplotlib.patheffects import withStroke
 
+from ringvox.viz.camera import Camera, View, camera_for
+from ringvox.viz.raster import render
 from ringvox.viz.scene import Scene
 
-_VIEW = Rotation.from_euler("zx", [35, -50], degrees=True).as_matrix()  # to right, up and nearer
 _WIDTH, _HEIGHT = 720, 520  # pixels of a panel
+_ARROW = 45  # pixels
 
 
-def write(scene: Scene, file: BinaryIO) -> None:
-    views = [panel.xyz @ _VIEW.T for panel in scene.panels]
-    everything = np.concatenate([np.zeros((0, 3)), *views])[:, :2]
-    low, high = np.quantile(everything, [0.02, 0.98], 0) if len(everything) else np.eye(2)
-    scale = 0.9 / max(*((high - low) / [_WIDTH, _HEIGHT]), 1e-3)  # pixels a metre
-    dot = min(math.ceil(1.2 * scale * scene.voxel_size), 12) if scene.voxel_size else 2
-
+def write(scene: Scene, file: BinaryIO, view: View = "behind") -> None:
+    camera, count = camera_for(scene, view), len(scene.panels)
+    entries = [scene.legend[entry] for entry in scene.shown_entries()]
+    columns = 4 * count
     with matplotlib.rc_context({"text.parse_math": False}):  # names are text
-        size = len(views) * _WIDTH / 100 + 0.3, _HEIGHT / 100 + 1.6
+        size = (
+            count * _WIDTH / 100 + 0.3,
+            _HEIGHT / 100 + 0.9 + 0.22 * math.ceil(len(entries) / columns),
+        )
         figure = Figure(figsize=size, dpi=100, layout="constrained")
-        all_axes = figure.subplots(1, len(views), squeeze=False)[0]
-        for axes, panel, view in zip(all_axes, scene.panels, views, strict=True):
-            pixels = (view[:, :2] - (low + high) / 2) * scale + [_WIDTH / 2, _HEIGHT / 2]
-            axes.imshow(_painted(pixels, view[:, 2], scene.colours(panel), dot), origin="lower")
-            axes.set(title=panel.title, xticks=[], yticks=[])
-        entries = [scene.legend[entry] for entry in scene.shown_entries()]
+        for axes, panel in zip(
+            figure.subplots(1, count, squeeze=False)[0], scene.panels, strict=True
+        ):
+            colours = scene.colours(panel)
+            image = render(panel.xyz, colours, scene.voxel_size, camera, (_WIDTH, _HEIGHT))
+            axes.imshow(image, origin="lower", interpolation="nearest")
+            axes.set(title=panel.title, xticks=[], yticks=[], autoscale_on=False)
+            if view == "above":
+                _draw_scale_and_heading(axes, camera)
         figure.legend(
             [Patch(color=f"#{bytes(colour).hex()}") for _, colour in entries],
             [name for name, _ in entries],
             loc="outside lower center",
-            ncols=4 * len(views),
+            ncols=columns,
             frameon=False,
         )
         figure.suptitle(scene.title)
         figure.savefig(file, format="png")
 
 
-def _painted(pixels: NDArray, nearness: NDArray, colours: NDArray, dot: int) -> NDArray[np.uint8]:
-    """(height, width, 3) with the nearest point in each pixel, darkened below a step in depth."""
-    order = nearness.argsort()
-    square = np.indices((dot, dot)).reshape(2, -1).T
-    x, y = (np.floor(pixels[order].clip(-99, 9999)).astype(int)[:, None] + square).reshape(-1, 2).T
-    inside = (x >= 0) & (x < _WIDTH) & (y >= 0) & (y < _HEIGHT)
-    x, y, point = x[inside], y[inside], order.repeat(len(square))[inside]
-    image, depth = np.full((_HEIGHT, _WIDTH, 3), 255.0), np.full((_HEIGHT, _WIDTH), np.nan)
-    image[y, x], depth[y, x] = colours[point], nearness[point]
-    hidden = sum(
-        np.nan_to_num(np.roll(depth, s, a) - depth - 0.3).clip(0, 1)
-        for s in (1, -1)
-        for a in (0, 1)
+def _draw_scale_and_heading(axes: Axes, camera: Camera) -> None:
+    """The arrow starts at the sensor, if that is in the picture."""
+    scale, outlined = (
+        _HEIGHT / 2 / camera.half_height,
+        [withStroke(linewidth=3, foreground="white")],
     )
-    return (image * (1 - 0.3 * np.minimum(hidden, 1.5))[..., None]).astype(np.uint8)
+    most = _WIDTH / 4 / scale
+    power = 10 ** math.floor(math.log10(most))
+    metres = max(n * power for n in (1, 2, 5) if n * power <= most)
+    axes.plot([20, 20 + metres * scale], [20, 20], "k-|", path_effects=outlined)
+    axes.text(20, 30, f"{metres:,g} m", path_effects=outlined)
+
+    x, y = -camera.axes[:2] @ camera.target * scale + [_WIDTH / 2, _HEIGHT / 2]
+    if not (0 < x < _WIDTH and 0 < y < _HEIGHT - _ARROW):
+        x, y = _WIDTH - 60, 20
+    axes.arrow(x, y, 0, _ARROW, width=4, fc="black", ec="white", length_includes_head=True)
+    axes.text(x + 9, y + _ARROW / 2, "ahead", path_effects=outlined)

@@ -1,6 +1,8 @@
 """What a picture shows: panels of coloured points, with one legend."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,15 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.io.files import readable
-from ringvox.structures import FREE, NOISE, Colour, Labels, LabelSpace, Occupancy
+from ringvox.structures import FREE, NOISE, Colour, Labels, LabelSpace, Occupancy, Sensor
 
-_VERDICTS: list[tuple[str, Colour]] = [
-    ("right", (205, 205, 205)),
-    ("wrong class", (213, 50, 30)),
-    ("missed", (0, 114, 178)),
-    ("spurious", (240, 170, 0)),
+# As far as colours can be from those of every benchmark's classes, and of a user's own.
+VERDICTS: list[tuple[str, Colour]] = [
+    ("right", (210, 255, 210)),
+    ("wrong class", (60, 0, 15)),
+    ("missed", (30, 195, 255)),
+    ("spurious", (255, 150, 180)),
 ]
-_HEIGHT_BANDS = 10
+_BANDS = 10  # of heights or of confidence
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Scene:
     panels: list[Panel]
     legend: list[tuple[str, Colour]]
     voxel_size: float | None = None  # if the points are voxels' centres
+    heading: float = 0.0  # radians from x to where the vehicle points; z is up
 
     def colours(self, panel: Panel) -> NDArray[np.uint8]:
         return np.array([colour for _, colour in self.legend], np.uint8)[panel.entries]
@@ -45,13 +49,22 @@ def bare_scene(title: str, xyz: Tensor) -> Scene:
     """A scan without labels, coloured by height."""
     heights = xyz[:, 2].numpy()
     low, high = np.quantile(heights, [0.02, 0.98]) if len(heights) else (0, 1)
-    edges = np.linspace(low, high, _HEIGHT_BANDS + 1)
-    shades = colormaps["viridis"](np.linspace(0, 1, _HEIGHT_BANDS), bytes=True).tolist()
-    legend = [
-        (f"z from {z:.1f}", (r, g, b)) for z, (r, g, b, _) in zip(edges, shades, strict=False)
-    ]
+    edges = np.linspace(low, high, _BANDS + 1)
     panel = Panel("height", xyz.numpy(), np.digitize(heights, edges[1:-1]))
-    return Scene(readable(title), [panel], legend)
+    return Scene(readable(title), [panel], _bands([f"z from {z:.1f}" for z in edges[:-1]]))
+
+
+def confidence_scene(title: str, xyz: Tensor, confidence: NDArray) -> Scene:
+    edges = np.linspace(0, 1, _BANDS + 1)
+    panel = Panel("confidence", xyz.numpy(), np.digitize(confidence, edges[1:-1]))
+    return Scene(
+        readable(title), [panel], _bands([f"{a:.0%} to {b:.0%}" for a, b in pairwise(edges)])
+    )
+
+
+def _bands(names: list[str]) -> list[tuple[str, Colour]]:
+    colours = colormaps["viridis"](np.linspace(0, 1, len(names)), bytes=True).tolist()
+    return [(name, (r, g, b)) for name, (r, g, b, _) in zip(names, colours, strict=True)]
 
 
 def labelled_scene(
@@ -60,19 +73,25 @@ def labelled_scene(
     prediction: Labels | None,
     truth: Labels | None,
     label_space: LabelSpace,
+    heading: float = 0.0,
 ) -> Scene:
     """Whichever of the two there are, and with both, the errors. Points are at (N, 3) `xyz`."""
     given = {"prediction": prediction, "truth": truth}
     parts = {name: _placed(xyz, labels) for name, labels in given.items() if labels is not None}
     if not parts:
-        return bare_scene(title, xyz)
+        return replace(bare_scene(title, xyz), heading=heading)
     if prediction is not None and truth is not None:
         places, verdicts = _errors(xyz, prediction, truth)
         parts["errors"] = places, verdicts + len(label_space.names)
     panels = [Panel(name, a.cpu().numpy(), b.cpu().numpy()) for name, (a, b) in parts.items()]
     legend = zip(["unlabelled", *label_space.names[1:]], label_space.colours, strict=True)
-    grid = label_space.grid
-    return Scene(readable(title), panels, [*legend, *_VERDICTS], grid.voxel_size if grid else None)
+    size = label_space.grid.voxel_size if label_space.grid else None
+    return Scene(readable(title), panels, [*legend, *VERDICTS], size, heading)
+
+
+def heading_of(label_space: LabelSpace, sensor: Sensor) -> float:
+    """In a benchmark's frames. A grid that has a frame of its own has the vehicle's."""
+    return math.pi / 2 * (sensor.forward == "y" and label_space.grid_from_lidar is None)
 
 
 def _placed(xyz: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
@@ -83,7 +102,7 @@ def _placed(xyz: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
 
 
 def _errors(xyz: Tensor, prediction: Labels, truth: Labels) -> tuple[Tensor, Tensor]:
-    """What the metric scores, and a place in `_VERDICTS` for each."""
+    """What the metric scores, and a place in `VERDICTS` for each."""
     if isinstance(prediction, Occupancy) and isinstance(truth, Occupancy):
         guess, actual = prediction.dense(), truth.dense()
         scored = (actual != NOISE) & ((actual != FREE) | (guess != FREE))

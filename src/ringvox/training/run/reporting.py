@@ -14,7 +14,7 @@ from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.tracking import Tracker
 from ringvox.training.tasks import Task
 from ringvox.viz.charts import write_charts
-from ringvox.viz.scene import labelled_scene
+from ringvox.viz.scene import heading_of, labelled_scene
 
 
 class Reporter(Callback):
@@ -52,7 +52,9 @@ class Reporter(Callback):
         for task in sorted(frame.labels.keys() - self.drawn):
             labels = outputs["predictions"][task][0], frame.labels[task]
             caption = frame.id + " (synthetic)" * self.reader.synthetic
-            scene = labelled_scene(caption, frame.scan.xyz, *labels, benchmarks[task].label_space)
+            space = benchmarks[task].label_space
+            heading = heading_of(space, self.reader.sensor)
+            scene = labelled_scene(caption, frame.scan.xyz, *labels, space, heading)
             self.tracker.log_scene(self._prefix(trainer, task), scene, trainer.global_step)
             self.drawn.add(task)
 
