@@ -10,7 +10,7 @@ from ringvox.datasets import NuScenesReader, OpenOccupancyReader, SemanticKittiC
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID
 from ringvox.datasets.semantickitti import densify as semantickitti
 from ringvox.datasets.semantickitti.classes import COMPLETION_GRID
-from ringvox.datasets.semantickitti.visibility import mark_rays
+from ringvox.datasets.visibility import mark_rays
 from ringvox.io.files import write_file
 from ringvox.structures import FREE, NOISE, Grid
 
@@ -125,14 +125,14 @@ def test_moving_objects_come_from_the_current_scan_alone(tmp_path, ringvox):
 
 
 def test_a_long_sequence_keeps_only_a_window_of_scans(tmp_path, monkeypatch):
-    alive, most, superimpose = weakref.WeakValueDictionary(), [], semantickitti._superimpose
+    alive, most, superimpose = weakref.WeakValueDictionary(), [], semantickitti.superimpose
 
     def watched(frame_id, sources, moves):
         alive.update({id(source): source for source in sources})
         most.append(len(alive))
         return superimpose(frame_id, sources[:1], moves[:1])
 
-    monkeypatch.setattr(semantickitti, "_superimpose", watched)
+    monkeypatch.setattr(semantickitti, "superimpose", watched)
     reader = semantickitti.SemanticKittiReader(write_drive(tmp_path, 400))
     for _ in semantickitti._completed(reader, reader.frame_ids[::5]):
         pass

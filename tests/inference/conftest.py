@@ -2,10 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import ringvox
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.datasets import SemanticKittiReader
+from ringvox.models import PVP, RapidSeg
+from ringvox.structures import Occupancy
 
 RELEASED = Path(__file__).parents[1] / "released/0.1.0"
 
@@ -68,3 +71,24 @@ def scan(kitti_root):
 def expected(checkpoint):
     """What `ringvox predict` gave for that scan."""
     return np.load(checkpoint.parents[1] / "expected.npz")["labels"]
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The scans that a network is given. PVP marks their voxels as class 1, and RAPiD-Seg calls
+    what is below -1.5 m class 9 and the rest class 1, so each right output is known."""
+    scans = []
+
+    def voxels(network, batch):
+        scans.append(batch.points)
+        xyz = batch.points.xyz
+        return [Occupancy.from_points(network.label_space.grid, xyz, torch.ones(len(xyz)).long())]
+
+    def points(network, batch):
+        scans.append(batch.points)
+        low = batch.points.xyz[:, 2] < -1.5
+        return 5.0 * torch.eye(network.label_space.num_classes)[8 * low.long()]
+
+    monkeypatch.setattr(PVP, "forward", voxels)
+    monkeypatch.setattr(RapidSeg, "forward", points)
+    return scans

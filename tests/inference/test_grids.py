@@ -14,24 +14,12 @@ from scipy.spatial.transform import Rotation
 import ringvox as package
 from ringvox.errors import ConfigError
 from ringvox.inference.placement import placed
-from ringvox.models import PVP
 from ringvox.structures import Grid, Occupancy
 
 
 @pytest.fixture
 def label(ringvox, occupancy_checkpoint):
     return lambda *args: ringvox("label", occupancy_checkpoint, *args, "--out", "out")
-
-
-@pytest.fixture
-def copying(monkeypatch):
-    """The network marks the voxels of its input, so the right place for each is known."""
-
-    def forward(network, batch):
-        xyz = batch.points.xyz
-        return [Occupancy.from_points(network.label_space.grid, xyz, torch.ones(len(xyz)).long())]
-
-    monkeypatch.setattr(PVP, "forward", forward)
 
 
 def share_in_occupied(xyz, voxels, placing="out/grid.json"):
@@ -64,7 +52,7 @@ def test_a_model_of_sweeps_takes_a_bare_scan_only_on_request(label, occupancy_ch
         (lambda p: p + np.array([5e6, -7.13, 300]), "--origin 5e6 -7.13 300 --forward -x"),
     ],
 )
-def test_the_grid_lands_on_the_scan(move, options, copying, label, ringvox, scan):
+def test_the_grid_lands_on_the_scan(move, options, seen, label, ringvox, scan):
     x, y, z = (xyz := move(scan.xyz.double().numpy())).T
     save_pcd("a.pcd", points_of(scan, x=x, y=y, z=z))
     label("a.pcd", "--sweeps=0", *options.split())
@@ -74,7 +62,7 @@ def test_the_grid_lands_on_the_scan(move, options, copying, label, ringvox, scan
         label("a.pcd", "--sweeps=0", "--overwrite", *options.split(), "--height=3")
 
 
-def test_scans_with_viewpoints_get_grids_of_their_own(copying, label, scan):
+def test_scans_with_viewpoints_get_grids_of_their_own(seen, label, scan):
     places = {"a": [30.0, 5, 2], "b": [33.05, 6, 2]}
     for name, place in places.items():
         x, y, z = (scan.xyz.double().numpy() + place).T
@@ -100,7 +88,7 @@ def test_a_rotated_grid_is_resampled_without_holes():
     assert torch.equal(result.dense().flatten().long(), right) and inside.sum() > 0.95 * grid.size
 
 
-def test_overwrite_spares_an_edited_grid(copying, label, scan):
+def test_overwrite_spares_an_edited_grid(seen, label, scan):
     save_pcd("a.pcd", points_of(scan))
     label("a.pcd", "--sweeps=0")
     label("a.pcd", "--sweeps=0", "--overwrite")

@@ -2,8 +2,8 @@
 
 from itertools import product
 
+import numba
 import numpy as np
-import scipy  # which imports a part on its first use
 import torch
 from numpy.typing import NDArray
 
@@ -27,8 +27,32 @@ def placed(occupancy: Occupancy, file_from_model: NDArray[np.float64]) -> Occupa
     if np.allclose(rotation, rotation.round(), rtol=0, atol=1e-6):  # each voxel meets one
         voxels = occupancy.voxels.numpy() @ rotation.T + offset
         return Occupancy(new, torch.from_numpy(voxels.round()).long(), occupancy.labels)
-    dense, back = occupancy.dense().numpy(), rotation.T
-    resampled = scipy.ndimage.affine_transform(
-        dense, back, -back @ offset, new.shape, order=0, mode="grid-constant"
-    )
-    return Occupancy.from_dense(new, torch.from_numpy(resampled))
+    voxels, sources = _resampled(occupancy.voxels.contiguous().numpy(), rotation, offset)
+    return Occupancy(new, torch.from_numpy(voxels), occupancy.labels[torch.from_numpy(sources)])
+
+
+@numba.njit(cache=True)
+def _resampled(old: NDArray, rotation: NDArray, offset: NDArray) -> tuple[NDArray, NDArray]:
+    """The new voxels whose centres lie in one of the (M, 3) `old`, and the row of that one.
+
+    A cube's diagonal is under two voxels, so there are two places to try along each axis."""
+    voxels, sources = np.empty((4 * len(old), 3), np.int64), np.empty(4 * len(old), np.int64)
+    count, lowest, fraction = 0, np.empty(3, np.int64), np.empty(3)
+    for row in range(len(old)):
+        for axis in range(3):
+            centre = offset[axis]
+            for other in range(3):
+                centre += rotation[axis, other] * old[row, other]
+            lowest[axis], fraction[axis] = np.floor(centre), centre - np.floor(centre)
+        for corner in range(8):
+            step, inside = (corner & 1, corner >> 1 & 1, corner >> 2), count < len(sources)
+            for axis in range(3):
+                along = 0.0
+                for other in range(3):
+                    along += rotation[other, axis] * (step[other] - fraction[other])
+                inside &= -0.5 <= along < 0.5
+            if inside:
+                for axis in range(3):
+                    voxels[count, axis] = lowest[axis] + step[axis]
+                sources[count], count = row, count + 1
+    return voxels[:count], sources[:count]

@@ -49,5 +49,5 @@ def find_ground(xyz: NDArray[np.float64], expected_up: NDArray[np.float64]) -> G
     return None
 
 
-def off_ground(xyz: NDArray[np.float64], ground: Ground | None) -> NDArray[np.float64]:
-    return xyz if ground is None else xyz[xyz @ ground.up + ground.height > _CLEARANCE]
+def is_off_ground(xyz: NDArray[np.float64], ground: Ground | None) -> NDArray[np.bool_]:
+    return xyz @ ground.up + ground.height > _CLEARANCE if ground else np.ones(len(xyz), bool)

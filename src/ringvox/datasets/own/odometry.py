@@ -7,7 +7,7 @@ import scipy  # which imports a part on its first use
 import torch
 from numpy.typing import NDArray
 
-from ringvox.datasets.own.ground import find_ground, off_ground
+from ringvox.datasets.own.ground import find_ground, is_off_ground
 from ringvox.geometry import Pose, moved
 from ringvox.io.clouds.cloud import explaining
 
@@ -18,7 +18,8 @@ _STILL_FITS = 0.3  # once the velocity is known, and traffic may hide much
 _SURELY_FITS = 0.75
 
 _FEWEST_POINTS = 50
-_RANGE, _BLIND, _NEAR_ENOUGH = 100, 3, 0.5  # in voxels, which are a metre out of doors
+# In voxels, which are a metre out of doors.
+_RANGE, _BLIND, _NEAR_GROUND, _NEAR_ENOUGH = 100, 3, 15, 0.5
 # A recording may start at speed, and ICP only reaches a few metres.
 _FIRST_STEPS = np.array([[0, 0, 0], [4, 0, 0], [0, 4, 0], [-4, 0, 0], [0, -4, 0]])
 _MOST_SEARCHES = 4  # in a row that fail
@@ -37,12 +38,17 @@ class Reference:
         """By a later scan of the same sensor and surroundings."""
         self.xyz, self._tree = xyz, scipy.spatial.KDTree(xyz, balanced_tree=False)
 
+    def telling(self, xyz: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Without the far ground. Its rings travel with the sensor, and would hold ICP back."""
+        near = np.linalg.norm(xyz, axis=1) < _NEAR_GROUND * self.voxel
+        return xyz[near | is_off_ground(xyz, self.ground)]
+
     def overlap(self, xyz: NDArray[np.float64], pose: Pose) -> float:
         """The share of what stands around another scan's sensor, at `pose`, that this has too.
 
         The ground and the vehicle look alike anywhere. Each voxel counts once, since points crowd
         near a sensor."""
-        xyz = off_ground(xyz, self.ground)
+        xyz = xyz[is_off_ground(xyz, self.ground)]
         reach = np.linalg.norm(xyz, axis=1) / self.voxel
         xyz = xyz[(reach > _BLIND) & (reach < 0.4 * _RANGE)]
         cells = np.floor(xyz / self.voxel) @ [1, 2**8, 2**16]
@@ -82,16 +88,17 @@ class Odometry:
         guess = np.linalg.matrix_power(self._icp.last_delta, repeats)
         if intervals < 0.75:
             guess[:3, 3] *= intervals
-        step = _registered(self._icp, xyz, guess)
+        step = _registered(self._icp, last.telling(xyz), guess)
         return step if last.overlap(xyz, step) >= _STILL_FITS else None
 
     def _search(self, last: Reference, xyz: NDArray) -> Pose | None:
         best, self._icp = FITS, None
         for shift in _FIRST_STEPS[: None if self._failures < _MOST_SEARCHES else 1]:
             icp, guess = _new_icp(last.voxel), np.eye(4)
-            _registered(icp, last.xyz, np.eye(4))
+            _registered(icp, last.telling(last.xyz), np.eye(4))
             guess[:3, 3] = shift * last.voxel
-            if (overlap := last.overlap(xyz, _registered(icp, xyz, guess))) > best:
+            step = _registered(icp, last.telling(xyz), guess)
+            if (overlap := last.overlap(xyz, step)) > best:
                 best, self._icp = overlap, icp
             if best >= _SURELY_FITS:
                 break

@@ -209,7 +209,8 @@ class Playback:
         as_posed = reference.overlap(after, np.linalg.inv(first[0]) @ second[0])
         went_along = (end - start) @ travel[:3, 3] > distance**2 / 4
         in_map = bool(as_stored > max(as_posed, FITS) and went_along)
-        return in_map, as_posed > 0.7 * FITS or not (as_posed or as_stored) or as_stored > 0.99
+        # Sparse scans overlap little even at their true poses, but far more than at none.
+        return in_map, as_posed >= min(0.7 * FITS, 1.5 * as_stored) or as_stored > 0.99
 
     def _placed(self, known: KnownPoses) -> Iterator[tuple[Pose, Callable[[], Cloud]]]:
         for number, time, read in self._readable():

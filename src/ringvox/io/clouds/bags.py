@@ -125,7 +125,7 @@ class Bag:
         """Each message of /tf and /tf_static as ROS 2 stores it, with its topic and time."""
         for connection, logged, raw in self._readable(self.topics(TRANSFORMS)):
             try:
-                raw = types(TF, True).ros1_to_cdr(raw, TF) if self._ros1 else raw
+                raw = types(TF, False).ros1_to_cdr(raw, TF) if self._ros1 else raw
             except (SerdeError, struct.error):
                 continue
             yield connection.topic, logged, bytes(raw)

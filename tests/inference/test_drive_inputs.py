@@ -1,0 +1,153 @@
+"""What a model is given along a drive: its sweeps, in the frame that it was trained in."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+pytest.importorskip("kiss_icp")
+import torch
+from drive_files import generated, pose_of, save_drive, save_folder, save_kitti
+
+import ringvox as package
+from ringvox.datasets import Occ3DReader, OpenOccupancyReader
+from ringvox.datasets.drive import choose_sweeps
+from ringvox.errors import ConfigError
+
+
+@pytest.fixture
+def sweeping(ringvox, occupancy_checkpoint):
+    return lambda *args: ringvox("label", occupancy_checkpoint, *args, "--out=out")
+
+
+def sweeps_in(scan):
+    return scan.lag.unique().double().round(decimals=3).tolist()[1:]
+
+
+def save_scene(reader, rotation):
+    """The scans up to a frame, as a bag with /tf. Returns that frame's id."""
+    frame_id, drive = reader.frame_ids[1], reader.drive
+    frame = reader.key_frame(frame_id)
+    rows = drive.sweep_rows(frame.row, 99)[::-1]
+    times, mount = drive.index.timestamps[rows] * 1e-6, drive.index.ego_from_lidar[frame.number]
+    scans = [np.fromfile(drive.scan_path(row), "<f4").reshape(-1, 5) for row in rows]
+    scans = [
+        np.column_stack([s[:, :3] @ rotation[:3, :3], s[:, 3].round(), s[:, 4]]) for s in scans
+    ]
+    poses = drive.poses(rows) @ np.linalg.inv(mount)
+    tf = [(t, "map", "base_link", pose) for t, pose in zip(times - times[0], poses, strict=True)]
+    save_drive(
+        "a.bag", scans, times - times[0], tf=tf, static=[("base_link", "lidar", mount @ rotation)]
+    )
+    return frame_id
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "rotation"),
+    [
+        (OpenOccupancyReader, pose_of()),
+        (OpenOccupancyReader, pose_of(yaw=90)),
+        (OpenOccupancyReader, pose_of(yaw=30, pitch=20, roll=180)),
+        (Occ3DReader, pose_of(yaw=-90)),
+    ],
+)
+def test_a_bag_gives_the_frame_that_the_dataset_does(
+    benchmark, rotation, nuscenes_root, sweeping, occupancy_checkpoint, seen, monkeypatch
+):
+    predictor = package.load(occupancy_checkpoint)
+    predictor.label_spaces = {"occ": benchmark.label_space}
+    predictor.spec = replace(
+        predictor.spec, inputs=replace(predictor.spec.inputs, min_distance=4.0)
+    )
+    monkeypatch.setattr("ringvox.cli.label.load", lambda *_: predictor)
+    reader = benchmark(nuscenes_root, sweeps=3, min_distance=4.0)
+    expected = reader.scan(save_scene(reader, rotation))
+    sweeping("a.bag", "--sweeps=3")
+    assert len(sweeps_in(expected)) == 3
+    for name in ("xyz", "origin", "lag", "reflectivity"):
+        torch.testing.assert_close(
+            getattr(seen[-1], name), getattr(expected, name), atol=3e-3, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("interval", "lags"),
+    [
+        (0.1, [0.1, 0.2, 0.3, 0.4]),
+        (0.104, [0.104, 0.208, 0.312, 0.416]),
+        (0.05, [0.1, 0.2, 0.3, 0.4]),
+        (0.2, [0.2, 0.4]),
+        (1, []),
+    ],
+)
+def test_sweeps_span_the_same_time_at_any_rate(interval, lags, occupancy_checkpoint, seen):
+    predictor = package.load(occupancy_checkpoint)
+    inputs = replace(predictor.spec.inputs, sweeps=4)
+    predictor.spec = replace(predictor.spec, inputs=inputs, sweep_period=0.1)
+    drive, scan = predictor.drive(), generated().scans[0][::8]
+    for number in range(12):
+        drive.predict(scan, number * interval, pose_of(number * interval))
+    assert sweeps_in(seen[0]) == [] and sweeps_in(seen[-1]) == lags
+    assert choose_sweeps(np.arange(9) * interval, 4, None) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("cause", ["gap", "jump", "another place"])
+def test_sweeps_never_reach_across_a_break(cause, sweeping, seen, capsys):
+    drive, options = generated(), ["--sweeps=2"]
+    later = np.arange(6) >= 3
+    scans = drive.scans[:3] + generated(seed=int(cause == "another place")).scans[3:]
+    save_drive("a.bag", scans, drive.times + 5 * later * (cause == "gap"))
+    if cause == "jump":
+        save_kitti(
+            "p.txt", [pose_of(y=50 * n) @ p for n, p in zip(later, drive.poses, strict=True)]
+        )
+        options.append("--poses=p.txt")
+    sweeping("a.bag", *options)
+    assert [len(sweeps_in(scan)) for scan in seen] == [0, 1, 2, 0, 1, 2]
+    assert "message 3 of /top/points starts afresh" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("height", "rotation", "words"),
+    [
+        (1.73, pose_of(), "z up (from the ground) and x ahead (the direction of travel)"),
+        (2.6, pose_of(yaw=-90), "y ahead (the direction of travel), and is 2."),
+        (1.2, pose_of(roll=180), "-z up"),
+        (1.73, pose_of(yaw=-90, roll=-90), "-y up (from the ground) and z ahead"),
+        (2.2, pose_of(pitch=15), "15° off"),
+    ],
+)
+def test_the_mount_is_found_from_the_scans(height, rotation, words, label, seen, capsys):
+    level = generated(height=height)
+    save_folder("in", level.remounted(rotation).scans)
+    label("in")
+    assert words in capsys.readouterr().out
+    near = np.linalg.norm(level.scans[0][:, :3], axis=1) < 20
+    expected = level.scans[0][near, :3] + [0, 0, height - 1.73]
+    np.testing.assert_allclose(seen[0].xyz[near], expected, atol=1e-5 if height == 1.73 else 0.2)
+
+
+def test_what_is_given_stands_and_a_vehicle_frame_need_not_be_on_the_road(label, seen):
+    drive = generated(height=2.6)
+    save_drive("a.bag", drive.scans, drive.times, static=[("base_link", "lidar", pose_of(z=1.7))])
+    for options, lift in (([], 0.87), (["--height=2"], 0.27)):
+        label("a.bag", "--overwrite", *options)
+        np.testing.assert_allclose(seen[-1].xyz[:, 2], drive.scans[-1][:, 2] + lift, atol=0.03)
+
+
+def test_a_live_drive_equals_the_command(sweeping, occupancy_checkpoint, seen):
+    drive = generated()
+    save_folder("in", drive.scans)
+    sweeping("in", "--map=map.ply")
+    live = package.load(occupancy_checkpoint).drive(map=True, forward="x")
+    for scan, time, expected in zip(drive.scans, drive.times, list(seen), strict=True):
+        live.predict(scan.astype("f4"), time)
+        torch.testing.assert_close(seen[-1].xyz, expected.xyz)
+    assert len(sweeps_in(seen[-1])) == 2
+    np.testing.assert_allclose(live.pose[:3].ravel(), np.loadtxt("out/poses.txt")[-1], atol=1e-6)
+    (saved,) = live.map.save("live.ply")
+    assert saved.read_bytes() == saved.with_name("map.ply").read_bytes()
+    for bad in (partial(live.predict, scan, 1.0, np.eye(4)), partial(live.predict, scan, np.nan)):
+        with pytest.raises(ConfigError):
+            bad()

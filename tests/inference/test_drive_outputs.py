@@ -1,0 +1,239 @@
+"""What `label` writes of a drive: MCAP, maps, and coloured files."""
+
+import os
+import signal
+import tracemalloc
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("kiss_icp")
+import laspy
+from drive_files import (
+    EPOCH,
+    generated,
+    matrix_of,
+    moved,
+    pose_of,
+    read_mcap,
+    read_poses,
+    records,
+    save_drive,
+    save_folder,
+    save_kitti,
+    xyz_of,
+)
+from rosbags import rosbag2
+from scan_files import parse_pcd, points_of, save_las, save_pcd, save_ply
+from scipy.spatial import KDTree
+from trimesh.exchange.ply import load_ply
+
+import ringvox as package
+from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
+from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
+from ringvox.inference.drive_labeller import DriveLabeller
+from ringvox.inference.voxel_map import VoxelMap
+from ringvox.structures import Grid
+
+pytestmark = pytest.mark.usefixtures("seen")
+
+COLOURS = np.array(SEMANTICKITTI.colours)
+MOUNT = pose_of(0.9, 0, 1.73, yaw=90)
+
+
+def read_ply(path):
+    with Path(path).open("rb") as file:
+        return load_ply(file)["metadata"]["_ply_raw"]["vertex"]["data"]
+
+
+def unpacked(rgb):
+    return np.ascontiguousarray(rgb).view("u1").reshape(-1, 4)[:, 2::-1]
+
+
+def right_labels(scan):
+    return np.where(scan[:, 2].astype("f4") < -1.5, 9, 1)
+
+
+@pytest.mark.parametrize("name", ["a.bag", "a"])
+def test_an_mcap_keeps_every_message_stamp_field_and_transform(name, ringvox, checkpoint):
+    drive = generated().remounted(pose_of(yaw=90))
+    tf = [
+        (t, "odom", "base_link", p @ np.linalg.inv(MOUNT))
+        for t, p in zip(drive.times, drive.poses, strict=True)
+    ]
+    save_drive(name, drive.scans, drive.times, tf=tf, static=[("base_link", "lidar", MOUNT)])
+    ringvox("label", checkpoint, name, "--out=out.mcap")
+    topics = read_mcap("out.mcap")
+    assert set(topics) == {"/tf", "/tf_static", "/top/points", "/top/points/ringvox_classes"}
+    for cloud, scan, time in zip(topics["/top/points"], drive.scans, drive.times, strict=True):
+        rows, header = records(cloud), cloud.header
+        assert (header.stamp.sec, header.stamp.nanosec, header.frame_id) == (
+            EPOCH,
+            round(time * 1e9),
+            "lidar",
+        )
+        assert np.array_equal(np.column_stack([xyz_of(rows), rows["intensity"]]), scan.astype("f4"))
+        assert (
+            np.array_equal(rows["label"], right_labels(scan)) and (rows["confidence"] > 0.8).all()
+        )
+        assert np.array_equal(unpacked(rows["rgb"]), COLOURS[rows["label"]])
+    kept = [matrix_of(each.transforms[0]) for each in topics["/tf"] + topics["/tf_static"]]
+    np.testing.assert_allclose(kept, [*(row[3] for row in tf), MOUNT], atol=1e-9)
+    with rosbag2.Reader("out.mcap") as bag:  # a second implementation of the container
+        assert sum(1 for _ in bag.messages()) == 14
+        (qos,) = next(
+            c for c in bag.connections if c.topic == "/tf_static"
+        ).ext.offered_qos_profiles
+        assert qos.durability.name == "TRANSIENT_LOCAL"
+
+
+@pytest.mark.parametrize("name", ["in", "a.bag"])
+def test_occupancy_lies_on_its_cloud_and_new_poses_join_the_tree(
+    name, ringvox, occupancy_checkpoint
+):
+    drive = generated().remounted(pose_of(yaw=90))
+    save_kitti("p.txt", drive.poses)
+    if name == "in":
+        save_folder(name, [scan * [100, 100, 100, 1] for scan in drive.scans])
+    else:
+        save_drive(name, drive.scans, drive.times, static=[("base_link", "lidar", MOUNT)])
+    options = "--poses=p.txt", "--sweeps=0", "--units=cm" if name == "in" else "--units=m"
+    ringvox("label", occupancy_checkpoint, name, *options, "--out=out.mcap")
+    topics, topic = read_mcap("out.mcap"), "/points" if name == "in" else "/top/points"
+    both = zip(topics[topic], topics[topic + "/occupancy"], topics["/tf"], drive.poses, strict=True)
+    for cloud, grid, tf, pose in both:
+        assert (grid.header.stamp.nanosec, grid.header.frame_id) == (
+            cloud.header.stamp.nanosec,
+            "lidar",
+        )
+        assert KDTree(xyz_of(records(cloud))).query(xyz_of(records(grid)))[0].max() < 0.18
+        (transform,) = tf.transforms
+        assert transform.child_frame_id == ("lidar" if name == "in" else "base_link")
+        np.testing.assert_allclose(
+            matrix_of(transform) @ (np.eye(4) if name == "in" else MOUNT), pose, atol=1e-9
+        )
+
+
+def test_a_bag_or_map_replaces_only_its_like_and_only_on_request(ringvox, checkpoint):
+    save_folder("in", generated().scans[:2])
+    save_ply(Path("mine.ply"), np.zeros(3, [(axis, "f4") for axis in "xyz"]))
+    Path("mine.mcap").write_bytes(b"\x89MCAP0\r\n")
+
+    def label(*options):
+        ringvox("label", checkpoint, "in", "--out=a.mcap", "--map=in/m.ply", *options)
+
+    label()
+    label("--overwrite")
+    for options, words in [
+        ([], "already exists"),
+        (["--overwrite", "--out=mine.mcap"], "not a bag that ringvox wrote"),
+        (["--overwrite", "--map=mine.ply"], "not a map as ringvox wrote"),
+    ]:
+        with pytest.raises(SystemExit, match=words):
+            label(*options)
+    with pytest.raises(SystemExit, match="is the input"):
+        ringvox("label", checkpoint, "a.mcap", "--out=a.mcap", "--overwrite")
+
+
+@pytest.mark.parametrize("out", ["out", "out.mcap"])
+def test_an_interrupted_run_leaves_nothing_that_looks_complete(
+    out, ringvox, checkpoint, monkeypatch
+):
+    def take(self, step, original=DriveLabeller.take):
+        if step.number == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(self, step)
+
+    save_folder("in", generated().scans)
+    monkeypatch.setattr(DriveLabeller, "take", take)
+    with pytest.raises(SystemExit, match="130"):
+        ringvox("label", checkpoint, "in", "--out", out, "--map=map.ply")
+    left = {path.name for path in Path().rglob("*") if "in" not in path.parts}
+    assert left == (
+        {"out", "classes.csv", "000000.bin.pcd", "000001.bin.pcd"} if out == "out" else set()
+    )
+
+
+@pytest.mark.parametrize(("name", "read"), [("map.ply", read_ply), ("map.pcd", parse_pcd)])
+def test_the_map_has_each_voxel_s_majority(name, read, label):
+    drive, votes = generated(), defaultdict(Counter)
+    save_folder("in", drive.scans)
+    save_kitti("in/poses.txt", drive.poses)
+    label("in", "--map", name)
+    for scan, pose in zip(drive.scans, drive.relative, strict=True):
+        scan = scan[(np.abs(scan[:, :2]) > [2.7, 1.1]).any(1)].astype("f4")
+        voxels = np.floor(moved(pose, scan)[:, :3] / 0.2).astype(int)
+        for voxel, each in zip(voxels.tolist(), right_labels(scan), strict=True):
+            votes[tuple(voxel)][each] += 1
+    rows = read(name)
+    found = [votes[tuple(voxel)] for voxel in np.floor(xyz_of(rows) / 0.2).astype(int).tolist()]
+    assert len(found) == len(votes) and sum(len(each) > 1 for each in found) > 10
+    assert rows["label"].tolist() == [max(sorted(each), key=each.get) for each in found]
+    np.testing.assert_allclose(
+        rows["confidence"], [max(each.values()) / each.total() for each in found], 1e-6
+    )
+
+
+def test_free_space_outvotes_what_has_moved_on():
+    voxel_map, grid = VoxelMap(0.2, np.zeros(3)), Grid((100, 100, 10), (-10, -10, -1), 0.2)
+    for number in range(20):
+        brief = [[39.1, 0.1, 0.1]] * (number == 19)  # which only the last grid covers
+        xyz = np.array([[12.1, 5.1, 0.1], [0.4 * number + 12.1, 0.1, 0.1], *brief])
+        voxel_map.add(xyz, np.array([3, 4, 5][: len(xyz)]))
+        voxel_map.cover(grid, pose_of(30 if brief else 12))
+    centres, labels, _ = voxel_map.voxels()
+    assert labels[centres[:, 0] < 19].tolist() == [3] and labels[-1] == 5
+
+
+def test_two_places_are_never_in_one_map(label):
+    save_folder("in", generated().scans[:3] + generated(seed=1).scans[:3])
+    label("in", "--map=map.ply")
+    assert sorted(map(str, Path().glob("map*"))) == ["map.2.ply", "map.ply"]
+    np.testing.assert_allclose(read_poses()[3], np.eye(4))
+
+
+def test_memory_does_not_grow_with_time(occupancy_checkpoint, seen, monkeypatch):
+    monkeypatch.setattr("ringvox.inference.voxel_map._LEAST_PENDING", 1000)
+    predictor, peaks = package.load(occupancy_checkpoint), []
+    drive, scan = predictor.drive(map=True), generated().scans[0][::16]
+    tracemalloc.start()
+    for number in range(60):
+        drive.predict(scan, number / 10, np.eye(4))
+        seen.clear()
+        peaks.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(peaks[40:]) < max(peaks[:20]) + 200_000
+
+
+def test_copies_can_carry_the_colours(label, scan):
+    points = points_of(scan, intensity=(scan.reflectivity * 255).round().numpy())
+    save_pcd("a.pcd", points)
+    save_pcd("b.pcd", points, "ascii")
+    save_pcd("own.pcd", points_of(scan, rgb=np.full(len(scan), 7, "u4")))
+    save_ply(Path("a.ply"), points)
+    save_las(Path("a.las"), points)
+    for _ in range(2):
+        label(".", "--colour", "--overwrite")
+    for name, field in (("a", "rgb"), ("b", "rgb"), ("own", "ringvox_rgb")):
+        rows = parse_pcd(f"out/{name}.pcd")
+        assert np.array_equal(unpacked(rows[field]), COLOURS[rows["label"]])
+    assert (rows["rgb"] == 7).all()
+    las = laspy.read("out/a.las")
+    for rows, unit in ((read_ply("out/a.ply"), 1), (las, 257)):
+        colours = np.column_stack([rows[name] for name in ("red", "green", "blue")])
+        assert np.array_equal(colours, COLOURS[rows["label"]] * unit)
+    assert las.evlrs[0].record_data == b"kept" and np.array_equal(
+        las.gps_time, laspy.read("a.las").gps_time
+    )
+
+
+def test_a_grid_as_ply(ringvox, occupancy_checkpoint, scan):
+    save_pcd("a.pcd", points_of(scan))
+    options = "--sweeps=0", "--forward=x", "--grid_format=ply", "--overwrite"
+    for _ in range(2):
+        ringvox("label", occupancy_checkpoint, "a.pcd", "--out=out", *options)
+    rows = read_ply("out/a.pcd.ply")
+    assert len(rows) > 1000 and KDTree(scan.xyz).query(xyz_of(rows))[0].max() < 0.18
+    assert tuple(rows[["red", "green", "blue"]][0]) == OPENOCCUPANCY.colours[1]

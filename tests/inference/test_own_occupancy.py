@@ -1,0 +1,132 @@
+"""From a user's drive to a fine-tuned occupancy model."""
+
+import json
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("kiss_icp")
+import torch
+from drive_files import generated, moved, pose_of, save_drive, save_folder, save_kitti
+
+from ringvox.checkpoint.file import read_checkpoint
+from ringvox.datasets import OpenOccupancyReader
+from ringvox.datasets.own.densified import DensifiedReader
+from ringvox.datasets.superimposing import Source, superimpose
+from ringvox.structures import NOISE, Grid, Occupancy
+from ringvox.training.run import tracking
+
+
+def save_labelled(drive, ids=None):
+    save_folder("in/velodyne", drive.scans)
+    save_kitti("in/poses.txt", drive.poses)
+    Path("in/labels").mkdir()
+    for number, each in enumerate(ids or drive.ids):
+        each.astype("<u4").tofile(f"in/labels/{number:06d}.label")
+
+
+def test_the_labels_are_the_scans_superimposed_in_the_model_s_frame(ringvox):
+    drive = generated(count=5, period=0.15, height=2.5)
+    ids = [np.full(len(scan), 50 if number < 4 else 70) for number, scan in enumerate(drive.scans)]
+    save_labelled(drive.remounted(pose_of(yaw=90)), ids)
+    ringvox("densify", "in", "--out=dense", "--height=2.5")
+    train, val = DensifiedReader("dense", "train", sweeps=2), DensifiedReader("dense", "val")
+    assert (train.frame_ids[-1], val.frame_ids, train.model_labelled) == (
+        "000003",
+        ["000004"],
+        False,
+    )
+    to_model = pose_of(z=2.5 - 1.73) @ np.linalg.inv(drive.poses[2])
+    parts = [
+        moved(to_model @ pose, scan[(np.abs(scan[:, :2]) > [2.7, 1.1]).any(1)])[:, :3]
+        for pose, scan in zip(drive.poses[:4], drive.scans, strict=False)
+    ]
+    xyz, frame = torch.from_numpy(np.concatenate(parts)).float(), train.frame("000002")
+    expected = Occupancy.from_points(frame.occupancy.grid, xyz, torch.full((len(xyz),), 13)).dense()
+    found = frame.occupancy.dense()
+    assert (found == NOISE).float().mean() > 0.3 and (found == 0).sum() > 10 * (found == 13).sum()
+    assert ((found == 13) != (expected == 13)).sum() < 0.002 * (expected == 13).sum()
+    assert not (found == 15).any() and (val.truth("000004").labels == 15).any()  # nothing leaks
+    np.testing.assert_allclose(
+        frame.scan.xyz[frame.scan.lag > 0.15],
+        moved(to_model @ drive.poses[0], drive.scans[0])[:, :3],
+        atol=1e-4,
+    )
+
+
+def test_a_parked_car_is_completed_and_a_moving_one_leaves_no_trail():
+    def face(x, low, high):
+        y, z = np.meshgrid(np.arange(low, high, 0.05), np.arange(-0.95, 1, 0.05))
+        return np.column_stack([np.full(y.size, x), y.ravel(), z.ravel()])
+
+    sources = []
+    for number in range(5):
+        cars = np.vstack(
+            [face(8.1, -4.97, -4 + 0.2 * min(number, 1)), face(8.1, number + 0.03, number + 0.6)]
+        )
+        wall = face(16.1, -12, 12)
+        y = wall[:, 1] * 8.1 / 16.1
+        wall = wall[np.abs(y[:, None] - np.unique(cars[:, 1])).min(1) > 0.05] * [1, 1, 2]
+        labels = torch.tensor([1] * len(cars) + [2] * len(wall)).byte()
+        sources.append(Source(torch.tensor(np.vstack([cars, wall])).float(), labels, labels == 1))
+    grid, still = Grid((90, 60, 10), (0, -6, -1), 0.2), np.tile(np.eye(4), (5, 1, 1))
+    for unsure, parked_to in ((True, -3.9), (False, -4.1)):
+        occupancy = superimpose(grid, sources, still, unsure).occupancy
+        y = grid.centres(occupancy.voxels[occupancy.labels == 1])[:, 1]
+        assert y.max() == pytest.approx(0.5) and y[y < -1].max() == pytest.approx(parked_to)
+
+
+@pytest.mark.parametrize("labelled", ["out", "out.mcap"])
+def test_a_model_labelled_drive_is_marked(labelled, ringvox, checkpoint, seen):
+    drive = generated(count=3)
+    save_drive("a.bag", drive.scans, drive.times)
+    with pytest.raises(SystemExit, match="Run `ringvox label` first"):
+        ringvox("densify", "a.bag", "--out=dense")
+    ringvox("label", checkpoint, "a.bag", "--out", labelled)
+    ringvox("densify", labelled, "--out=dense")
+    reader = DensifiedReader("dense")
+    assert reader.model_labelled and reader.truth("000002").labels.unique().tolist() == [
+        1,
+        9,
+        NOISE,
+    ]
+    with pytest.raises(SystemExit, match="did not write"):
+        ringvox("densify", labelled, "--out=.")
+
+
+def test_finetuning_keeps_the_checkpoint_s_inputs_and_its_scores_are_marked(
+    ringvox, checkpoint, occupancy_checkpoint, nuscenes_root, monkeypatch, capsys
+):
+    monkeypatch.setattr(tracking, "wandb_run", lambda *_: nullcontext())
+    drive = generated(count=3, period=0.2, height=2.5)
+    save_drive("a.bag", drive.scans, drive.times)
+    ringvox("label", checkpoint, "a.bag", "--out=a.mcap")
+    ringvox("densify", "a.mcap", "--out=dense", "--benchmark=surroundocc")
+    places = "--init_from", occupancy_checkpoint, "--data.root=dense", "--run_dir=run"
+    ringvox("fit", "-c", "occ/finetune", *places, "--trainer.max_steps=1")
+    assert "MODEL-LABELLED" in capsys.readouterr().out
+    metrics, spec = (
+        json.loads(Path("run/metrics.json").read_text()),
+        read_checkpoint("run/checkpoints/last.ckpt").spec,
+    )
+    assert metrics["model_labelled"] and metrics["densified"] and "road" in metrics["per_class"]
+    assert (spec.inputs.sweeps, spec.sweep_period, spec.conventions.forward) == (2, 0.2, "x")
+    assert spec.conventions.height == pytest.approx(2.5, abs=0.03)
+    ringvox("label", "run/checkpoints/last.ckpt", "a.bag", "--out=again")
+    assert "up to 2 sweeps, from the last 0.4 s" in capsys.readouterr().out
+    assert OpenOccupancyReader(nuscenes_root).provenance.sweep_period == 0.1
+
+
+def test_own_classes_and_unknown_ids(ringvox):
+    drive = generated(count=2)
+    save_labelled(drive, [np.where(ids == 40, 3, 7) for ids in drive.ids])
+    with pytest.raises(SystemExit, match=r"label 3 in its \.label.* --classes"):
+        ringvox("densify", "in", "--out=dense")
+    ringvox(
+        "densify", "in", "--out=dense", "--classes={floor: [3], rest: [7]}", "--benchmark=occ3d"
+    )
+    frame = DensifiedReader("dense")[0]
+    z = frame.occupancy.grid.centres(frame.occupancy.voxels[frame.occupancy.labels == 1])[:, 2]
+    assert len(z) > 100 and z.abs().max() < 0.3  # Occ3D's frame is on the road

@@ -1,0 +1,193 @@
+"""Where a drive's poses come from, and where it breaks."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("kiss_icp")
+from drive_files import (
+    EPOCH,
+    generated,
+    moved,
+    pose_of,
+    read_poses,
+    save_drive,
+    save_folder,
+    save_kitti,
+    tum_rows,
+)
+
+from ringvox.datasets.own.tracking import Tracker
+from ringvox.datasets.own.trajectory import Trajectory
+
+pytestmark = pytest.mark.usefixtures("seen")
+
+MOUNT = pose_of(0.9, 0.1, 1.73)
+FAR = pose_of(4000, -900, 30, yaw=70)
+
+
+def error_at_end(truth):
+    return np.linalg.norm(read_poses()[-1, :3, 3] - truth[-1][:3, 3])
+
+
+@pytest.mark.parametrize("name", ["in", "in.bag"])
+def test_without_poses_they_are_estimated(name, label, capsys):
+    drive = generated(count=12)
+    if name == "in":
+        save_folder(name, drive.scans, "scan_{}.bin")  # so 10 sorts before 2
+    else:
+        save_drive(name, drive.scans, drive.times)
+    label(name)
+    assert "kiss-icp" in capsys.readouterr().out
+    assert np.linalg.norm(drive.relative[-1, :3, 3]) > 6 and error_at_end(drive.relative) < 0.3
+
+
+def test_the_real_drive_ends_where_it_should(label, real_data):
+    if not (real_data / "drive").is_dir():
+        pytest.skip("there is no real drive")
+    label(real_data / "drive")
+    assert error_at_end(read_poses(real_data / "drive/lidar_poses.txt")) < 0.3
+
+
+def test_scans_of_different_places_are_not_a_drive(label, capsys):
+    save_folder("in", [generated(1, seed=seed).scans[0] for seed in range(1, 7)])
+    label("in")
+    assert "not a drive" in capsys.readouterr().out and not Path("out/poses.txt").exists()
+    with pytest.raises(SystemExit, match="not a drive"):
+        label("in", "--map=map.ply", "--overwrite")
+
+
+@pytest.mark.parametrize("form", ["kitti", "spreadsheet", "tum", "tum by line", "camera"])
+def test_a_file_of_poses(form, label):
+    drive, path = generated(), Path("p.txt")
+    save_folder("in", drive.scans)
+    poses = FAR @ drive.poses
+    if form == "camera":
+        camera_from_lidar = pose_of(0.1, -0.1, -0.3, 90, -90)
+        save_kitti(path, camera_from_lidar @ drive.relative @ np.linalg.inv(camera_from_lidar))
+        with pytest.raises(SystemExit, match="a camera's"):
+            label("in", "--poses", path)
+        Path("calib.txt").write_text(f"Tr: {' '.join(map(str, camera_from_lidar[:3].flat))}")
+    elif form == "tum":  # at another rate, in nanoseconds
+        other = generated(count=9, period=0.07)
+        np.savetxt("in/times.txt", EPOCH + drive.times)
+        np.savetxt(path, tum_rows((EPOCH + other.times) * 1e9, FAR @ other.poses), header="TUM")
+    elif form == "tum by line":
+        np.savetxt(path, tum_rows(50 + 2 * drive.times, poses))
+    else:
+        save_kitti(path, poses)
+    if form == "spreadsheet":
+        text = "a,b,c\n" + path.read_text().replace(" ", ",") + "\n"
+        path.write_text(text, "utf-8-sig", newline="\r\n")
+    label("in", "--poses", path)
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
+
+
+def test_a_kitti_sequence_brings_its_own(label, kitti_root):
+    from ringvox.datasets import SemanticKittiReader
+
+    label(kitti_root / "sequences/08/velodyne")
+    truth = SemanticKittiReader(kitti_root).drive.relative_poses([f"08/00000{n}" for n in range(3)])
+    np.testing.assert_allclose(read_poses(), truth, atol=1e-6)
+    np.testing.assert_allclose(np.loadtxt("out/times.txt"), [0, 0.7, 1.4])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("1 0 0 0 0 1 0 0 0 0 1 0\n" * 5, "5 lines, and in has 6 scans"),
+        ("1 2 3\n" * 6, "3 numbers a line"),
+        ("1 0 0 0 1 0 0 0 1 5 5 5\n" * 6, "does not hold rotations"),
+        ("1 0 0 0 0 0 0 1\n1 0 0 0 0 x 0 1", "line 2"),
+        ("", "no lines"),
+    ],
+)
+def test_a_bad_file_of_poses(text, words, label):
+    save_folder("in", generated().scans)
+    Path("p.txt").write_text(text)
+    with pytest.raises(SystemExit, match=rf"p\.txt.*{words}"):
+        label("in", "--poses=p.txt")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "clock"), [("a.bag", "tf", 0), ("a", "odometry", 0), ("a", "tf", 500 - EPOCH)]
+)
+def test_a_bag_s_poses_are_interpolated(name, kind, clock, label, capsys):
+    drive, other = generated(), generated(count=9, period=0.07)
+    rows = [
+        (t, "odom", "base_link", FAR @ p @ np.linalg.inv(MOUNT))
+        for t, p in zip(other.times, other.poses, strict=True)
+    ]
+    static = [("base_link", "roof", pose_of(z=1.5)), ("roof", "lidar", pose_of(0.9, 0.1, 0.23))]
+    save_drive(name, drive.scans, drive.times, static=static, clock=clock, **{kind: rows[1:]})
+    label(name)
+    assert f"Poses come from {'/tf' if kind == 'tf' else '/odom'}" in capsys.readouterr().out
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
+    with pytest.raises(SystemExit, match="Give one of: /tf_static, "):
+        label(name, "--poses=/gps")
+
+
+def test_odometry_of_a_frame_that_is_not_the_sensor_s_is_not_trusted(label, capsys):
+    drive = generated(count=12)
+    rows = [(t, "odom", "base_link", p) for t, p in zip(drive.times, drive.poses, strict=True)]
+    turned = drive.remounted(pose_of(yaw=90))
+    save_drive("a.bag", turned.scans, drive.times, odometry=rows)
+    label("a.bag")
+    assert "do not fit" in capsys.readouterr().out and error_at_end(turned.relative) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "world"), [("a.bag", FAR), ("in", FAR), ("in", pose_of(8, 1, -1.73))]
+)
+def test_scans_in_a_map_s_frame_are_brought_back(name, world, label, seen):
+    drive = generated(count=12)
+    scans = [moved(world @ pose, scan) for pose, scan in zip(drive.poses, drive.scans, strict=True)]
+    if name == "in":
+        save_folder(name, scans)
+        save_kitti("in/poses.txt", world @ drive.poses)
+    else:
+        rows = [
+            (t, "map", "base_link", world @ p @ np.linalg.inv(MOUNT))
+            for t, p in zip(drive.times, drive.poses, strict=True)
+        ]
+        save_drive(name, scans, drive.times, "map", rows, [("base_link", "velodyne", MOUNT)])
+    label(name)
+    for given, scan in zip(seen, drive.scans, strict=True):
+        np.testing.assert_allclose(given.xyz, scan[:, :3], atol=2e-3)
+
+
+def test_interpolation_follows_the_shortest_rotation_and_does_not_bridge_a_silence():
+    times = [0, 0.1, 0.2, 0.3, 9, 9.1]
+    trajectory = Trajectory(tum_rows(times, [pose_of(10 * t, yaw=175 + 100 * t) for t in times]))
+    np.testing.assert_allclose(trajectory.at(0.075), pose_of(0.75, yaw=182.5), atol=1e-9)
+    assert trajectory.at(4) is None and trajectory.at(10) is None and trajectory.at(9) is not None
+
+
+@pytest.mark.parametrize(
+    ("time", "pose", "cause"),
+    [
+        (0.4, pose_of(12.1, yaw=3), ""),
+        (0.6, pose_of(18), ""),  # two scans were dropped
+        (1.3, pose_of(39), "gap"),
+        (0.1, pose_of(12), "goes back"),
+        (0.4, pose_of(12, 4), "jumps by 5.0 m"),
+        (0.4, pose_of(12, yaw=90), "jumps by 90°"),
+    ],
+)
+def test_what_breaks_a_drive_at_speed(time, pose, cause):
+    tracker = Tracker(np.array([0, 0, 1.0]))
+    assert [tracker.given(n / 10, pose_of(3 * n)).follows for n in range(4)] == [False, *[True] * 3]
+    fix = tracker.given(time, pose)
+    assert fix.follows == (not cause) and cause in fix.break_cause
+
+
+def test_a_user_s_poses_in_the_output_folder_are_never_replaced(label, capsys):
+    drive = generated()
+    save_folder("in", drive.scans)
+    Path("out").mkdir()
+    save_kitti("out/poses.txt", drive.poses)
+    label("in", "--overwrite")
+    assert "left as it was" in capsys.readouterr().out
+    np.testing.assert_allclose(read_poses(), drive.poses)
