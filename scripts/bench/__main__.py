@@ -17,6 +17,7 @@ import torch
 
 import calls
 import convolutions
+import drive
 import parts
 import tables
 import twins
@@ -26,6 +27,7 @@ from ringvox.errors import RingvoxError
 
 SECTIONS = {
     "calls": calls.calls,
+    "drive": drive.drive,
     "layers": convolutions.layers,
     "convolutions": convolutions.together,
     "unet": convolutions.unet_step,

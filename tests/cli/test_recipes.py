@@ -1,4 +1,4 @@
-"""Each recipe takes optimiser steps through the real command line; seg/finetune in its own file."""
+"""Each recipe takes optimiser steps through the real command line; fine-tuning in files of its own."""
 
 from contextlib import nullcontext
 
@@ -43,7 +43,7 @@ def _without_wandb(monkeypatch):
     monkeypatch.setattr(tracking, "wandb_run", lambda *_: nullcontext())
 
 
-@pytest.mark.parametrize("recipe", sorted({*recipe_names()} - {"seg/finetune"}))
+@pytest.mark.parametrize("recipe", sorted({*recipe_names()} - {"seg/finetune", "occ/finetune"}))
 def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_root, tmp_path):
     kitti = recipe in ("seg/sample", "joint/sample") or "semantickitti" in recipe
     frame_id = "08/000000" if kitti else NuScenesReader(nuscenes_root).frame_ids[0]

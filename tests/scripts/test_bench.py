@@ -45,6 +45,16 @@ def test_a_model_is_timed_through_each_command(bench, capsys, monkeypatch):
     assert "| step | peak GB | forward | predict | label |" in header and row.count("x)") == 4
 
 
+def test_a_drive_is_timed_into_each_output(bench, kitti_root, tmp_path, capsys):
+    (tmp_path / "drive").symlink_to(kitti_root / "sequences/08/velodyne")
+    bench(
+        "drive",
+        "--models",
+        str(BENCH.parents[1] / "tests/released/0.2.0/seg/checkpoints/last.ckpt"),
+    )
+    assert capsys.readouterr().out.splitlines()[-1].count("%)") == 3
+
+
 def test_flops_are_two_for_each_pair_and_pair_of_channels(bench):
     voxels = VoxelSet.full(1, (1, 1, 4), (0, 0, 0), torch.device("cpu"))
     job = partial(convolve, torch.ones(4, 5), torch.ones(27, 5, 7), voxels.kernel_map((3, 3, 3)))

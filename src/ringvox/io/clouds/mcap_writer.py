@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from mcap.exceptions import McapError
 from mcap.reader import make_reader
-from mcap.writer import Writer
+from mcap.writer import CompressionType, Writer
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
@@ -40,7 +40,7 @@ def is_our_bag(path: Path) -> bool:
 
 class McapWriter:
     def __init__(self, file: BinaryIO) -> None:
-        self._writer, self._store = Writer(file), types(TF, False)
+        self._writer, self._store = Writer(file, compression=CompressionType.LZ4), types(TF, False)
         self._schemas: dict[str, int] = {}
         self._channels: dict[str, int] = {}
         self._writer.start("ros2", _LIBRARY)
