@@ -1,4 +1,4 @@
-"""Each recipe takes optimiser steps through the real command line; fine-tuning in files of its own."""
+"""Each recipe takes optimiser steps through the real command line; fine-tuning elsewhere."""
 
 from contextlib import nullcontext
 

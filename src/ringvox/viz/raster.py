@@ -11,7 +11,7 @@ EDGE_LIGHT = 0.75
 
 _SAMPLES = 2  # along each side of a pixel
 _DOT = 4  # samples
-_LEAST_EDGED = 5.0  # samples; a smaller cube would be all edges
+_LEAST_EDGED = 4.0  # samples; a smaller cube would be all edges
 
 
 def render(
@@ -91,5 +91,5 @@ def _hit(
     for axis in range(3):
         ray = axes[2, axis] + right * axes[0, axis] + up * axes[1, axis]
         outermost = max(outermost, abs(enter * ray - centre[axis]) / half * (axis != face))
-    on_edge = side > _LEAST_EDGED and outermost > 1 - 1 / side
-    return enter, FACE_LIGHT[face] * (EDGE_LIGHT if on_edge else 1.0)
+    edged = min(max(side / _LEAST_EDGED - 1, 0), 1) * (outermost > 1 - 1 / side)
+    return enter, FACE_LIGHT[face] * (1 - edged * (1 - EDGE_LIGHT))

@@ -15,7 +15,7 @@ from ringvox.structures import FREE, NOISE, Colour, Labels, LabelSpace, Occupanc
 
 # As far as colours can be from those of every benchmark's classes, and of a user's own.
 VERDICTS: list[tuple[str, Colour]] = [
-    ("right", (210, 255, 210)),
+    ("right", (185, 235, 195)),
     ("wrong class", (60, 0, 15)),
     ("missed", (30, 195, 255)),
     ("spurious", (255, 150, 180)),

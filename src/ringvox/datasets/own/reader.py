@@ -1,8 +1,9 @@
 """A folder of the user's own labelled scans. A frame id is a file's path under the root."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from ringvox.datasets.semantickitti import SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
 from ringvox.io.clouds import Cloud, find_clouds, is_bag, left_out_notes, read_cloud
-from ringvox.metrics import Report, Scores
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Frame, Labels, LabelSpace, Scan
 
@@ -97,10 +97,12 @@ class FolderReader(Reader):
         )
         return min(kinds, key=lambda kind: len(found.difference(*kind)))
 
-    def report(self, scores: Scores, **facts: Any) -> Report:
-        clouds = map(self._cloud, self.spread(_SCANS_FOR_IDS).frame_ids)
-        predicted = any(_uncorrected(cloud, self._truth(cloud)) for cloud in clouds)
-        return replace(super().report(scores, **facts), model_labelled=predicted)
+    @cached_property
+    def model_labelled(self) -> bool:  # type: ignore[override]
+        with suppress(DataError):  # reading the split reports it
+            clouds = map(self._cloud, self.spread(_SCANS_FOR_IDS).frame_ids)
+            return any(_uncorrected(cloud, self._truth(cloud)) for cloud in clouds)
+        return False
 
     def frame(self, frame_id: str, labelled: bool = True) -> Frame:
         return Frame(frame_id, self._read(frame_id, labelled).scan, provenance=self.provenance)
