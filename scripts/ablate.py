@@ -21,7 +21,7 @@ from typing import Any
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.io.documents import read_yaml
 from ringvox.metrics.report import Metrics, read_metrics
-from ringvox.structures import TaskName, subfolder
+from ringvox.task_names import TaskName, subfolder
 from ringvox.viz.charts import write_charts
 
 

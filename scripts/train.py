@@ -12,7 +12,7 @@ from ringvox.datasets.nuscenes.benchmarks import OCCUPANCY_READERS
 from ringvox.datasets.reader import existing_folder
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.hardware import require_usable_gpu
-from ringvox.structures import TaskChoice
+from ringvox.task_names import TaskChoice
 
 TASKS = get_args(TaskChoice)
 

@@ -5,7 +5,7 @@ grid has a frame of its own. Real classes count from 1. Class 0 is "ignored" on 
 in a voxel, where `NOISE` is the ignored one.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate
@@ -23,28 +23,14 @@ from ringvox.errors import ConfigError
 from ringvox.options import with_tuples
 from ringvox.sensors import Provenance
 from ringvox.sensors import Sensor as Sensor
+from ringvox.task_names import TaskName as TaskName
 
-TaskName = Literal["seg", "occ"]
-TaskChoice = Literal["seg", "occ", "joint"]
 Colour = tuple[int, int, int]
 
 FREE = 0
 NOISE = 255
 MAX_POINTS = 5_000_000  # in a scan; a 128-beam sensor gives about half a million at most
 MAX_FRAMES = 512  # in a batch; a sparse voxel's key has 9 bits for its frame
-
-
-def tasks_of(choice: TaskChoice) -> list[TaskName]:
-    return ["seg", "occ"] if choice == "joint" else [choice]
-
-
-def choice_of(tasks: Collection[TaskName]) -> TaskChoice:
-    return "joint" if len(tasks) > 1 else next(iter(tasks))
-
-
-def subfolder(task: TaskName, tasks: Sized) -> str:
-    """For a task's outputs: none, unless there are several tasks."""
-    return task if len(tasks) > 1 else ""
 
 
 @dataclass(frozen=True)

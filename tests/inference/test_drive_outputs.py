@@ -163,7 +163,7 @@ def test_the_map_has_each_voxel_s_majority(name, read, label):
     save_kitti("in/poses.txt", drive.poses)
     label("in", "--map", name)
     for scan, pose in zip(drive.scans, drive.relative, strict=True):
-        scan = scan[(np.abs(scan[:, :2]) > [2.7, 1.1]).any(1)].astype("f4")
+        scan = scan[(np.abs(scan[:, :2]) > [2.7, 1.7]).any(1)].astype("f4")
         voxels = np.floor(moved(pose, scan)[:, :3] / 0.2).astype(int)
         for voxel, each in zip(voxels.tolist(), right_labels(scan), strict=True):
             votes[tuple(voxel)][each] += 1

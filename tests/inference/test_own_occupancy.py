@@ -40,7 +40,7 @@ def test_the_labels_are_the_scans_superimposed_in_the_model_s_frame(ringvox):
     )
     to_model = pose_of(z=2.5 - 1.73) @ np.linalg.inv(drive.poses[2])
     parts = [
-        moved(to_model @ pose, scan[(np.abs(scan[:, :2]) > [2.7, 1.1]).any(1)])[:, :3]
+        moved(to_model @ pose, scan[(np.abs(scan[:, :2]) > [2.7, 1.7]).any(1)])[:, :3]
         for pose, scan in zip(drive.poses[:4], drive.scans, strict=False)
     ]
     xyz, frame = torch.from_numpy(np.concatenate(parts)).float(), train.frame("000002")

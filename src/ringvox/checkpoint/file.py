@@ -21,7 +21,8 @@ from ringvox.errors import DataError
 from ringvox.io.files import cache_folder
 from ringvox.models import Network
 from ringvox.options import UNSTORED, Config, flatten
-from ringvox.structures import LabelSpace, TaskName, choice_of
+from ringvox.structures import LabelSpace
+from ringvox.task_names import TaskName, choice_of
 
 NETWORKS = [getattr(models, name) for name in models.__all__]
 

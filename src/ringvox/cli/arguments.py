@@ -17,7 +17,7 @@ from ringvox.errors import ConfigError
 from ringvox.io.documents import parse_yaml, read_yaml
 from ringvox.io.files import readable
 from ringvox.options import Config, flatten, option_types
-from ringvox.structures import tasks_of
+from ringvox.task_names import tasks_of
 from ringvox.training import OpenOccupancyData
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.starting import by_task, listed, only_one

@@ -8,7 +8,7 @@ from ringvox.errors import ConfigError
 from ringvox.io.files import readable
 from ringvox.metrics.report import read_metrics
 from ringvox.metrics.tables import Runs, write_tables
-from ringvox.structures import tasks_of
+from ringvox.task_names import tasks_of
 from ringvox.training.run import tracking
 from ringvox.viz.charts import write_charts
 

@@ -13,7 +13,9 @@ from ringvox.datasets.visibility import mark_rays
 from ringvox.geometry import apply_pose, moved
 from ringvox.structures import NOISE, Grid, Occupancy
 
-_EGO_HALF_SIZE = (2.7, 1.1)  # metres around the sensor: ahead, and to the side
+# Metres around the sensor: ahead, and to the side. A model labels returns from mirrors and roof
+# racks as it would anything else, so they must all go.
+_ANY_VEHICLE = (2.7, 1.7)
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,7 @@ class Source:
     sensor: tuple[float, ...] = (0, 0, 0)  # where its rays start
 
     @classmethod
-    def of(cls, xyz: Tensor, labels: Tensor, moving: Tensor, forward: str) -> "Source":
-        kept = beyond_vehicle(xyz, forward)
+    def of(cls, xyz: Tensor, labels: Tensor, moving: Tensor, kept: Tensor) -> "Source":
         return cls(xyz[kept], labels.byte().masked_fill(labels == 0, NOISE)[kept], moving[kept])
 
 
@@ -40,9 +41,11 @@ class Superimposed(NamedTuple):
     seen: NDArray[np.bool_]
 
 
-def beyond_vehicle(xyz: Tensor, forward: str) -> Tensor:
+def beyond_vehicle(
+    xyz: Tensor, forward: str, half_size: tuple[float, float] = _ANY_VEHICLE
+) -> Tensor:
     """(N,) for (N, 3) points around a level sensor."""
-    along, across = _EGO_HALF_SIZE[:: 1 if forward == "x" else -1]
+    along, across = half_size[:: 1 if forward == "x" else -1]
     return (xyz[:, 0].abs() > along) | (xyz[:, 1].abs() > across)
 
 

@@ -28,7 +28,8 @@ from ringvox.io.clouds.cloud import Columns, with_free_names
 from ringvox.io.files import write_file
 from ringvox.io.pose_files import POSES, TIMES, is_our_text, rows_text
 from ringvox.io.voxel_rows import occupancy_bytes
-from ringvox.structures import Grid, LabelSpace, TaskName, subfolder
+from ringvox.structures import Grid, LabelSpace
+from ringvox.task_names import TaskName, subfolder
 
 GridFormat = Literal["npy", "ply"]
 

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 
 from ringvox.errors import DataError
 from ringvox.io.documents import read_json
-from ringvox.structures import TaskName, tasks_of
+from ringvox.task_names import TaskName, tasks_of
 
 Metrics = dict[str, Any]
 """A `Report` as plain data."""

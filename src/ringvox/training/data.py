@@ -26,7 +26,7 @@ from ringvox.datasets.nuscenes import ALL
 from ringvox.errors import ConfigError
 from ringvox.options import Configurable, Free, plain
 from ringvox.sensors import Inputs
-from ringvox.structures import TaskChoice, TaskName, tasks_of
+from ringvox.task_names import TaskChoice, TaskName, tasks_of
 from ringvox.training.loading import (
     Draws,
     Frames,

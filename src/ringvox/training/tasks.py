@@ -29,7 +29,8 @@ from ringvox.models.network import Predictions, point_predictions
 from ringvox.options import UNSTORED, Config, Configurable, Free, option_types, plain, with_args
 from ringvox.sensors import Provenance
 from ringvox.sparse.norm import Norm
-from ringvox.structures import Batch, LabelSpace, TaskChoice, TaskName, tasks_of
+from ringvox.structures import Batch, LabelSpace
+from ringvox.task_names import TaskChoice, TaskName, tasks_of
 from ringvox.training.data import LidarData
 from ringvox.training.loading import run_seed
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ringvox.errors import ConfigError
 from ringvox.geometry import rotate_z
-from ringvox.structures import Frame, LabelSpace, Scan, Sensor, TaskChoice
+from ringvox.structures import Frame, LabelSpace, Scan, Sensor
+from ringvox.task_names import TaskChoice
 from ringvox.transforms.images import warp_images
 from ringvox.transforms.points import in_sector, laser_mix, polar_mix
 from ringvox.transforms.voxels import cropped_to_grid, move, sector_mix

@@ -26,7 +26,7 @@ from ringvox.datasets.own.densified import (
 from ringvox.datasets.own.tracking import Fix
 from ringvox.datasets.reader import DENSIFIED_MARKER, Reader, claim_for_densified
 from ringvox.datasets.semantickitti import SemanticKittiCompletionReader
-from ringvox.datasets.superimposing import Source, superimpose
+from ringvox.datasets.superimposing import Source, beyond_vehicle, superimpose
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.files import write_file, writing_to
 from ringvox.io.voxel_arrays import npz_bytes
@@ -146,7 +146,8 @@ class Densifier:
     def _source(self, number: int) -> Source:
         classes = torch.from_numpy(np.fromfile(self._labels_path(number), np.uint8)).long()
         xyz = read_scan(self.out, number).xyz
-        source = Source.of(xyz, classes, self._movable[classes], self.sensor.forward)
+        kept = beyond_vehicle(xyz, self.sensor.forward)
+        source = Source.of(xyz, classes, self._movable[classes], kept)
         return replace(source, sensor=self._sensors[number])
 
     def _labels_path(self, number: int) -> Path:

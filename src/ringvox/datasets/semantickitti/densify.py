@@ -14,13 +14,14 @@ from ringvox.datasets.semantickitti.classes import COMPLETION_GRID as GRID
 from ringvox.datasets.semantickitti.completion import write_mask
 from ringvox.datasets.semantickitti.drive import frame_path
 from ringvox.datasets.semantickitti.points import SPLITS, SemanticKittiReader, write_labels
-from ringvox.datasets.superimposing import Source, superimpose
+from ringvox.datasets.superimposing import Source, beyond_vehicle, superimpose
 from ringvox.errors import DataError
 from ringvox.structures import Occupancy
 
 EVERY = 5  # the benchmark has voxels for every fifth scan
 _WINDOW = 70  # scans superimposed; at 10 Hz and town speeds they cross the grid's 51.2 m
 _FIRST_MOVING_ID = 252
+_EGO_HALF_SIZE = (2.7, 1.1)  # metres around the sensor in x and y
 
 
 def densify(_: type[Reader], root: str, split: str, out: Path) -> tuple[int, Iterator[int]]:
@@ -65,7 +66,8 @@ def _completed(reader: SemanticKittiReader, frame_ids: Iterable[str]) -> Iterato
     @lru_cache(maxsize=_WINDOW + EVERY)
     def source(frame_id: str) -> Source:
         moving = torch.from_numpy(reader.raw_labels(frame_id) >= _FIRST_MOVING_ID)
-        return Source.of(reader.drive.xyz(frame_id), reader.point_labels(frame_id), moving, "x")
+        kept = beyond_vehicle(xyz := reader.drive.xyz(frame_id), "x", _EGO_HALF_SIZE)
+        return Source.of(xyz, reader.point_labels(frame_id), moving, kept)
 
     for frame_id in sorted(frame_ids):
         sequence, first = frame_id[:2], int(frame_id[3:])

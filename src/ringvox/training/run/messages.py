@@ -8,7 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from ringvox.datasets import READERS, Reader
 from ringvox.models import Network
-from ringvox.structures import subfolder
+from ringvox.task_names import subfolder
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.tasks import Task
 

@@ -8,7 +8,8 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 
 from ringvox.datasets import Reader
 from ringvox.metrics import Report
-from ringvox.structures import Batch, TaskName, subfolder
+from ringvox.structures import Batch
+from ringvox.task_names import TaskName, subfolder
 from ringvox.training.loading import PADDING
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.tracking import Tracker

@@ -10,7 +10,7 @@ from ringvox.checkpoint.upgrade import KEPT_ON_RESUMING
 from ringvox.datasets.own.reader import FolderReader
 from ringvox.options import Config, flatten, free_options, option_types, plain, with_args
 from ringvox.sensors import Conventions, Inputs
-from ringvox.structures import TaskChoice, TaskName, choice_of, tasks_of
+from ringvox.task_names import TaskChoice, TaskName, choice_of, tasks_of
 from ringvox.training.optimiser import TORCH_CLASSES
 
 OWN_CLASSES = [*NETWORKS, *(getattr(training, name) for name in training.__all__)]
