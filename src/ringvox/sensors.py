@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf, isfinite
-from typing import Literal
+from typing import Literal, get_args
 
 from ringvox.errors import ConfigError
 
@@ -75,6 +75,8 @@ class Conventions:
     columns: str | None = None
 
     def __post_init__(self) -> None:
+        if not {self.up, self.forward or "x"} <= set(get_args(Axis)):
+            raise ConfigError(f"forward is {self.forward} and up is {self.up}. Give axes, like -y.")
         if self.units not in UNITS:
             raise ConfigError(f"units is {self.units}. Give one of {', '.join(UNITS)}.")
         if self.intensity_max is not None and not 0 < self.intensity_max < inf:

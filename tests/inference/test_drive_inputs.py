@@ -128,6 +128,19 @@ def test_the_mount_is_found_from_the_scans(height, rotation, words, label, seen,
     np.testing.assert_allclose(seen[0].xyz[near], expected, atol=1e-5 if height == 1.73 else 0.2)
 
 
+def test_a_drive_that_starts_at_rest_still_shows_which_way_is_ahead(label, seen):
+    level = generated()
+    scans = level.remounted(pose_of(yaw=90)).scans
+    save_drive(
+        "a.bag",
+        [scans[0]] * 6 + scans,
+        np.arange(12) / 10,
+        static=[("base_link", "lidar", np.eye(4))],
+    )
+    label("a.bag")
+    np.testing.assert_allclose(seen[0].xyz, level.scans[0][:, :3], atol=1e-5)
+
+
 def test_what_is_given_stands_and_a_vehicle_frame_need_not_be_on_the_road(label, seen):
     drive = generated(height=2.6)
     save_drive("a.bag", drive.scans, drive.times, static=[("base_link", "lidar", pose_of(z=1.7))])

@@ -192,6 +192,21 @@ def test_two_places_are_never_in_one_map(label):
     label("in", "--map=map.ply")
     assert sorted(map(str, Path().glob("map*"))) == ["map.2.ply", "map.ply"]
     np.testing.assert_allclose(read_poses()[3], np.eye(4))
+    for name in ("map.2024.ply", "map.ply"):  # only its own stale part goes
+        label("in/000000.bin", "in/000001.bin", "--map", name, "--overwrite")
+    assert sorted(map(str, Path().glob("map*"))) == ["map.2024.ply", "map.ply"]
+
+
+def test_finishing_an_interrupted_run_gives_the_whole_map_and_poses(label):
+    save_folder("in", generated().scans)
+    label("in", "--map=whole.ply")
+    poses = Path("out/poses.txt").read_bytes()
+    for name in ("poses.txt", "000005.bin.pcd"):
+        Path("out", name).unlink()
+    with pytest.raises(SystemExit, match="5 of the 6"):
+        label("in", "--map=resumed.ply")
+    assert Path("resumed.ply").read_bytes() == Path("whole.ply").read_bytes()
+    assert Path("out/poses.txt").read_bytes() == poses
 
 
 def test_memory_does_not_grow_with_time(occupancy_checkpoint, seen, monkeypatch):

@@ -13,7 +13,7 @@ from drive_files import generated, moved, pose_of, save_drive, save_folder, save
 
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.datasets import OpenOccupancyReader
-from ringvox.datasets.own.densified import DensifiedReader
+from ringvox.datasets.own.densified import DensifiedReader, read_scan
 from ringvox.datasets.superimposing import Source, superimpose
 from ringvox.structures import NOISE, Grid, Occupancy
 from ringvox.training.run import tracking
@@ -130,3 +130,24 @@ def test_own_classes_and_unknown_ids(ringvox):
     frame = DensifiedReader("dense")[0]
     z = frame.occupancy.grid.centres(frame.occupancy.voxels[frame.occupancy.labels == 1])[:, 2]
     assert len(z) > 100 and z.abs().max() < 0.3  # Occ3D's frame is on the road
+
+
+def test_copies_in_a_map_s_frame_are_densified_like_any_others(ringvox, checkpoint, seen):
+    drive, world = generated(count=12), pose_of(16, 5, 0, yaw=40)
+    save_folder(
+        "in", [moved(world @ p, scan) for p, scan in zip(drive.poses, drive.scans, strict=True)]
+    )
+    save_kitti("in/poses.txt", world @ drive.poses)
+    ringvox("label", checkpoint, "in", "--out=out")
+    ringvox("densify", "out", "--out=dense", "--benchmark=surroundocc", "--forward=y")
+    np.testing.assert_allclose(
+        read_scan(Path("dense"), 11).xyz[:, :2], drive.scans[11][:, :2], atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("labelled", ["out", "out.mcap"])
+def test_breaks_are_found_again_in_what_label_wrote(labelled, ringvox, checkpoint, seen):
+    save_folder("in", generated().scans[:3] + [generated(1, seed=seed).scans[0] for seed in (1, 2)])
+    ringvox("label", checkpoint, "in", "--poses=estimate", "--out", labelled)
+    ringvox("densify", labelled, "--out=dense", "--benchmark=surroundocc")
+    assert DensifiedReader("dense").index.stretches == [0, 0, 0, 1, 2]

@@ -20,6 +20,7 @@ from drive_files import (
 
 from ringvox.datasets.own.tracking import Tracker
 from ringvox.datasets.own.trajectory import Trajectory
+from ringvox.io.pose_files import read_rows
 
 pytestmark = pytest.mark.usefixtures("seen")
 
@@ -100,6 +101,7 @@ def test_a_kitti_sequence_brings_its_own(label, kitti_root):
         ("1 2 3\n" * 6, "3 numbers a line"),
         ("1 0 0 0 1 0 0 0 1 5 5 5\n" * 6, "does not hold rotations"),
         ("1 0 0 0 0 0 0 1\n1 0 0 0 0 x 0 1", "line 2"),
+        ("t x y z qw qx qy qz\n0 0 0 0 1 0 0 0", "w first"),
         ("", "no lines"),
     ],
 )
@@ -191,3 +193,61 @@ def test_a_user_s_poses_in_the_output_folder_are_never_replaced(label, capsys):
     label("in", "--overwrite")
     assert "left as it was" in capsys.readouterr().out
     np.testing.assert_allclose(read_poses(), drive.poses)
+
+
+def test_a_map_s_frame_is_told_whatever_its_frames_are_called(label, seen):
+    drive = generated(count=12)
+    scans = [moved(pose, scan) for pose, scan in zip(drive.relative, drive.scans, strict=True)]
+    rows = [(t, "camera_init", "body", p) for t, p in zip(drive.times, drive.relative, strict=True)]
+    save_drive("a.bag", scans, drive.times, "camera_init", rows)
+    save_drive(
+        "b.bag", drive.scans, drive.times, "head", [(t, "head", "tag", p) for t, _, _, p in rows]
+    )
+    for name in ("a.bag", "b.bag"):  # in the second, something else moves in the sensor's frame
+        label(name)
+        np.testing.assert_allclose(seen[-1].xyz, drive.scans[-1][:, :3], atol=2e-3)
+        assert error_at_end(drive.relative) < 0.3
+
+
+@pytest.mark.parametrize("fault", ["identities", "frame numbers", "rounded times", "short times"])
+def test_files_that_cannot_be_right_are_not_believed(fault, label, capsys):
+    drive, options = generated(count=12), ["--poses=p.txt"]
+    save_folder("in", drive.scans, "run1.{:06d}.bin")
+    stamps = np.arange(12) if fault == "frame numbers" else np.full(12, 1.7e9)
+    np.savetxt("p.txt", tum_rows(stamps, drive.poses))
+    if fault != "rounded times":
+        np.savetxt("in/times.txt", drive.times[: 11 if fault == "short times" else 12])
+    if fault == "identities":
+        save_kitti("in/poses.txt", [np.eye(4)] * 12)
+    label("in", *options * (fault != "identities"))
+    assert error_at_end(drive.relative) < 0.3
+    assert ("10 Hz" in capsys.readouterr().out) == fault.endswith("times")
+
+
+@pytest.mark.parametrize(
+    "text", ["time (s),x (m)\n1.5, -2\n", "%t x\n1.5\t-2", "1,5;-2", "1,5 -2,0", '"1.5","-2"']
+)
+def test_numbers_as_people_save_them(text):
+    Path("a.txt").write_text(text)
+    assert read_rows(Path("a.txt")).tolist() == [[1.5, -2]]
+
+
+def test_an_empty_scan_costs_only_its_own_pose(label):
+    drive = generated()
+    save_drive(
+        "a.bag", [scan[: None if n != 3 else 0] for n, scan in enumerate(drive.scans)], drive.times
+    )
+    label("a.bag")
+    assert np.isnan(read_poses()[:, 0, 0]).tolist() == [n == 3 for n in range(6)]
+    assert error_at_end(drive.relative) < 0.3
+
+
+def test_each_drive_s_poses_go_and_stay_with_its_copies(label):
+    for name, count in (("mon.bag", 3), ("tue.bag", 2)):
+        save_drive(name, generated().scans[:count], generated().times[:count])
+        label(name, "--overwrite")
+    assert len(read_poses("out/mon.bag/top_points/poses.txt")) == 3 and len(read_poses()) == 2
+    label("tue.bag", "--overwrite", "--poses=none")
+    assert sorted(map(str, Path("out").rglob("*.txt"))) == [
+        f"out/mon.bag/top_points/{name}.txt" for name in ("poses", "times")
+    ]

@@ -17,6 +17,7 @@ from ringvox.datasets import READERS
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.datasets.nuscenes.classes import NUSCENES
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
+from ringvox.inference.scenes import Showing, first_recording
 from ringvox.inference.sidecars import class_table, classes_beside
 from ringvox.structures import NOISE, Occupancy
 from ringvox.viz import page, picture
@@ -80,6 +81,19 @@ def test_from_above_the_heading_is_up_and_the_scale_is_true(monkeypatch):
     assert [text.get_text() for text in axes.texts] == ["10 m", "ahead"] and near[1] > 360
     np.testing.assert_allclose(far - near, [np.ptp(axes.lines[0].get_xdata()), 0], atol=1.5)
     figures[0].draw_without_rendering()  # which would fail on a name that is read as mathematics
+
+
+def test_files_in_millimetres_are_drawn_in_metres(
+    ringvox, checkpoint, occupancy_checkpoint, scan, seen
+):
+    np.save("a.npy", np.column_stack([scan.xyz * 1000, scan.reflectivity]))
+    for number, model in enumerate((checkpoint, occupancy_checkpoint)):
+        ringvox(
+            "label", model, "a.npy", "--units=mm", "--forward=x", "--sweeps=0", f"--out={number}"
+        )
+        with first_recording(Path(str(number)), None) as recording:
+            (panel,) = next(Showing(recording).frames())[1].panels
+        assert cdist(panel.xyz[::9], scan.xyz).min(1).max() < 0.18
 
 
 def test_show_draws_files_and_frames(ringvox, checkpoint, occupancy_checkpoint, kitti_root):

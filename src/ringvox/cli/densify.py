@@ -2,15 +2,14 @@
 
 import shlex
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
 from pathlib import Path
 
 from tqdm import tqdm
 
-from ringvox.cli.densify_drives import add_label_options, densify_drives
+from ringvox.cli.densify_drives import Densifying, add_label_options, densify_drives
 from ringvox.cli.drives import add_drive_options, with_axes_joined
 from ringvox.datasets import DATASETS, READERS, recognise
-from ringvox.errors import ConfigError
+from ringvox.errors import ConfigError, DataError
 
 _FOR_DATASETS = ("root", "out", "split", "benchmark")
 
@@ -42,13 +41,19 @@ def run(command: str, args: list[str]) -> None:
     if options.split and (for_drives or not is_dataset):
         raise ConfigError("--split is only for a dataset, with no option for drives. Leave it out.")
     own = bool(for_drives) or not is_dataset
-    frames, written, recipe = (densify_drives if own else _densify_dataset)(root, out, options)
+    frames, written, recipe, unread = (densify_drives if own else _densify_dataset)(
+        root, out, options
+    )
     voxels = list(tqdm(written, "Densifying", frames, False, disable=None))
     print(f"Wrote {len(voxels):,} frames, of {sum(voxels) // len(voxels):,} voxels on average.")
     print(f"To train on them: {recipe} {shlex.quote(str(out))}")
+    if unread:
+        raise DataError(
+            f"{unread:,} of the scans could not be read, as said above, and are left out."
+        )
 
 
-def _densify_dataset(root: Path, out: Path, options: Namespace) -> tuple[int, Iterator[int], str]:
+def _densify_dataset(root: Path, out: Path, options: Namespace) -> Densifying:
     dataset, *_ = recognise(root)
     own = {each.label_space.benchmark: each for each in dataset.readers if each.label_space.grid}
     benchmark = own.get(options.benchmark or next(iter(own)))
@@ -56,4 +61,4 @@ def _densify_dataset(root: Path, out: Path, options: Namespace) -> tuple[int, It
         raise ConfigError(f"{root} is {dataset.name}. Give --benchmark {' or '.join(own)}.")
     frames, written = dataset.densify(benchmark, str(root), options.split or "trainval", out)
     recipe = f"occ/{benchmark.label_space.benchmark.removesuffix('-completion')}"
-    return frames, written, f"-c {recipe} --data.occupancy_root"
+    return Densifying(frames, written, f"-c {recipe} --data.occupancy_root")

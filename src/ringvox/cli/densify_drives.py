@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 from tqdm import tqdm
@@ -15,7 +16,12 @@ from ringvox.datasets import READERS, NuScenesReader, Reader, SemanticKittiReade
 from ringvox.datasets.label_spaces import label_space_of
 from ringvox.datasets.own.densify import Densifier, movable_classes
 from ringvox.datasets.own.playback import Playback
-from ringvox.datasets.own.recording import Recording, group_files, open_recordings
+from ringvox.datasets.own.recording import (
+    Recording,
+    group_files,
+    open_recordings,
+    require_bag_for_topic,
+)
 from ringvox.datasets.own.truth import (
     Truth,
     classes_of,
@@ -33,6 +39,13 @@ from ringvox.structures import LabelSpace
 _COMPLETION = "semantickitti-completion"
 
 
+class Densifying(NamedTuple):
+    frames: int
+    written: Iterator[int]  # each frame's count of voxels
+    recipe: str  # up to the folder's name
+    unread: int = 0  # scans
+
+
 def add_label_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the labels of your own drives").add_argument
     add("--label_field", help="by default a .label file, `label`, or what `ringvox label` added")
@@ -41,10 +54,10 @@ def add_label_options(parser: ArgumentParser) -> None:
     add("--movable", nargs="*", help="the classes that may move; by default told by their names")
 
 
-def densify_drives(root: Path, out: Path, options: Namespace) -> tuple[int, Iterator[int], str]:
-    """As for a dataset: how many frames there are, their voxels as written, and the recipe."""
+def densify_drives(root: Path, out: Path, options: Namespace) -> Densifying:
     scans = root / "seg" if (root / "seg" / CLASSES).is_file() else root  # of a joint model
-    groups = group_files(find_clouds(scans, [out])[0] or [scans], by_name=options.poses is None)
+    groups = group_files(find_clouds(scans, [out])[0] or [scans], options.poses is not None)
+    require_bag_for_topic(groups, options.topic)
     job = _Job(root, out, options)
     files = sum(not is_bag(path) for group in groups for path in group)
     with tqdm(desc="Reading", total=files, leave=False, disable=None) as bar, _as_options():
@@ -60,12 +73,9 @@ def densify_drives(root: Path, out: Path, options: Namespace) -> tuple[int, Iter
         raise DataError(f"{root} holds no drive. Give a bag, or a folder of numbered scans.")
     if job.densifier.model_labelled:
         print("The scans are model-labelled, and scores on these labels will say so.")
-    frames = sum(map(len, job.densifier.splits().values()))
-    return (
-        frames,
-        job.densifier.written(),
-        "ringvox fit -c occ/finetune --init_from CKPT --data.root",
-    )
+    frames, written = sum(map(len, job.densifier.splits().values())), job.densifier.written()
+    recipe = "ringvox fit -c occ/finetune --init_from CKPT --data.root"
+    return Densifying(frames, written, recipe, progress.faults.total())
 
 
 class _Job:
@@ -77,11 +87,12 @@ class _Job:
 
     def read(self, recording: Recording, progress: Progress) -> None:
         conventions, path = Conventions(**self.typed), recording.paths[0]
-        first = next(recording.clouds(conventions.columns))()
+        playback = Playback(recording, self.options.poses, conventions)
+        if (first := playback.first) is None:
+            first = next(recording.clouds(conventions.columns))()  # which raises
         if voxel_size_of(first):
             return
-        space = self._label_space(first, path, self._labels(first, path)[1])
-        playback = Playback(recording, self.options.poses, conventions)
+        space = self._label_space(first, path, self._labels(first, Path(first.source))[1])
         if not playback.is_drive:
             progress.bar.write(f"{recording} is left out. {' '.join(playback.notes)}")
             return

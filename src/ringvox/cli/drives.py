@@ -86,7 +86,8 @@ class Progress:
                     raise each.error
             else:
                 if (cause := each.fix.break_cause) and (breaks := breaks + 1) <= _SHOWN:
-                    self.bar.write(f"{each.cloud.source} starts afresh, since {cause}.")
+                    effect = "stands alone" if each.fix.pose is None else "starts afresh"
+                    self.bar.write(f"{each.cloud.source} {effect}, since {cause}.")
                 yield each
             self.bar.update()
         if breaks > _SHOWN:

@@ -3,7 +3,7 @@
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -13,8 +13,13 @@ from tqdm import tqdm
 from ringvox.checkpoint.published.downloads import MODELS
 from ringvox.cli.drives import Progress, add_drive_options, typed_conventions, with_axes_joined
 from ringvox.datasets.own.mount import Mount
-from ringvox.datasets.own.playback import NONE, Playback
-from ringvox.datasets.own.recording import Recording, group_files, open_recordings
+from ringvox.datasets.own.playback import ESTIMATE, Playback
+from ringvox.datasets.own.recording import (
+    Recording,
+    group_files,
+    open_recordings,
+    require_bag_for_topic,
+)
 from ringvox.errors import ConfigError, DataError
 from ringvox.hardware import keep_freed_memory
 from ringvox.inference.drive_labeller import DriveLabeller
@@ -59,15 +64,16 @@ class _Job:
                 self.inputs.pop(earlier, None)
         if self.to_bag and self.out not in self.given:
             self.inputs.pop(self.out, None)  # an earlier run's, in the folder that is labelled
-        self.groups = group_files(
-            self.inputs, by_name=options.poses in (None, NONE) and not self.to_bag
-        )
         self.pose_file = options.poses and Path(options.poses).expanduser().is_file()
-        if len(self.groups) != 1 and (self.to_bag or self.map_path or self.pose_file):
+        needs_one = self.to_bag or self.map_path or self.pose_file
+        self.groups = group_files(self.inputs, bool(needs_one) or options.poses == ESTIMATE)
+        require_bag_for_topic(self.groups, options.topic)
+        if len(self.groups) != 1 and needs_one:
             needs = "An MCAP" if self.to_bag else "A map" if self.map_path else "A file of poses"
-            found = " and ".join(str(group[0]) for group in self.groups[:2]) or "no scans"
+            found = " and ".join(str(group[0]) for group in self.groups[:2])
             raise ConfigError(
-                f"{needs} is of one drive, but there are {found}. Give one bag or folder."
+                f"{needs} is of one drive, but {found or 'these'} are not of one. Give one bag, or "
+                "one sensor's files, as in scans/front_*.pcd."
             )
         self.predictor: Predictor = load(
             options.checkpoint, options.device, options.trust_checkpoint
@@ -86,15 +92,18 @@ class _Job:
         bar = tqdm(desc="Labelling", total=files, unit=" scans", leave=False, disable=None)
         with bar, ExitStack() as stack:
             output, progress = self._output(stack), Progress(bar)
+            # Among several inputs, one that the options do not suit fails alone.
+            guard = progress.carrying_on if self.groups[1:] else lambda *_: nullcontext()
             for group in self.groups:
-                with ExitStack() as opened:
+                with ExitStack() as opened, guard(*group):
                     for recording in self._recordings(group, opened, progress):
                         self._label(recording, output, progress)
-            lines = output.finish() if self.done else []
-            if self.map and self.map.parts:
-                written = self.map.save(self.map_path, self.options.overwrite)
-                parts = ", in parts, since the poses break" * (len(written) > 1)
-                lines.append(f"The map is in {', '.join(map(str, written))}{parts}.")
+            lines = output.finish()
+        if self.map and self.map.parts:
+            scans = sum(part.scans for part in self.map.parts)
+            written = self.map.save(self.map_path, self.options.overwrite)
+            parts = ", in parts, since the poses break" * (len(written) > 1)
+            lines.append(f"The map of {scans:,} scans is in {', '.join(map(str, written))}{parts}.")
         for line in [*left_out_notes(self.left_out), *lines]:
             print(line)
         places = f" into {output}" if self.done else ""
@@ -132,8 +141,8 @@ class _Job:
             self.left_out = [path for path in self.left_out if path.absolute() not in consulted]
         if self.map and len(recording) > 1 and not playback.is_drive:
             raise ConfigError(f"{recording} is not a drive, so it has no map. Give its --poses.")
-        if playback.has_scans:
-            predictor.require_inputs(options.sweeps, playback.is_drive)
+        if playback.first is not None or len(recording) > 1:
+            predictor.require_inputs(options.sweeps, playback.is_drive, recording)
         mount = Mount(self.conventions)
         if predictor.knows_mount:
             mount = playback.mount(self.typed, predictor.sensor(self.conventions))
@@ -143,8 +152,11 @@ class _Job:
         for step in progress.steps(playback, mount.description, labeller.description):
             with progress.carrying_on(recording.path(step.number), stops=self.to_bag):
                 adapted = labeller.take(step)
+                result = (
+                    labeller.predict(step, adapted) if self.map else None
+                )  # even if it has a copy
                 output.expect(step)
-                output.write(step, result := labeller.predict(step, adapted))
+                output.write(step, result := result or labeller.predict(step, adapted))
                 progress.say_once(step.cloud.source, result.notes)
                 self.done += 1
 

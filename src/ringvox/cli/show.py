@@ -11,6 +11,7 @@ from ringvox.datasets import READERS, open_benchmark
 from ringvox.errors import ConfigError
 from ringvox.inference.scenes import Colouring, Showing, first_recording, frame_scene
 from ringvox.io.files import replacing
+from ringvox.sensors import UNITS
 from ringvox.viz import page, picture
 from ringvox.viz.camera import View
 from ringvox.viz.scene import Scene
@@ -19,7 +20,7 @@ _USAGE = """
   ringvox show FILE|FOLDER|BAG --out PICTURE [--truth FIELD] [--colour confidence] [--frame N]
   ringvox show BENCHMARK ROOT [PREDICTIONS] --out PICTURE [--split S] [--frame ID]"""
 _ONLY_FOR = {
-    "files": ("truth", "colour", "topic", "forward"),
+    "files": ("truth", "colour", "topic", "forward", "units"),
     "a benchmark": ("split", "occupancy_root"),
 }
 
@@ -48,7 +49,9 @@ def run(command: str, args: list[str]) -> None:
             raise ConfigError(
                 f"--frame is {first}. For {recording}, give 0 to {len(recording) - 1}."
             )
-        showing = Showing(recording, options.truth, options.colour or "class", options.forward)
+        showing = Showing(
+            recording, options.truth, options.colour or "class", options.forward, options.units
+        )
         _write(partial(showing.frames, int(first)), options)
 
 
@@ -75,6 +78,7 @@ def _parser(command: str) -> ArgumentParser:
     add("--frame", help="a benchmark's id, or a drive's scan from 0; by default the first")
     add("--topic", help="of a bag; by default its first")
     add("--forward", choices=["x", "y", "-x", "-y"], help="by default the direction of travel")
+    add("--units", choices=UNITS, help="by default m, or for labelled files as their size shows")
     add("--split", help="an official name, or a file of frame ids; by default val")
     add("--occupancy_root", help="the occupancy labels, if not in their usual place")
     return parser

@@ -13,7 +13,7 @@ from ringvox.sensors import UNITS
 FEW = 100  # points; too few to judge a scan by
 _SAMPLED = 2000  # points
 _LONGEST_RANGE = 300.0  # metres
-_USUAL_SPREAD, _WIDEST = 10.0, 150.0  # metres from a scan's middle, for half of its points
+USUAL_SPREAD, _WIDEST = 10.0, 150.0  # metres from a scan's middle, for half of its points
 _NARROWEST = 1.0  # metres from the sensor, for nearly all
 _DIMMEST = 0.02  # of full reflectivity, for the brightest point
 
@@ -28,6 +28,13 @@ def middle_and_spread(xyz: NDArray) -> tuple[NDArray, float]:
     sample = _sample(xyz)
     middle = np.median(sample, 0)
     return middle, float(np.median(np.linalg.norm(sample - middle, axis=1)))
+
+
+def likely_units(length: float, usual: float) -> str:
+    """Those in which a stored `length` comes nearest to its `usual` metres."""
+    return min(
+        ("m", "cm", "mm"), key=lambda units: abs(np.log(length * UNITS[units] / usual + 1e-30))
+    )
 
 
 def require_one_scan(
@@ -55,8 +62,7 @@ def require_one_scan(
     elif spread > _WIDEST or not (len(offsets) < FEW or _NARROWEST < reach < _LONGEST_RANGE + away):
         width = f"{2 * spread:,.0f}" if spread > 1 else f"only {2 * spread:.2g}"
         cause = f"spreads over {width} m when read in {units}, which no vehicle's scan does"
-        misfit = {u: abs(np.log(stored_spread * UNITS[u] / _USUAL_SPREAD + 1e-30)) for u in UNITS}
-        likely = min(("m", "cm", "mm"), key=misfit.__getitem__)
+        likely = likely_units(stored_spread, USUAL_SPREAD)
         option = "Save it in metres."
         if likely != units:
             option = f"Give its units, such as --units {likely}."

@@ -61,12 +61,16 @@ class BagOutput:
         writer, cloud, topic = self._writer or self._open(), step.cloud, self._topic
         stamp = max(round(step.fix.time * 1e6), 0) * 1000  # float64 has no nanoseconds
         envelope = cloud.envelope or Envelope(stamp, stamp, _FRAME)
+        envelope = replace(envelope, frame=envelope.frame or _FRAME)  # viewers need one
         columns = dict(cloud.columns) if cloud.envelope else self._as_ros_has_them(step)
         self._place(writer, step, envelope)
         if isinstance(result, PointLabels):
             self._describe(writer, topic, envelope, self.spaces["seg"])
             colours = with_free_names(colours_of(self.spaces["seg"], result.labels, True), cloud)
             columns |= {**colours, **label_fields(cloud, result)}
+        elif cloud.remarks and topic not in self._described:  # it keeps an earlier run's labels
+            writer.text(topic + CLASSES, envelope.logged, "\n".join(cloud.remarks))
+            self._described.add(topic)
         writer.cloud(topic, envelope, columns)
         if isinstance(result, VoxelLabels):
             self._describe(writer, topic + OCCUPANCY, envelope, self.spaces["occ"])
@@ -102,23 +106,18 @@ class BagOutput:
         known, frames = playback.known, playback.frames
         if fix.pose is None or (known and known.in_tf) or not (known or playback.is_drive):
             return
-        pose, child = fix.pose if fix.given is None else fix.given, _FRAME
-        taken: list[str] = []
+        pose, chain = fix.pose if fix.given is None else fix.given, [_FRAME]
         if frames:
-            sensor = frames.sensor if step.in_map is None else (known and known.sensor) or _FRAME
-            child, taken = frames.tree.ancestry(sensor)[-1], frames.tree.ancestry(sensor)
-            if (root_from_sensor := frames.tree.pose(child, sensor, fix.time)) is None:
+            sensor = (known.sensor if known and playback.in_map else frames.frame) or _FRAME
+            chain = frames.tree.ancestry(sensor)
+            if (root_from_sensor := frames.tree.pose(chain[-1], sensor, fix.time)) is None:
                 return
             pose = pose @ np.linalg.inv(root_from_sensor)
-        names = (
-            known.world if known else "",
-            "odom",
-            *[f"ringvox_odom_{n}" for n in range(len(taken) + 1)],
-        )
-        in_bag_map = frames and step.in_map is not None
-        parent = envelope.frame if in_bag_map else next(n for n in names if n and n not in taken)
-        if child and self._placers.setdefault(child, playback) is playback:
-            writer.transform(envelope, parent, child, pose)
+        parent = envelope.frame if frames and playback.in_map else (known and known.world) or "odom"
+        while parent in chain:
+            parent = f"ringvox_{parent}"
+        if self._placers.setdefault(chain[-1], playback) is playback:
+            writer.transform(envelope, parent, chain[-1], pose)
 
     def _as_ros_has_them(self, step: Step) -> dict[str, np.ndarray]:
         """In metres around the sensor as float32, and without types that viewers do not know."""

@@ -1,9 +1,7 @@
 """Writing a labelled copy of each scan, without ever touching an input."""
 
 import os
-from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +9,8 @@ import numpy as np
 
 from ringvox.datasets.own.playback import Playback, Step
 from ringvox.errors import ConfigError
+from ringvox.inference import pose_log
+from ringvox.inference.pose_log import PoseLog
 from ringvox.inference.predictor import PointLabels, VoxelLabels
 from ringvox.inference.sidecars import (
     CLASSES,
@@ -26,7 +26,7 @@ from ringvox.inference.sidecars import (
 from ringvox.io.clouds import Cloud, find_clouds
 from ringvox.io.clouds.cloud import Columns, with_free_names
 from ringvox.io.files import write_file
-from ringvox.io.pose_files import POSES, TIMES, is_our_text, rows_text
+from ringvox.io.pose_files import POSES
 from ringvox.io.voxel_rows import occupancy_bytes
 from ringvox.structures import Grid, LabelSpace
 from ringvox.task_names import TaskName, subfolder
@@ -65,13 +65,6 @@ def label_fields(cloud: Cloud, result: PointLabels) -> Columns:
     return added
 
 
-@dataclass
-class _PoseLog:
-    timed: bool
-    folder: Path  # of its copies
-    rows: array = field(default_factory=lambda: array("d"))  # the time, and 12 numbers, a scan
-
-
 class Copies:
     """A folder of them. A joint model fills a folder for each task, `seg` and `occ`.
 
@@ -98,7 +91,11 @@ class Copies:
             # Earlier labels in the folder would be read by the new table, so not even on request.
             if (path := self.folders[task] / CLASSES).exists() and path.read_bytes() != table:
                 raise ConfigError(f"{path} is another model's, or was edited. Give another --out.")
-        self._logs: list[_PoseLog] = []
+        self._logs: list[PoseLog] = []
+        # The poses at the top may only repeat those that lie beside their copies.
+        top = pose_log.texts_in(out) if out.is_dir() else {}
+        below = (path.parent for path in (out.glob(f"*/**/{POSES}") if top else ()))
+        self._top_repeats = any(pose_log.texts_in(folder) == top for folder in below)
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.folders.values()))
@@ -106,20 +103,22 @@ class Copies:
     def start(self, playback: Playback) -> None:
         recording = playback.recording
         self._place = self.inputs[recording.paths[0]].relative_to(self.out)
-        self._log = _PoseLog(bool(recording.bag) or recording.times is not None, self.out)
-        self._logs += [self._log] * (playback.is_drive or bool(playback.known))
-        self._count = len(recording)
+        self._logs += [log := PoseLog(playback)] * (len(recording) > 1 or bool(playback.known))
+        self._log, self._playback = log, playback
         self.protected |= set(map(_identity, recording.consulted))
 
     def expect(self, step: Step) -> None:
         """Note the scan's pose, and raise if its copy may not be written."""
-        log, targets = self._log, list(self._targets(step.cloud).values())
-        log.folder = targets[0].parent
-        if not log.rows:
-            log.rows.extend([np.nan] * 13 * self._count)
-        pose = np.full(12, np.nan) if step.fix.pose is None else step.fix.pose[:3].ravel()
-        log.rows[13 * step.number : 13 * step.number + 13] = array("d", [step.fix.time, *pose])
-        for target in targets:
+        self._log.add(step)
+        first, *others = self._targets(step.cloud).values()
+        if (
+            first.exists()
+            and not self.overwrite
+            and self._log.folder is None
+            and is_our_copy(first)
+        ):
+            self._log.folder = first.parent  # an interrupted run is being finished
+        for target in (first, *others):
             self._require_free(target)
 
     def write(self, step: Step, result: PointLabels | VoxelLabels) -> None:
@@ -139,9 +138,11 @@ class Copies:
                 )
                 contents["occ"] = voxel_file(targets["occ"], *parts)
             else:
-                moves = bool(cloud.viewpoint) or step.in_map is not None
+                moves = bool(cloud.viewpoint or self._playback.is_drive or self._playback.known)
                 result.notes.extend(self._write_grid(grid, targets["occ"], moves))
                 contents["occ"] = signed(occupancy_bytes(result.occupancy))
+        if self._log.folder is None:
+            self._begin(next(iter(targets.values())))
         for task, target in targets.items():
             if task in self.unwritten_tables:
                 write_file(self.folders[task] / CLASSES, self.unwritten_tables[task])
@@ -151,25 +152,29 @@ class Copies:
 
     def finish(self) -> list[str]:
         """Write each drive's poses and times. Returns what to tell of those."""
-        lines, logs = [], [log for log in self._logs if log.rows]
-        for log in logs:
-            folder, rows = log.folder if logs[1:] else self.out, np.reshape(log.rows, (-1, 13))
-            texts = {folder / POSES: rows_text(rows[:, 1:])}
-            texts |= {folder / TIMES: rows_text(rows[:, :1])} if log.timed else {}
-            if sum(other.folder == log.folder for other in logs) > 1:
-                lines.append(f"{log.folder} has several drives' copies, so it gets no {POSES}.")
-            elif taken := [path for path, text in texts.items() if not self._may_hold(path, text)]:
-                lines.append(f"{taken[0]} is left as it was, so it is not this run's.")
-            else:
-                for path, text in texts.items():
-                    write_file(path, text)
-                lines.append(f"The poses are in {folder / POSES}.")
+        logs = [(log.folder, texts) for log in self._logs if log.folder and (texts := log.texts())]
+        folders, lines = [folder for folder, _ in logs], []
+        for folder, texts in logs:
+            if folders.count(folder) > 1:
+                lines.append(f"{folder} has several drives' copies, so it gets no {POSES}.")
+                continue
+            places = list(dict.fromkeys([folder, *[self.out] * (len(logs) == 1)]))
+            written = [place for place in places if pose_log.write_if_free(place, texts)]
+            lines += [f"The poses are in {place / POSES}." for place in written[-1:]]
+            left = (place / POSES for place in places if place not in written)
+            lines += [f"{path} is left as it was, so it is not this run's." for path in left]
         return list(dict.fromkeys(lines))
 
-    def _may_hold(self, path: Path, text: bytes) -> bool:
-        if not path.exists() or (old := path.read_bytes()) == text:
-            return True
-        return self.overwrite and is_our_text(old) and _identity(path) not in self.protected
+    def _begin(self, target: Path) -> None:
+        """Before a recording's first copy. Poses go once the copies that they describe do."""
+        self._log.folder = folder = target.parent
+        if self._logs[-1:] != [self._log]:
+            return
+        alone = not any(folder.glob(f"*{target.suffix}"))
+        stale = [folder] * (self.overwrite and (target.exists() or alone))
+        for each in stale + [self.out] * self._top_repeats:
+            pose_log.clear(each, lambda path: _identity(path) in self.protected)
+        self._top_repeats = False
 
     def _targets(self, cloud: Cloud) -> dict[TaskName, Path]:
         names = {"seg": cloud.name, "occ": f"{cloud.name}.{self.grid_format}"}
@@ -185,8 +190,8 @@ class Copies:
         return cloud.copy_with(added)
 
     def _write_grid(self, grid: Grid, target: Path, moves: bool) -> list[str]:
-        """grid.json is the first scan's. Another's differs if its sensor `moves` in the file's
-        frame, or is mounted otherwise."""
+        """grid.json is the first scan's. Another's may differ if its sensor `moves`: in the file's
+        frame, or from one drive's mount to another's."""
         shared, own, text = self.folders["occ"] / GRID, own_grid_path(target), grid_text(grid)
         if not shared.exists():
             write_file(shared, text)

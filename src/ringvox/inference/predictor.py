@@ -107,15 +107,13 @@ class Predictor:
 
         return LiveDrive(self, sweeps, **options)
 
-    def require_inputs(self, sweeps: int | None, drive: bool) -> None:
+    def require_inputs(self, sweeps: int | None, drive: bool, source: object = "This") -> None:
         """Refuse to give the model less than it was trained on, unless `sweeps` asks for that."""
         inputs = self.spec.inputs
         if sweeps is not None and sweeps < 0:
             raise ConfigError(f"There cannot be {sweeps} sweeps. Give --sweeps 0 or more.")
         if sweeps and not drive:
-            raise ConfigError(
-                f"Only a drive's scans have sweeps, so --sweeps cannot be {sweeps}. Give 0."
-            )
+            raise ConfigError(f"{source} is not a drive, so --sweeps cannot be {sweeps}. Give 0.")
         if sweeps is None and inputs.cameras and drive:
             raise ConfigError(
                 f"The model was trained on {inputs}, and loses much of its score without images. "
@@ -124,7 +122,7 @@ class Predictor:
         if sweeps is None and inputs.exceed_one_scan and not drive:
             raise ConfigError(
                 f"The model was trained on {inputs}, and loses much of its score on one bare "
-                "scan. Give a drive; or to label scans alone all the same, give --sweeps 0."
+                f"scan. {source} is not a drive; to label it all the same, give --sweeps 0."
             )
 
     @torch.inference_mode()

@@ -1,6 +1,7 @@
 """What `ringvox show` draws: a benchmark's frame, or files and bags that may have been labelled."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,8 +16,14 @@ from ringvox.datasets import NuScenesReader, Reader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
 from ringvox.datasets.own.known_poses import BagFrames
 from ringvox.datasets.own.mount import AXES, nearest_axis
-from ringvox.datasets.own.recording import Recording, group_files, open_recordings
+from ringvox.datasets.own.recording import (
+    Recording,
+    group_files,
+    open_recordings,
+    require_bag_for_topic,
+)
 from ringvox.datasets.own.trajectory import direction_of_travel
+from ringvox.datasets.plausibility import USUAL_SPREAD, likely_units, middle_and_spread
 from ringvox.datasets.predictions import predictions_in
 from ringvox.errors import DataError
 from ringvox.inference.sidecars import (
@@ -30,13 +37,14 @@ from ringvox.io.clouds import SUFFIXES, Cloud, find_clouds, is_bag
 from ringvox.io.clouds.cloud import has_return
 from ringvox.io.pose_files import POSES, as_matrices, read_rows
 from ringvox.io.voxel_rows import Axes, read_occupancy
-from ringvox.sensors import Axis
+from ringvox.sensors import UNITS, Axis
 from ringvox.structures import LabelSpace
 from ringvox.viz.scene import Scene, bare_scene, confidence_scene, heading_of, labelled_scene
 
 Colouring = Literal["class", "confidence"]
 
 _FAR = 100.0  # from the origin; beyond it things are drawn nearer, or float32 would show as steps
+_USUAL_VOXEL = 0.3  # metres
 _GRID_NAMES = tuple(f"{suffix}.npy" for suffix in SUFFIXES)  # as `label` names them
 _MOST_FRAMES, _MOST_ITEMS = 300, 15_000_000  # in a page, which a browser holds whole
 
@@ -64,6 +72,7 @@ class Showing:
     truth_field: str | None = None
     colouring: Colouring = "class"
     forward: Axis | None = None
+    units: str | None = None  # by default as the size of voxels, or of a labelled scan, shows
 
     def frames(self, first: int = 0) -> Iterator[tuple[float, Scene]]:
         """With their times; and of a long drive, as many at even steps as a page can hold."""
@@ -72,7 +81,13 @@ class Showing:
             if number < first or (step and (number - first) % step):
                 continue
             path, read = recording.path(number), cache(read)
-            scene = self._grid_scene(path) or self._cloud_scene(path, read)
+            try:
+                scene = self._grid_scene(path) or self._cloud_scene(path, read)
+            except DataError as error:
+                if number == first:
+                    raise
+                print(f"Left out: {error}", file=sys.stderr)
+                continue
             items = (len(recording) - first) * sum(len(panel.xyz) for panel in scene.panels)
             step = step or math.ceil(
                 max((len(recording) - first) / _MOST_FRAMES, items / _MOST_ITEMS)
@@ -119,11 +134,20 @@ class Showing:
                 f"{path} is a grid, which has only classes. Leave out --colour and --truth."
             )
         voxels = read_occupancy(path, "Give a grid that ringvox wrote.", label_space, axes)
-        if max(map(abs, voxels.grid.origin)) > _FAR:
-            x, y, z = (-voxels.grid.voxel_size * size / 2 for size in voxels.grid.shape)
-            voxels = replace(voxels, grid=replace(voxels.grid, origin=(x, y, z)))
-        heading = _usual_heading(label_space)
-        return labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space, heading)
+        grid = voxels.grid
+        scale = self._scale(grid.voxel_size, _USUAL_VOXEL)
+        size, corner = grid.voxel_size * scale, np.array(grid.origin) * scale
+        if far := np.abs(corner).max() > _FAR:
+            corner = -size * np.array(grid.shape) / 2
+        voxels = replace(voxels, grid=replace(grid, origin=tuple(corner.tolist()), voxel_size=size))
+        scene = labelled_scene(path.name, torch.zeros(0, 3), voxels, None, label_space)
+        return replace(
+            scene, voxel_size=size, heading=_usual_heading(label_space), shifted=bool(far)
+        )
+
+    def _scale(self, length: float, usual: float) -> float:
+        """To metres, from the file's units; in which something that is `usual` has this length."""
+        return UNITS[self.units or likely_units(length, usual)]
 
     def _cloud_scene(self, path: Path, read: Callable[[], Cloud]) -> Scene:
         cloud, truth_field = read(), self.truth_field
@@ -137,8 +161,6 @@ class Showing:
             )
         stored = np.stack([columns[axis] for axis in "xyz"], 1).astype(np.float64)
         returned = has_return(stored)
-        middle = np.median(stored[returned], 0) if returned.any() else np.zeros(3)
-        xyz = torch.from_numpy(stored[returned] - middle * (np.abs(middle).max() > _FAR)).float()
 
         def ours(field: str) -> str | None:
             return next((n for n in reversed(columns) if n.replace("ringvox_", "") == field), None)
@@ -153,6 +175,17 @@ class Showing:
 
         label, confidence = ours("label"), ours("confidence")
         label_space = classes_for(cloud, path) if label else None
+        stored, voxel_size = stored[returned], voxel_size_of(cloud)
+        middle, spread = middle_and_spread(stored) if len(stored) else (np.zeros(3), 0.0)
+        # What `label` took was a vehicle's scan. Any other file may be a survey.
+        lengths = (
+            (voxel_size, _USUAL_VOXEL)
+            if voxel_size
+            else (max(spread, 1) if label_space else 1, USUAL_SPREAD)
+        )
+        scale = self._scale(*lengths)
+        far = np.abs(middle).max() * scale > _FAR
+        xyz = torch.from_numpy((stored - middle * far) * scale).float()
         if self.colouring == "confidence":
             if confidence is None:
                 raise DataError(f"{path} has no confidence. Leave out --colour.")
@@ -165,13 +198,15 @@ class Showing:
             raise DataError(f"{path} has no labels with a classes.csv. Run `ringvox label` first.")
         else:
             scene = bare_scene(title, xyz)
-        return replace(scene, voxel_size=voxel_size_of(cloud), heading=_usual_heading(label_space))
+        size, heading = voxel_size and voxel_size * scale, _usual_heading(label_space)
+        return replace(scene, voxel_size=size, heading=heading, shifted=bool(far))
 
 
 @contextmanager
 def first_recording(path: Path, topic: str | None) -> Iterator[Recording]:
     """Of a folder, its first drive or scan; of a bag, its first topic, or else that one's grids."""
     group = group_files([path] if is_bag(path) else find_clouds(path)[0] or [path])[0]
+    require_bag_for_topic([group], topic)
     with open_recordings(group, path if path.is_dir() else None, topic) as (recording, *_):
         described = list(recording.bag.remarks) if recording.bag and not topic else []
         yield replace(recording, topic=described[0]) if described else recording

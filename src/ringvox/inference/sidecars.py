@@ -45,9 +45,11 @@ def own_grid_path(voxels: Path) -> Path:
     return voxels.with_suffix(f".{GRID}")
 
 
-def remarks_on(label_space: LabelSpace, voxel_size: float | None = None) -> list[str]:
+def remarks_on(
+    label_space: LabelSpace, voxel_size: float | None = None, note: str = ""
+) -> list[str]:
     """What lets a bag's topic, or a file of voxels, be read without anything beside it."""
-    size = [f"{_VOXEL_SIZE}{voxel_size}"] if voxel_size else []
+    size = [f"{_VOXEL_SIZE}{voxel_size} {note}".strip()] if voxel_size else []
     return [*size, *class_table(label_space).decode().splitlines()]
 
 
@@ -55,7 +57,7 @@ def voxel_size_of(cloud: Cloud) -> float | None:
     """If its points are the centres of voxels."""
     with suppress(IndexError, ValueError):
         if cloud.remarks[0].startswith(_VOXEL_SIZE):
-            return float(cloud.remarks[0].removeprefix(_VOXEL_SIZE))
+            return float(cloud.remarks[0].split()[1])
     return None
 
 
@@ -66,6 +68,7 @@ def voxel_file(
     centres: NDArray,
     labels: NDArray,
     confidence: NDArray | None = None,
+    note: str = "",
 ) -> bytes:
     """A .ply or .pcd with a coloured point at each of the (M, 3) `centres`."""
     near = np.abs(centres).max(initial=0) < _FLOAT32_VOXELS * voxel_size
@@ -74,7 +77,7 @@ def voxel_file(
     added = {"label": labels.astype(np.uint8)} | (
         {} if confidence is None else {"confidence": confidence}
     )
-    return new_cloud(path, columns, added, remarks_on(label_space, voxel_size))
+    return new_cloud(path, columns, added, remarks_on(label_space, voxel_size, note))
 
 
 def colours_of(label_space: LabelSpace, labels: NDArray, packed: bool) -> Columns:
@@ -87,12 +90,12 @@ def signed(npy: bytes) -> bytes:
     return npy + f"{MARK} {zlib.crc32(npy):08x}".encode()
 
 
-def is_our_copy(path: Path, voxels: bool = False) -> bool:
-    """An edited copy holds the user's work."""
+def is_our_copy(path: Path, note: str = "") -> bool:
+    """An edited copy holds the user's work. A file of voxels may have to have a `note`."""
     with suppress(DataError):
         if path.suffix != ".npy":
             cloud = read_cloud(path)
-            return cloud.is_unedited_copy and not (voxels and voxel_size_of(cloud) is None)
+            return cloud.is_unedited_copy and "".join(cloud.remarks[:1]).endswith(note)
         content = path.read_bytes()
         return content == signed(content[: -len(signed(b""))])
     return False

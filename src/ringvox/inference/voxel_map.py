@@ -1,19 +1,23 @@
 """A drive's labels gathered into voxels, by votes. It grows with the area, and not with time."""
 
+import glob
+import os
 from collections.abc import Mapping
-from itertools import product
+from itertools import chain, count, product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ringvox.datasets.own.conventions import options_spelled
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose, moved
 from ringvox.inference.sidecars import is_our_copy, voxel_file
-from ringvox.io.files import write_file
+from ringvox.io.files import readable, write_file
 from ringvox.structures import Grid, LabelSpace, TaskName
 
+_MAP = "map"  # what its header says that it is
 _POINTS_VOXEL = 0.2  # metres, as the occupancy benchmarks have
 _BITS = np.array([20, 20, 15])  # of a key, for x, y and z; the lowest 8 are the class
 _SHIFTS = np.array([43, 23, 8])
@@ -49,28 +53,43 @@ class DriveMap:
 
     def save(self, path: str | Path, overwrite: bool = False) -> list[Path]:
         """As .ply or .pcd, with `NAME.2.ply` and so on for the later parts. Returns the files."""
-        earlier = require_free_map(path := Path(path).expanduser(), overwrite)
+        with options_spelled("`{}=True`"):
+            earlier = require_free_map(path := Path(path).expanduser(), overwrite)
         parts = [part for part in self.parts if part.scans > 1] or self.parts
-        paths = [path, *(path.with_stem(f"{path.stem}.{n + 1}") for n in range(1, len(parts)))]
+        later = (path.with_stem(f"{path.stem}.{number}") for number in count(2))
+        paths = chain([path], (each for each in later if each in earlier or not each.exists()))
+        written = []
         for part, own in zip(parts, paths, strict=False):
-            write_file(own, voxel_file(own, self.label_space, self.voxel_size, *part.voxels()))
-        for stale in set(earlier).difference(paths):
+            note = _MAP if own == path else _part_note(path)
+            write_file(
+                own, voxel_file(own, self.label_space, self.voxel_size, *part.voxels(), note)
+            )
+            written.append(own)
+        for stale in set(earlier).difference(written):
             stale.unlink()
-        return paths[: len(parts)]
+        return written
 
 
 def require_free_map(path: Path, overwrite: bool) -> list[Path]:
-    """The files of an earlier map there, if they may be replaced."""
+    """The files of an earlier map of this name, if they may be replaced."""
     if path.suffix.lower() not in (".ply", ".pcd"):
         raise ConfigError(f"The map is {path}. Give a name that ends in .ply or .pcd.")
-    later = (each for each in path.parent.glob("*.*.*") if each.suffixes[-2][1:].isdigit())
-    earlier = [each for each in later if each.with_stem(Path(each.stem).stem) == path]
-    for each in (earlier := [path] * path.exists() + earlier):
-        if not is_our_copy(each, voxels=True):
-            raise ConfigError(f"{each} is not a map as ringvox wrote it. Move it, or name another.")
-        if not overwrite:
-            raise ConfigError(f"{each} already exists. Name another map, or give --overwrite.")
+    folder = next(each for each in path.absolute().parents if each.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ConfigError(f"{path} cannot be written in {folder}. Choose another place.")
+    if path.exists() and not is_our_copy(path, _MAP):
+        raise ConfigError(f"{path} is not a map as ringvox wrote it. Move it, or name another.")
+    numbered = path.parent.glob(f"{glob.escape(path.stem)}.[0-9]*{path.suffix}")
+    earlier = [path] * path.exists() + [
+        each for each in numbered if is_our_copy(each, _part_note(path))
+    ]
+    if earlier and not overwrite:
+        raise ConfigError(f"{earlier[0]} already exists. Name another map, or give --overwrite.")
     return earlier
+
+
+def _part_note(first: Path) -> str:
+    return f"part of {readable(first.name)}"
 
 
 class VoxelMap:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from ringvox.errors import DataError
 
 POSES, TIMES = "poses.txt", "times.txt"
+MAP_POSES = "map_poses.txt"  # beside copies that are in a map's frame: their poses in that
 
+_W_FIRST = re.compile(r"\bq_?w\b.*\bq_?x\b", re.IGNORECASE)
 _OUR_NUMBER = re.compile(rb"[+-](\d+\.\d{9}|nan)")
 
 
@@ -23,19 +25,23 @@ def read_rows(path: Path, prefix: str = "") -> NDArray[np.float64]:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     rows: list[list[float]] = []
     for number, line in enumerate(lines, start=1):
-        words = re.findall(r'[^\s,;"]+', line.removeprefix(prefix).partition("#")[0])
-        if not words or not line.startswith(prefix):
+        if not rows and _W_FIRST.search(line):
+            raise DataError(f"{path} has each quaternion's w first. Put it last, as TUM does.")
+        numbers = line.removeprefix(prefix).partition("#")[0].replace('"', "")
+        # A comma is a decimal mark only where something else parts the numbers.
+        numbers = numbers.replace(",", "." if re.search(r";|\d\s+[-+.\d]", numbers) else " ")
+        if not (words := numbers.replace(";", " ").split()) or not line.startswith(prefix):
             continue
         try:
             row = [float(word) for word in words]
         except ValueError:
-            if not rows and all(word[0].isalpha() for word in words):
+            if not rows and not re.search(r"(^|\s)[-+]?\.?\d", numbers):  # a heading
                 continue
             raise DataError(f"{path}, line {number}, is not all numbers. Correct it.") from None
         if rows and len(row) != len(rows[0]):
             raise DataError(
                 f"{path}, line {number}, has {len(row)} numbers, and those before it have "
-                f"{len(rows[0])}. Correct it; a decimal mark must be a point."
+                f"{len(rows[0])}. Correct it."
             )
         rows.append(row)
     if not rows:

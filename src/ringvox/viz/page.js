@@ -39,8 +39,8 @@ in vec2 across;
 out vec4 result;
 void main() {
   vec2 pixel = fwidth(across);
-  bool edge = any(greaterThan(abs(across), 1. - pixel * .6)) && min(pixel.x, pixel.y) < .5;
-  result = vec4(colour * (edge ? light.w : 1.), 1);
+  float edge = float(any(greaterThan(abs(across), 1. - pixel * .6)));
+  result = vec4(colour * mix(1., light.w, edge * (1. - smoothstep(.2, .8, length(pixel)))), 1);
 }`;
 
 const program = gl.createProgram();
@@ -146,7 +146,8 @@ function drawMarks(axes) {
       pen.fillRect(20, height - 20, metres * scale, 3);
       write(`${+metres.toPrecision(1)} m`, 20, height - 28);
       let [x, y] = [width / 2 + along(axes[0]) * scale, height / 2 - along(axes[1]) * scale];
-      if (x < 0 || x > width || y < 0 || y > height) [x, y] = [width - 90, height - 60];
+      if (content.shifted || x < 0 || x > width || y < 0 || y > height)
+        [x, y] = [width - 90, height - 60];
       write("ahead", x + 12, y + 14);
       pen.save();
       pen.translate(x, y);

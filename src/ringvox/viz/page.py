@@ -35,6 +35,7 @@ def write(frames: Iterable[tuple[float, Scene]], file: BinaryIO, view: View = "b
         "legend": [[entry, *first.legend[entry]] for entry in sorted(shown)],
         "voxelSize": first.voxel_size or 0,
         "heading": first.heading,
+        "shifted": first.shifted,
         "cameras": {name: asdict(camera_for(first, name)) for name in get_args(View)},
         "view": view,
         "aspect": ASPECT,
@@ -52,8 +53,10 @@ def write(frames: Iterable[tuple[float, Scene]], file: BinaryIO, view: View = "b
 def _packed(panel: Panel, voxel_size: float | None) -> dict[str, Any]:
     """Four uint16 columns: steps from a corner in x, y and z, and the legend's entry. Each is
     stored as differences down the sorted rows, which compress well."""
-    step, xyz = voxel_size or _POINT_STEP, panel.xyz.astype(np.float64)
+    xyz = panel.xyz.astype(np.float64)
     middle = np.quantile(xyz, 0.5, 0, method="lower") if len(xyz) else np.zeros(3)
+    reach = np.quantile(np.abs(xyz - middle), 0.999) if len(xyz) else 0.0
+    step = max(voxel_size or _POINT_STEP, 2.5 * float(reach) / _LEVELS)
     corner = middle - _LEVELS // 2 * step
     cells = np.round((xyz - corner) / step)
     rows = np.column_stack([cells, panel.entries])[((cells >= 0) & (cells < _LEVELS)).all(1)]

@@ -35,7 +35,7 @@ def write(scene: Scene, file: BinaryIO, view: View = "behind") -> None:
             axes.imshow(image, origin="lower", interpolation="nearest")
             axes.set(title=panel.title, xticks=[], yticks=[], autoscale_on=False)
             if view == "above":
-                _draw_scale_and_heading(axes, camera)
+                _draw_scale_and_heading(axes, camera, scene.shifted)
         figure.legend(
             [Patch(color=f"#{bytes(colour).hex()}") for _, colour in entries],
             [name for name, _ in entries],
@@ -47,7 +47,7 @@ def write(scene: Scene, file: BinaryIO, view: View = "behind") -> None:
         figure.savefig(file, format="png")
 
 
-def _draw_scale_and_heading(axes: Axes, camera: Camera) -> None:
+def _draw_scale_and_heading(axes: Axes, camera: Camera, shifted: bool) -> None:
     """The arrow starts at the sensor, if that is in the picture."""
     scale, outlined = (
         _HEIGHT / 2 / camera.half_height,
@@ -60,7 +60,7 @@ def _draw_scale_and_heading(axes: Axes, camera: Camera) -> None:
     axes.text(20, 30, f"{metres:,g} m", path_effects=outlined)
 
     x, y = -camera.axes[:2] @ camera.target * scale + [_WIDTH / 2, _HEIGHT / 2]
-    if not (0 < x < _WIDTH and 0 < y < _HEIGHT - _ARROW):
+    if shifted or not (0 < x < _WIDTH and 0 < y < _HEIGHT - _ARROW):
         x, y = _WIDTH - 60, 20
     axes.arrow(x, y, 0, _ARROW, width=4, fc="black", ec="white", length_includes_head=True)
     axes.text(x + 9, y + _ARROW / 2, "ahead", path_effects=outlined)

@@ -37,6 +37,7 @@ class Scene:
     legend: list[tuple[str, Colour]]
     voxel_size: float | None = None  # if the points are voxels' centres
     heading: float = 0.0  # radians from x to where the vehicle points; z is up
+    shifted: bool = False  # so that the sensor is not at the origin
 
     def colours(self, panel: Panel) -> NDArray[np.uint8]:
         return np.array([colour for _, colour in self.legend], np.uint8)[panel.entries]

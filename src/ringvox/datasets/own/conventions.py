@@ -138,7 +138,9 @@ def _sensor_pose(
 @contextmanager
 def options_spelled(form: str) -> Iterator[None]:
     """Errors name the options as `ringvox label` has them. Inside this, as `form` with a {}."""
-    names = "|".join(["sweeps", "poses", *(field.name for field in fields(Conventions))])
+    names = "|".join(
+        ["sweeps", "poses", "overwrite", *(field.name for field in fields(Conventions))]
+    )
     try:
         yield
     except (DataError, ConfigError) as error:
@@ -159,7 +161,7 @@ def _viewpoint(viewpoint: tuple[float, ...], xyz: NDArray, notes: list[str]) -> 
 
 def level_axes(forward: str, up: str) -> NDArray[np.float64]:
     """(3, 3): ahead, left and up, as rows."""
-    if forward[-1] == up[-1] or not {forward.lstrip("-"), up.lstrip("-")} <= set("xyz"):
+    if forward[-1] == up[-1]:
         raise ConfigError(f"forward is {forward} and up is {up}. Give two different axes.")
     ahead, above = (
         np.eye(3)["xyz".index(a[-1])] * (-1 if a[0] == "-" else 1) for a in (forward, up)

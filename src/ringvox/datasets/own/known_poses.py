@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ringvox.datasets.own.recording import Recording, in_seconds
+from ringvox.datasets.own.recording import Recording, are_times, in_seconds
 from ringvox.datasets.own.trajectory import FrameTree, Trajectory, direction_of_travel, tum_row
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose
@@ -16,7 +17,9 @@ from ringvox.io.clouds.cloud import Envelope
 from ringvox.io.pose_files import as_matrices, read_rows
 
 _VEHICLE = ("base_footprint", "base_link", "ego_vehicle", "ego", "vehicle", "base")
-_LIDAR = re.compile("lidar|velo|os_sensor|os1|livox|hesai|pandar|laser", re.IGNORECASE)
+_LIDAR = re.compile(
+    "(?!.*(odom|map|init))(lidar|velo|os_sensor|os1|livox|hesai|pandar|laser)", re.IGNORECASE
+)
 _ODOMETRY = "nav_msgs/msg/Odometry"
 _POSES = [f"geometry_msgs/msg/{name}Stamped" for name in ("Pose", "PoseWithCovariance")]
 _PATH_STEP, _PATH_POSES = 0.5, 400  # seconds, and how many tell the direction of travel
@@ -32,7 +35,8 @@ class KnownPoses:
     world: str = ""  # a bag's name for that frame
     sensor: str = ""  # and for the one that they move
     in_tf: bool = False
-    doubtful: bool = False  # they may be of another part of the vehicle than the sensor
+    doubtful: bool = False  # they may be of something else than the sensor
+    times: NDArray[np.float64] | None = None  # of the scans, if only the poses tell them
 
 
 def read_pose_file(path: Path, recording: Recording, start: float) -> KnownPoses:
@@ -43,7 +47,7 @@ def read_pose_file(path: Path, recording: Recording, start: float) -> KnownPoses
     if rows.shape[1] not in (12, 16):
         raise DataError(
             f"{path} has {rows.shape[1]} numbers a line. Give KITTI's 12, or TUM's 8: the time, "
-            "x, y, z and a quaternion with w last. A decimal mark must be a point."
+            "x, y, z and a quaternion with w last."
         )
     matrices = as_matrices(recording.rows_for_scans(rows, path))
     finite = np.isfinite(matrices).all((1, 2))
@@ -75,7 +79,9 @@ def _tum(path: Path, rows: np.ndarray, recording: Recording, start: float) -> Kn
     trajectory, times = Trajectory(rows), recording.times
     timed = recording.bag is not None or times is not None
     end = start + len(recording) if times is None else times[-1]
-    if timed and start <= rows[:, 0].max() and end >= rows[:, 0].min():
+    numbered = len(rows) == len(recording) and (np.diff(rows[:, 0]) == 1).all()
+    has_times = are_times(rows[:, 0]) and not numbered
+    if timed and has_times and start <= rows[:, 0].max() and end >= rows[:, 0].min():
         sampled = _sampled(trajectory.at, trajectory)
         return KnownPoses(f"{path}, by time", lambda _, time: trajectory.at(time), sampled)
     if len(rows) != len(recording):
@@ -85,10 +91,9 @@ def _tum(path: Path, rows: np.ndarray, recording: Recording, start: float) -> Kn
             f"{recording} has {len(recording):,} scans, and {cause}. Give both the same clock, or "
             "give one pose for each scan."
         )
-    if not timed:
-        recording.times = rows[:, 0]
     poses = [Trajectory(row[None]).at(0) for row in rows]
-    return KnownPoses(f"{path}, line by line", lambda number, _: poses[number], poses)
+    own_times = rows[:, 0] if has_times and not timed else None
+    return KnownPoses(f"{path}, line by line", lambda n, _: poses[n], poses, times=own_times)
 
 
 class BagFrames:
@@ -108,14 +113,29 @@ class BagFrames:
         self.frame = self.sensor = first.frame.lstrip("/")  # the scans', and their sensor's
         joined = [name for name in tree.frames if tree.joins(name, self.frame)]
         self.vehicle = _vehicle_among(joined)
-        carried = self._carried(joined)
-        if carried and self.frame in tree.ancestry(carried) and self.frame != self.vehicle:
-            self.sensor = carried if tree.moving_edges(self.frame, carried) else self.frame
+        self.sensor = self._sensor_in_map(joined) or self.frame
 
-    def vehicle_from_sensor(self) -> Pose | None:
-        if self.vehicle is None:
+    def vehicle_from_sensor(self, in_map: bool) -> Pose | None:
+        """A sensor's frame that is just the vehicle's is a placeholder, and tells nothing."""
+        sensor = self.sensor if in_map else self.frame
+        pose = self.tree.pose(self.vehicle, sensor, self.start) if self.vehicle else None
+        placeholder = pose is not None and sensor != self.vehicle and np.allclose(pose, np.eye(4))
+        return None if placeholder else pose
+
+    @property
+    def surely_in_map(self) -> bool:
+        return self.sensor != self.frame and self._carried([self.sensor]) is not None
+
+    def _sensor_in_map(self, frames: list[str]) -> str | None:
+        """What moves in the scans' frame, unless that is a LiDAR's or the vehicle's own."""
+        tree = self.tree
+        if self._carried([self.frame]):
             return None
-        return self.tree.pose(self.vehicle, self.sensor, self.start)
+        below = [name for name in frames if self.frame in tree.ancestry(name)]
+        moving = [name for name in below if tree.moving_edges(self.frame, name)]
+        moves_itself = tree.moving_edges(tree.ancestry(self.frame)[-1], self.frame)
+        fullest = sorted(moving, key=lambda name: -len(tree.edges[name][1].times))
+        return self._carried(moving) or (None if moves_itself else next(iter(fullest), None))
 
     def poses(self, topic: str | None) -> KnownPoses | None:
         """Those of this topic. By default of /tf, or else of the fullest topic of odometry."""
@@ -137,20 +157,25 @@ class BagFrames:
         )
 
     def _from_tf(self) -> KnownPoses | None:
-        tree, world, sensor = self.tree, self.frame, self.sensor
-        for above in tree.ancestry(sensor)[1:] if sensor == self.frame else ():
-            edges = tree.moving_edges(above, self.vehicle or sensor)
-            lower = tree.moving_edges(world, self.vehicle or sensor)
-            # A map's corrections of the odometry may start late or end early.
-            ends = [end for edge in lower for end in edge.times[[0, -1]]]
-            if not all(edge.covers(end) for edge in edges for end in ends):
-                break
-            world = above
+        tree, sensor, in_map = self.tree, self.sensor, self.sensor != self.frame
+        world = self.frame if in_map else self._highest_world()
         if not (edges := tree.moving_edges(world, self.vehicle or sensor)):
             return None
         known = self._clocked(lambda time: tree.pose(world, sensor, time), edges[-1])
-        source = f"/tf, as {sensor} in {world}"
-        return replace(known, source=source, in_map=world == self.frame, world=world, in_tf=True)
+        source, doubtful = f"/tf, as {sensor} in {world}", in_map and not self.surely_in_map
+        return replace(
+            known, source=source, in_map=in_map, world=world, in_tf=True, doubtful=doubtful
+        )
+
+    def _highest_world(self) -> str:
+        """A map's corrections of the odometry may start late or end early. Then it is left out."""
+        tree, world, body = self.tree, self.frame, self.vehicle or self.frame
+        for above in tree.ancestry(self.frame)[1:]:
+            ends = [end for edge in tree.moving_edges(world, body) for end in edge.times[[0, -1]]]
+            if not all(edge.covers(end) for edge in tree.moving_edges(above, body) for end in ends):
+                break
+            world = above
+        return world
 
     def _from_topic(self, topic: str) -> KnownPoses | None:
         rows, world, child = [], "", ""
@@ -175,7 +200,12 @@ class BagFrames:
 
         known = self._clocked(at, trajectory)
         return replace(
-            known, source=topic, in_map=in_map, world=world, sensor=sensor, doubtful=not linked
+            known,
+            source=topic,
+            in_map=in_map,
+            world=world,
+            sensor=sensor,
+            doubtful=not (linked or in_map),
         )
 
     def _clocked(self, at: Callable[[float], Pose | None], trajectory: Trajectory) -> KnownPoses:

@@ -83,6 +83,12 @@ def find_mount(
         f"{height:.2f} m above the road ({height_source})."
     )
     description += f" It is {lean:.0f}° off those axes, which is undone." * (lean > 0.1)
+    if (
+        travel is not None
+        and (along := nearest_axis(travel, up_axis)) != forward
+        and travel @ ahead < 0.5
+    ):
+        description += f" But it TRAVELS along {along}; if that is ahead, give --forward {along}."
     if abs(height - expected) < _USUAL_BOB and "height" not in given:
         description += f" That is near enough the model's {expected:.2f} m." * (height != expected)
         height = expected

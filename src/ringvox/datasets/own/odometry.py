@@ -47,14 +47,14 @@ class Reference:
         """The share of what stands around another scan's sensor, at `pose`, that this has too.
 
         The ground and the vehicle look alike anywhere. Each voxel counts once, since points crowd
-        near a sensor."""
+        near a sensor. It is NaN if too few do."""
         xyz = xyz[is_off_ground(xyz, self.ground)]
         reach = np.linalg.norm(xyz, axis=1) / self.voxel
         xyz = xyz[(reach > _BLIND) & (reach < 0.4 * _RANGE)]
         cells = np.floor(xyz / self.voxel) @ [1, 2**8, 2**16]
         xyz = xyz[np.unique(cells, return_index=True)[1]]
         if len(xyz) < _FEWEST_POINTS:
-            return 0.0
+            return np.nan
         limit = _NEAR_ENOUGH * self.voxel
         return float((self._tree.query(moved(pose, xyz), 1, 0, 2, limit)[0] < limit).mean())
 
@@ -64,6 +64,11 @@ class Odometry:
         self._up, self._failures = up, 0
         self._last: Reference | None = None
         self._icp: Any = None  # None until two scans have been registered
+
+    def can_place(self, xyz: NDArray[np.float64]) -> bool:
+        """A driver may send an empty or partial scan, which must not become the reference."""
+        usual = len(self._last.xyz) if self._last else 0
+        return len(xyz) >= max(_FEWEST_POINTS, usual // 10)
 
     def register(self, xyz: NDArray[np.float64], intervals: float | None) -> Pose | None:
         """The pose of a scan's (N, 3) points in the frame of the scan before. None if it does not

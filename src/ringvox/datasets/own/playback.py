@@ -11,23 +11,23 @@ import numpy as np
 
 from ringvox.datasets.own.conventions import Adapted, adapt, sampled_xyz
 from ringvox.datasets.own.known_poses import BagFrames, KnownPoses, read_pose_file
-from ringvox.datasets.own.mount import AXES, Mount, find_mount
-from ringvox.datasets.own.odometry import FITS, Reference
+from ringvox.datasets.own.mount import AXES, Mount, Vector, find_mount
+from ringvox.datasets.own.odometry import FITS, Odometry, Reference
+from ringvox.datasets.own.pose_check import Placed, Verdict, try_poses
 from ringvox.datasets.own.recording import Recording
 from ringvox.datasets.own.tracking import Fix, Tracker
 from ringvox.datasets.own.trajectory import direction_of_travel
-from ringvox.datasets.plausibility import middle_and_spread
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose
 from ringvox.io.clouds import Cloud
-from ringvox.io.pose_files import POSES
+from ringvox.io.pose_files import MAP_POSES, POSES
 from ringvox.sensors import Conventions, Sensor
 
 ESTIMATE, NONE = "estimate", "none"
 
 _LOOKED_AHEAD = 5  # scans, to tell a drive and its mount by
-_SURVEYED = 600  # scans, among which two are sought that are apart
-_APART, _OUT_OF_SIGHT = (1.0, 5.0, 12.0), 40.0  # metres: the least, enough, and the most
+_SURVEYED, _SURVEY_STEP = 3000, 3  # scans, for the direction of a drive that starts slowly
+_SURVEY_TRAVEL = 10.0  # metres, which is more than it takes to back out
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,16 @@ class Playback:
     def __init__(self, recording: Recording, poses: str | None, conventions: Conventions) -> None:
         self.recording, self.conventions, self._asked = recording, conventions, poses
         self.frames: BagFrames | None = None
-        self.notes: list[str] = []
+        self.notes = list(recording.notes)
+        self._before: Step | None = None
         self.known = self._known_poses() if poses != NONE else None
+        self.in_map = bool(self.known and self.known.in_map)
+        if self.known and self.known.times is not None:
+            recording.times = self.known.times
         self._estimating = not self.known and poses != NONE and len(recording) > 1
         self._steps = self._located()
         self._ahead = list(islice(self._steps, _LOOKED_AHEAD))
-        self.has_scans = any(isinstance(each, Step) for each in self._ahead) or len(recording) > 1
+        self.first = next((each.cloud for each in self._ahead if isinstance(each, Step)), None)
         linked = any(isinstance(each, Step) and each.fix.follows for each in self._ahead)
         sure = self.known or (self._estimating and (recording.bag or poses == ESTIMATE))
         self.is_drive = len(recording) > 1 and bool(linked or sure)
@@ -69,7 +73,7 @@ class Playback:
         elif self._estimating:
             self.notes.append("Poses are estimated by kiss-icp.")
         if self.is_drive and not recording.bag and recording.times is None:
-            self.notes.append("Without a times.txt or stamps in their names, they count as 10 Hz.")
+            self.notes.append("Their times are not known, so they count as 10 Hz.")
 
     def __iter__(self) -> Iterator[Step | Fault]:
         while self._ahead:
@@ -81,7 +85,7 @@ class Playback:
 
     def mount(self, given: Collection[str], sensor: Sensor) -> Mount:
         """`given` names the conventions that the user has stated. A lone scan's all stand."""
-        vehicle = self.frames.vehicle_from_sensor() if self.frames else None
+        vehicle = self.frames.vehicle_from_sensor(self.in_map) if self.frames else None
         if not self.is_drive and vehicle is None:
             return Mount(self.conventions)
         steps, scans = [each for each in self._ahead if isinstance(each, Step)], []
@@ -90,7 +94,22 @@ class Playback:
                 scans.append(sampled_xyz(step.cloud, self.conventions, step.in_map))
         same_world = [step.fix.pose for step in steps if step.fix.world == steps[-1].fix.world]
         travel = direction_of_travel(self.known.path if self.known else same_world)
+        if travel is None and self._estimating and vehicle is None and "forward" not in given:
+            travel = self._later_travel()
         return find_mount(self.conventions, given, sensor, scans, vehicle, travel)
+
+    def _later_travel(self) -> Vector | None:
+        """Most recordings start at rest."""
+        odometry, path = Odometry(AXES[self.conventions.up]), [np.eye(4)]
+        for _, _, read in islice(self._readable(), 0, _SURVEYED, _SURVEY_STEP):
+            with suppress(DataError):
+                if (
+                    step := odometry.register(sampled_xyz(read(), self.conventions), 1)
+                ) is not None:
+                    path.append(path[-1] @ step)
+            if np.linalg.norm(path[-1][:3, 3]) > _SURVEY_TRAVEL:
+                break
+        return direction_of_travel(path)
 
     def _located(self) -> Iterator[Step | Fault]:
         tracker, number = Tracker(AXES[self.conventions.up]), 0
@@ -106,18 +125,32 @@ class Playback:
     def _step(self, tracker: Tracker, number: int, read: Callable[[], Cloud]) -> Step:
         cloud, time = read(), self.recording.time(number, read)
         if self.known:
-            fix = tracker.given(time, self.known.at(number, time))
-            if self.known.in_map and fix.given is None:
+            pose = self.known.at(number, time)
+            fix = tracker.given(time, pose, pose is not None and self._restarts(cloud, pose))
+            if self.in_map and fix.given is None:
                 raise DataError(
                     f"{cloud.source} is in a map's frame, but has no pose in {self.known.source}. "
                     "Give --poses that cover its time."
                 )
-            return Step(number, cloud, fix, fix.given if self.known.in_map else None)
+            self._before = Step(number, cloud, fix, fix.given if self.in_map else None)
+            return self._before
         if self._estimating:
             return Step(
                 number, cloud, tracker.estimated(time, sampled_xyz(cloud, self.conventions))
             )
         return Step(number, cloud, self._alone(number, time))
+
+    def _restarts(self, cloud: Cloud, pose: Pose) -> bool:
+        """Odometry that was lost begins at the identity again, which may not be far from where it
+        was. Only the scans tell that from standing still."""
+        before, conventions = self._before, self.conventions
+        if not before or before.fix.given is None or self.in_map:
+            return False
+        if not np.allclose(pose, np.eye(4), atol=1e-3):
+            return False
+        reference = Reference(sampled_xyz(before.cloud, conventions), AXES[conventions.up])
+        step = np.linalg.inv(before.fix.given)
+        return reference.overlap(sampled_xyz(cloud, conventions), step) < 0.7 * FITS
 
     def _alone(self, number: int, time: float) -> Fix:
         return Fix(time, np.eye(4) if len(self.recording) == 1 else None, stretch=number)
@@ -131,6 +164,10 @@ class Playback:
             self.frames = BagFrames(recording, envelope, start) if envelope else None
         elif recording.times is not None:
             start = recording.times[0]
+        if asked == ESTIMATE and self.frames and self.frames.surely_in_map:
+            raise ConfigError(
+                f"{recording} is in a map's frame, so it needs /tf. Leave out --poses."
+            )
         if asked == ESTIMATE:
             return None
         if asked and (path := Path(asked).expanduser()).is_file():
@@ -140,79 +177,51 @@ class Playback:
             return known and self._checked(known)
         if asked:
             raise ConfigError(f"--poses {asked} is not a file. Give one, `estimate` or `none`.")
-        if len(recording) > 1 and (beside := recording.beside(POSES)):
+        beside = len(recording) > 1 and (recording.beside(MAP_POSES) or recording.beside(POSES))
+        if beside:
             try:
-                return self._checked(read_pose_file(beside, recording, start), beside)
+                known = read_pose_file(beside, recording, start)
+                return self._checked(
+                    replace(known, in_map=beside.name == MAP_POSES or None), beside
+                )
             except DataError as error:
                 self.notes.append(f"{error} It is not used.")
         return None
 
     def _checked(self, known: KnownPoses, file: Path | None = None) -> KnownPoses | None:
         """With whether scans are in the map's frame; or None, if they are better estimated."""
-        placed = self._placed(known)
+        self.recording.consulted += [file] if file else []
+        placed, verdict = self._placed(known), Verdict.UNKNOWN
         if (first := next(placed, None)) is None:
-            fault, certain = f"{known.source} has no poses for the time of the scans.", True
-        elif known.in_map is None or known.doubtful:
-            in_map, fits = self._compare(first, placed)
-            known = replace(known, in_map=known.in_map or in_map)
-            fault = (
-                "" if fits or known.in_map else f"The poses of {known.source} do not fit the scans."
-            )
+            return self._rejected(f"{known.source} has no poses for the time of the scans.")
+        if known.in_map is None or known.doubtful:
+            verdict = try_poses(first, placed, self.conventions)
+        misfit = f"The poses of {known.source} do not fit the scans."
+        if known.doubtful and known.in_map and verdict != Verdict.IN_MAP and not self._asked:
+            return None  # something else moves in the sensor's frame
+        if verdict == Verdict.MISFITS:
             travel = direction_of_travel(known.path)
-            certain = travel is not None and abs(float(travel @ AXES[self.conventions.up])) > 0.7
-            fault += " They seem to be a camera's." * bool(fault and certain)
-        else:
-            fault, certain = "", False
-        if fault and not self._asked:
-            self.notes.append(f"{fault} They are not used.")
-            return None
-        if fault and certain:
+            if travel is not None and abs(travel @ AXES[self.conventions.up]) > 0.7:
+                return self._rejected(f"{misfit} They seem to be a camera's.")
+            if not self._asked:
+                return self._rejected(misfit)
+        self.notes.append(f"Poses come from {known.source}.")
+        if verdict == Verdict.MISFITS:
+            self.notes.append("They DO NOT FIT the scans: check them, or give --poses estimate.")
+        if in_map := known.in_map or verdict == Verdict.IN_MAP:
+            self.notes.append("The scans are in a map's frame, and are brought back.")
+        return replace(known, in_map=in_map)
+
+    def _rejected(self, fault: str) -> KnownPoses | None:
+        if self._asked:
             raise ConfigError(
                 f"{fault} Give the LiDAR's own, or KITTI's with its calib.txt beside them, or "
                 "--poses estimate."
             )
-        self.recording.consulted += [file] if file else []
-        self.notes.append(f"Poses come from {known.source}.")
-        self.notes += [f"{fault} Check that they are the LiDAR's."] * bool(fault)
-        self.notes += ["The scans are in a map's frame, and are brought back."] * bool(known.in_map)
-        return known
+        self.notes.append(f"{fault} They are not used.")
+        return None
 
-    def _compare(
-        self,
-        first: tuple[Pose, Callable[[], Cloud]],
-        later: Iterator[tuple[Pose, Callable[[], Cloud]]],
-    ) -> tuple[bool, bool]:
-        """By two scans: whether they are in the poses' frame, and whether the poses may fit."""
-        least, enough, most = _APART
-        second, distance = first, 0.0
-        for each in islice(later, _SURVEYED):
-            if (apart := float(np.linalg.norm(each[0][:3, 3] - first[0][:3, 3]))) > distance:
-                second, distance = each, apart
-            if distance >= enough:
-                break
-        try:
-            clouds = [replace(read(), viewpoint=None) for _, read in (first, second)]
-            before, after = (sampled_xyz(cloud, self.conventions) for cloud in clouds)
-        except DataError:
-            return False, True
-        if self.conventions.origin is not None or not (len(before) and len(after)):
-            return False, True
-        (start, _), (end, _) = middle_and_spread(before), middle_and_spread(after)
-        for pose, middle in ((first[0], start), (second[0], end)):
-            far = np.linalg.norm(pose[:3, 3]) > _OUT_OF_SIGHT or distance < least
-            if far and np.linalg.norm(middle - pose[:3, 3]) + enough < np.linalg.norm(middle):
-                return True, True
-        if not least <= distance <= most:
-            return False, True
-        reference, travel = Reference(before, AXES[self.conventions.up]), second[0] - first[0]
-        as_stored = reference.overlap(after, np.eye(4))
-        as_posed = reference.overlap(after, np.linalg.inv(first[0]) @ second[0])
-        went_along = (end - start) @ travel[:3, 3] > distance**2 / 4
-        in_map = bool(as_stored > max(as_posed, FITS) and went_along)
-        # Sparse scans overlap little even at their true poses, but far more than at none.
-        return in_map, as_posed >= min(0.7 * FITS, 1.5 * as_stored) or as_stored > 0.99
-
-    def _placed(self, known: KnownPoses) -> Iterator[tuple[Pose, Callable[[], Cloud]]]:
+    def _placed(self, known: KnownPoses) -> Iterator[Placed]:
         for number, time, read in self._readable():
             if (pose := known.at(number, time)) is not None:
                 yield pose, read

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ringvox.errors import DataError
+from ringvox.errors import ConfigError, DataError
 from ringvox.io.clouds import Cloud, is_bag, open_bag, read_cloud
 from ringvox.io.pose_files import TIMES, read_rows
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
 _ASSUMED_PERIOD = 0.1  # seconds; nearly every spinning LiDAR's default
+_SHORTEST_PERIOD = 0.005
 _MOST_SKIPPED = 10  # frame numbers from one file to the next, as a rule
 _INNER_FOLDERS = ("velodyne", "seg")  # whose drive's other files lie a level up
 
@@ -32,7 +33,20 @@ class Recording:
     top: Path  # the highest folder whose files may describe it
     bag: "Bag | None" = None
     topic: str = ""
-    consulted: list[Path] = field(default_factory=list)  # the text files that were used
+    consulted: list[Path] = field(default_factory=list)  # the text files that were looked at
+    notes: list[str] = field(default_factory=list)
+    times: NDArray[np.float64] | None = None  # (N,) seconds, of files that tell them
+
+    def __post_init__(self) -> None:
+        if self.paths[1:] and (path := self.beside(TIMES)):
+            self.consulted.append(path)
+            try:
+                self.times = self._read_times(path)
+            except DataError as error:  # it may be another recording's
+                self.notes.append(f"{error} It is not used.")
+        if self.times is None and self._numbers is not None:
+            seconds = in_seconds(self._numbers)
+            self.times = seconds if (self._numbers % 1).any() or 1e9 < seconds[0] < 4e9 else None
 
     def __len__(self) -> int:
         return self.bag.cloud_topics(self.topic)[self.topic] if self.bag else len(self.paths)
@@ -71,25 +85,21 @@ class Recording:
         """Of a file's lines, that of each scan: in order, or else by the scans' numbers."""
         if len(rows) == len(self):
             return rows
-        if self._frame_numbers is not None and self._frame_numbers.max() < len(rows):
-            return rows[self._frame_numbers]
+        numbers = self._frame_numbers
+        if numbers is not None and numbers[0] != 1 and numbers.max() < len(rows):  # 1 may be line 1
+            return rows[numbers]
         raise DataError(
             f"{path} has {len(rows):,} lines, and {self} has {len(self):,} scans. "
             "Give one line for each."
         )
 
-    @cached_property
-    def times(self) -> NDArray[np.float64] | None:
-        """(N,) seconds, from a times.txt or from the files' names."""
-        if self.paths[1:] and (path := self.beside(TIMES)):
-            with suppress(DataError):  # it may be another recording's
-                if np.isfinite(rows := self.rows_for_scans(read_rows(path), path)).all():
-                    self.consulted.append(path)
-                    return in_seconds(rows[:, -1])
-        if self._numbers is None:
-            return None
-        seconds, fractional = in_seconds(self._numbers), (self._numbers % 1).any()
-        return seconds if fractional or 1e9 < seconds[0] < 4e9 else None
+    def _read_times(self, path: Path) -> NDArray[np.float64]:
+        rows = self.rows_for_scans(read_rows(path), path)
+        if rows.shape[1] > 1 or not are_times(rows[:, 0]):
+            raise DataError(
+                f"{path} does not have one rising number a line. Give seconds, like 0.1."
+            )
+        return in_seconds(rows[:, 0])
 
     @cached_property
     def assumed_times(self) -> NDArray[np.float64]:
@@ -100,11 +110,13 @@ class Recording:
 
     @cached_property
     def _numbers(self) -> NDArray[np.float64] | None:
-        """The last in each file's name, if they rise."""
+        """The last in each file's name, if they rise. run1.000007 has the number 7."""
         found = [_NUMBER.findall(path.stem) for path in self.paths]
         if self.bag or not all(found):
             return None
         numbers = np.array([float(each[-1]) for each in found])
+        if np.ptp(numbers) < _SHORTEST_PERIOD * (len(numbers) - 1):
+            numbers = np.array([float(each[-1].rpartition(".")[2]) for each in found])
         return numbers if (np.diff(numbers) > 0).all() else None
 
     @cached_property
@@ -124,19 +136,33 @@ class Recording:
         return True
 
 
+def are_times(stamps: NDArray[np.float64]) -> bool:
+    """A spreadsheet may have rounded them until most are equal."""
+    return bool(
+        np.isfinite(stamps).all() and (np.diff(stamps) > 0).sum() >= 0.8 * (len(stamps) - 1)
+    )
+
+
 def in_seconds(stamps: NDArray[np.float64]) -> NDArray[np.float64]:
     """Since 1970 they may also be counted in milli-, micro- or nanoseconds."""
     return stamps / next((unit for unit in (1e3, 1e6, 1e9) if 1e9 < stamps[0] / unit < 4e9), 1)
 
 
-def group_files(paths: Iterable[Path], by_name: bool = True) -> list[list[Path]]:
-    """Each bag alone; and a folder's files of one type in the order of their numbers, if
-    `by_name` only those whose names differ in nothing else."""
+def group_files(paths: Iterable[Path], wants_one: bool = False) -> list[list[Path]]:
+    """Each bag alone; and together, in the order of their numbers, a folder's files whose names
+    differ in nothing else. If the caller `wants_one`, lone files of one type are put together."""
     groups = defaultdict(list)
     for path in paths:
-        pattern = _NUMBER.sub("0", path.name) if by_name else path.suffix
-        groups[path if is_bag(path) else (path.parent, pattern)].append(path)
-    return [sorted(group, key=_natural_order) for group in groups.values()]
+        groups[path if is_bag(path) else (path.parent, _NUMBER.sub("0", path.name))].append(path)
+    lone = [group[0] for group in groups.values() if len(group) == 1 and not is_bag(group[0])]
+    alike = len(lone) == len(groups) and len({(path.parent, path.suffix) for path in lone}) == 1
+    found = [lone] if wants_one and alike else groups.values()
+    return [sorted(group, key=_natural_order) for group in found]
+
+
+def require_bag_for_topic(groups: list[list[Path]], topic: str | None) -> None:
+    if topic and not any(is_bag(group[0]) for group in groups):
+        raise ConfigError("--topic is only for bags. Leave it out.")
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class Fix:
 
     time: float  # seconds
     pose: Pose | None  # the sensor in the frame of the drive's first scan
-    follows: bool = False  # on from the scan before, which may then be its sweep
+    follows: bool = False  # on from the last scan that had a pose
     break_cause: str = ""  # if it does not follow, and is not the first
     world: int = 0  # poses of different worlds do not fit together
     given: Pose | None = None  # the pose in its source's own frame
@@ -41,11 +41,12 @@ class Tracker:
         self._last: Fix | None = None  # that has a pose
         self._step: tuple[Pose, float] | None = None  # to it from the one before, and in what time
         self._first_from_world: Pose | None = None
-        self._unplaced = False  # the scan before had no pose
         self._stretch = 0
 
     def estimated(self, time: float, xyz: NDArray[np.float64]) -> Fix:
         """By the scan's (N, 3) points around its sensor."""
+        if not self._odometry.can_place(xyz):
+            return self._without_pose(time, "it has too few points to be placed")
         last, gap = self._last, self._gap(time)
         intervals = None
         if last and self._step and not gap:
@@ -58,10 +59,10 @@ class Tracker:
             return self._moved_to(Fix(time, np.eye(4), False, cause, last.world + 1))
         return self._moved_to(Fix(time, last.pose @ step, not gap, gap, last.world))
 
-    def given(self, time: float, world_from_sensor: Pose | None) -> Fix:
+    def given(self, time: float, world_from_sensor: Pose | None, restarts: bool = False) -> Fix:
+        """`restarts` says that the poses are known to begin anew here."""
         if world_from_sensor is None:
-            self._unplaced, self._stretch = True, self._stretch + 1
-            return Fix(time, None, False, "there is no pose for its time", stretch=self._stretch)
+            return self._without_pose(time, "there is no pose for its time")
         if self._first_from_world is None:
             self._first_from_world = np.linalg.inv(world_from_sensor)
         pose, last = self._first_from_world @ world_from_sensor, self._last
@@ -69,9 +70,13 @@ class Tracker:
             return self._moved_to(Fix(time, pose, given=world_from_sensor))
         gap = self._gap(time)
         jump = self._jump(np.linalg.inv(last.pose) @ pose, abs(time - last.time))
+        jump = jump or "its pose is back at the origin" * restarts
         cause, world = gap or jump, last.world + bool(jump)
-        follows = not cause and not self._unplaced
-        return self._moved_to(Fix(time, pose, follows, cause, world, world_from_sensor))
+        return self._moved_to(Fix(time, pose, not cause, cause, world, world_from_sensor))
+
+    def _without_pose(self, time: float, cause: str) -> Fix:
+        self._stretch += 2  # so that the next scan's is another again
+        return Fix(time, None, False, cause, stretch=self._stretch - 1)
 
     def _gap(self, time: float) -> str:
         if self._last is None:
@@ -97,7 +102,7 @@ class Tracker:
         return f"its pose jumps by {math.degrees(angle):.0f}°" * too_sharp
 
     def _moved_to(self, fix: Fix) -> Fix:
-        last, self._last, self._step, self._unplaced = self._last, fix, None, False
+        last, self._last, self._step = self._last, fix, None
         if fix.follows and last and last.pose is not None and fix.pose is not None:
             self._step = np.linalg.inv(last.pose) @ fix.pose, fix.time - last.time
         self._stretch += not fix.follows
