@@ -6,6 +6,7 @@ import torch
 
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"  # read on its import
 
+import gc
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,12 @@ def pytest_configure(config):
     # In pyproject.toml, this would import Lightning, and with it Triton, before the setting above.
     ignored = "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
     config.addinivalue_line("filterwarnings", ignored)
+
+
+def pytest_collection_finish():
+    # The collector would scan torch's and Lightning's lasting objects again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

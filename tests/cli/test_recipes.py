@@ -58,7 +58,7 @@ def test_the_recipe_trains_and_validates(recipe, ringvox, kitti_root, nuscenes_r
         *("--data.root", kitti_root if kitti else nuscenes_root, "--data.val_split=one.txt"),
         *(
             "--data.num_workers=0",
-            "--data.batch_size=2",
+            f"--data.batch_size={1 if 'occ3d' in recipe or 'surround' in recipe else 2}",
             "--data.device_batch_size=1",
             f"--trainer.max_steps={steps}",
         ),
