@@ -191,7 +191,7 @@ def test_a_user_s_poses_in_the_output_folder_are_never_replaced(label, capsys):
     Path("out").mkdir()
     save_kitti("out/poses.txt", drive.poses)
     label("in", "--overwrite")
-    assert "left as it was" in capsys.readouterr().out
+    assert "keeps the other poses" in capsys.readouterr().out
     np.testing.assert_allclose(read_poses(), drive.poses)
 
 

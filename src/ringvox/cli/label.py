@@ -13,7 +13,8 @@ from tqdm import tqdm
 from ringvox.checkpoint.published.downloads import MODELS
 from ringvox.cli.drives import Progress, add_drive_options, typed_conventions, with_axes_joined
 from ringvox.datasets.own.mount import Mount
-from ringvox.datasets.own.playback import ESTIMATE, Playback
+from ringvox.datasets.own.playback import Playback
+from ringvox.datasets.own.pose_choice import ESTIMATE
 from ringvox.datasets.own.recording import (
     Recording,
     group_files,
@@ -100,10 +101,9 @@ class _Job:
                         self._label(recording, output, progress)
             lines = output.finish()
         if self.map and self.map.parts:
-            scans = sum(part.scans for part in self.map.parts)
             written = self.map.save(self.map_path, self.options.overwrite)
             parts = ", in parts, since the poses break" * (len(written) > 1)
-            lines.append(f"The map of {scans:,} scans is in {', '.join(map(str, written))}{parts}.")
+            lines.append(f"The map is in {', '.join(map(str, written))}{parts}.")
         for line in [*left_out_notes(self.left_out), *lines]:
             print(line)
         places = f" into {output}" if self.done else ""
@@ -152,9 +152,8 @@ class _Job:
         for step in progress.steps(playback, mount.description, labeller.description):
             with progress.carrying_on(recording.path(step.number), stops=self.to_bag):
                 adapted = labeller.take(step)
-                result = (
-                    labeller.predict(step, adapted) if self.map else None
-                )  # even if it has a copy
+                # A map needs the scan even if it has a copy.
+                result = labeller.predict(step, adapted) if self.map else None
                 output.expect(step)
                 output.write(step, result := result or labeller.predict(step, adapted))
                 progress.say_once(step.cloud.source, result.notes)

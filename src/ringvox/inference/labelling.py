@@ -103,8 +103,9 @@ class Copies:
     def start(self, playback: Playback) -> None:
         recording = playback.recording
         self._place = self.inputs[recording.paths[0]].relative_to(self.out)
-        self._logs += [log := PoseLog(playback)] * (len(recording) > 1 or bool(playback.known))
-        self._log, self._playback = log, playback
+        self._log, self._playback = PoseLog(playback), playback
+        if len(recording) > 1 or playback.known:
+            self._logs.append(self._log)
         self.protected |= set(map(_identity, recording.consulted))
 
     def expect(self, step: Step) -> None:
@@ -130,13 +131,10 @@ class Copies:
             grid, voxels = result.occupancy.grid, result.occupancy.voxels.numpy()
             if self.grid_format == "ply":
                 centres = (voxels + 0.5) * grid.voxel_size + grid.origin
-                parts = (
-                    self.spaces["occ"],
-                    grid.voxel_size,
-                    centres,
-                    result.occupancy.labels.numpy(),
+                labels, space = result.occupancy.labels.numpy(), self.spaces["occ"]
+                contents["occ"] = voxel_file(
+                    targets["occ"], space, grid.voxel_size, centres, labels
                 )
-                contents["occ"] = voxel_file(targets["occ"], *parts)
             else:
                 moves = bool(cloud.viewpoint or self._playback.is_drive or self._playback.known)
                 result.notes.extend(self._write_grid(grid, targets["occ"], moves))
@@ -161,8 +159,8 @@ class Copies:
             places = list(dict.fromkeys([folder, *[self.out] * (len(logs) == 1)]))
             written = [place for place in places if pose_log.write_if_free(place, texts)]
             lines += [f"The poses are in {place / POSES}." for place in written[-1:]]
-            left = (place / POSES for place in places if place not in written)
-            lines += [f"{path} is left as it was, so it is not this run's." for path in left]
+            left = (place for place in places if place not in written)
+            lines += [f"{place} keeps the other poses or times that it had." for place in left]
         return list(dict.fromkeys(lines))
 
     def _begin(self, target: Path) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from ringvox.datasets import NuScenesReader, Reader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
-from ringvox.datasets.own.known_poses import BagFrames
+from ringvox.datasets.own.bag_frames import BagFrames
 from ringvox.datasets.own.mount import AXES, nearest_axis
 from ringvox.datasets.own.recording import (
     Recording,
@@ -100,11 +100,8 @@ class Showing:
         with suppress(DataError, ValueError):  # a picture does not depend on it
             if ahead is None and recording.bag:
                 envelope = next(recording.clouds(None))().envelope
-                known = (
-                    BagFrames(recording, envelope, envelope.stamp / 1e9).poses(None)
-                    if envelope
-                    else None
-                )
+                assert envelope is not None
+                known = BagFrames(recording, envelope, envelope.stamp / 1e9).poses(None)
                 ahead = direction_of_travel(known.path) if known and not known.in_map else None
             elif ahead is None and (path := _poses_above(recording.paths[0])):
                 poses = as_matrices(read_rows(path))
@@ -177,13 +174,11 @@ class Showing:
         label_space = classes_for(cloud, path) if label else None
         stored, voxel_size = stored[returned], voxel_size_of(cloud)
         middle, spread = middle_and_spread(stored) if len(stored) else (np.zeros(3), 0.0)
-        # What `label` took was a vehicle's scan. Any other file may be a survey.
-        lengths = (
-            (voxel_size, _USUAL_VOXEL)
-            if voxel_size
-            else (max(spread, 1) if label_space else 1, USUAL_SPREAD)
-        )
-        scale = self._scale(*lengths)
+        scale = UNITS[self.units or "m"]  # an unlabelled file may be a survey, of any size
+        if voxel_size:
+            scale = self._scale(voxel_size, _USUAL_VOXEL)
+        elif label_space and spread:
+            scale = self._scale(spread, USUAL_SPREAD)
         far = np.abs(middle).max() * scale > _FAR
         xyz = torch.from_numpy((stored - middle * far) * scale).float()
         if self.colouring == "confidence":

@@ -86,9 +86,8 @@ class Densifier:
             self._claim()
         write_file(scan_path(self.out, number), scan_bytes(adapted.scan))
         write_file(self._labels_path(number), classes.byte().numpy().tobytes())
-        sensor = np.linalg.inv(adapted.sensor_from_model)[:3, 3] * (
-            not is_on_road(self._conventions)
-        )
+        on_road = is_on_road(self._conventions)  # then rays start at the training sensor's height
+        sensor = np.zeros(3) if on_road else np.linalg.inv(adapted.sensor_from_model)[:3, 3]
         self._stretches.append((self._stretches or [-1])[-1] + (fix.stretch != self._stretch))
         self._times.append(fix.time)
         self._poses.append(fix.pose @ adapted.sensor_from_model)
@@ -113,11 +112,9 @@ class Densifier:
         """Each frame's count of voxels. No scan of the validation split is in a training label."""
         splits, poses, grid = self.splits(), np.array(self._poses), self.label_space.grid
         assert grid is not None
-        held_out = np.zeros(len(poses), bool)
+        held_out, ends = np.zeros(len(poses), bool), np.array([*self._drives, len(poses)])
         for number in splits["val"]:
-            held_out[number : min(end for end in [*self._drives, len(poses)] if end > number)] = (
-                True
-            )
+            held_out[number : ends[ends > number].min()] = True
         travelled = np.linalg.norm(np.diff(poses[:, :3, 3], axis=0, prepend=0), axis=1).cumsum()
         stretches, spaced = np.array(self._stretches), self._spaced(travelled)
         to_grid = np.array(self.label_space.grid_from_lidar or np.eye(4), float)
@@ -159,11 +156,9 @@ class Densifier:
         claim_for_densified(self.out)
         with writing_to(self.out):
             (self.out / INDEX).unlink(missing_ok=True)
-            for path in [
-                *self.out.glob("scans/" + "[0-9]" * 6 + ".*"),
-                *self.out.glob("voxels/" + "[0-9]" * 6 + ".npz"),
-            ]:
-                path.unlink()
+            for folder in ("scans", "voxels"):
+                for path in (self.out / folder).glob("[0-9]" * 6 + ".*"):
+                    path.unlink()
 
 
 def _on_grid(points: LabelSpace, benchmark: type[Reader]) -> LabelSpace:

@@ -5,25 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
 from ringvox.datasets.own.conventions import Adapted, adapt, sampled_xyz
-from ringvox.datasets.own.known_poses import BagFrames, KnownPoses, read_pose_file
 from ringvox.datasets.own.mount import AXES, Mount, Vector, find_mount
 from ringvox.datasets.own.odometry import FITS, Odometry, Reference
-from ringvox.datasets.own.pose_check import Placed, Verdict, try_poses
+from ringvox.datasets.own.pose_choice import ESTIMATE, NONE, PoseChoice
 from ringvox.datasets.own.recording import Recording
 from ringvox.datasets.own.tracking import Fix, Tracker
 from ringvox.datasets.own.trajectory import direction_of_travel
-from ringvox.errors import ConfigError, DataError
+from ringvox.errors import DataError
 from ringvox.geometry import Pose
 from ringvox.io.clouds import Cloud
-from ringvox.io.pose_files import MAP_POSES, POSES
 from ringvox.sensors import Conventions, Sensor
-
-ESTIMATE, NONE = "estimate", "none"
 
 _LOOKED_AHEAD = 5  # scans, to tell a drive and its mount by
 _SURVEYED, _SURVEY_STEP = 3000, 3  # scans, for the direction of a drive that starts slowly
@@ -52,11 +47,11 @@ class Playback:
     the recording's own are used, or else estimated."""
 
     def __init__(self, recording: Recording, poses: str | None, conventions: Conventions) -> None:
-        self.recording, self.conventions, self._asked = recording, conventions, poses
-        self.frames: BagFrames | None = None
-        self.notes = list(recording.notes)
+        choice = PoseChoice(recording, poses, conventions)
+        self.recording, self.conventions = recording, conventions
+        self.known, self.frames = choice.known, choice.frames
+        self.notes = [*recording.notes, *choice.notes]
         self._before: Step | None = None
-        self.known = self._known_poses() if poses != NONE else None
         self.in_map = bool(self.known and self.known.in_map)
         if self.known and self.known.times is not None:
             recording.times = self.known.times
@@ -101,12 +96,11 @@ class Playback:
     def _later_travel(self) -> Vector | None:
         """Most recordings start at rest."""
         odometry, path = Odometry(AXES[self.conventions.up]), [np.eye(4)]
-        for _, _, read in islice(self._readable(), 0, _SURVEYED, _SURVEY_STEP):
+        scans = self.recording.readable(self.conventions.columns)
+        for _, _, read in islice(scans, 0, _SURVEYED, _SURVEY_STEP):
             with suppress(DataError):
-                if (
-                    step := odometry.register(sampled_xyz(read(), self.conventions), 1)
-                ) is not None:
-                    path.append(path[-1] @ step)
+                step = odometry.register(sampled_xyz(read(), self.conventions), intervals=1)
+                path += [] if step is None else [path[-1] @ step]
             if np.linalg.norm(path[-1][:3, 3]) > _SURVEY_TRAVEL:
                 break
         return direction_of_travel(path)
@@ -135,103 +129,22 @@ class Playback:
             self._before = Step(number, cloud, fix, fix.given if self.in_map else None)
             return self._before
         if self._estimating:
-            return Step(
-                number, cloud, tracker.estimated(time, sampled_xyz(cloud, self.conventions))
-            )
+            xyz = sampled_xyz(cloud, self.conventions)
+            return Step(number, cloud, tracker.estimated(time, xyz))
         return Step(number, cloud, self._alone(number, time))
 
     def _restarts(self, cloud: Cloud, pose: Pose) -> bool:
-        """Odometry that was lost begins at the identity again, which may not be far from where it
+        """Odometry that was lost starts where it first did, which may not be far from where it
         was. Only the scans tell that from standing still."""
         before, conventions = self._before, self.conventions
-        if not before or before.fix.given is None or self.in_map:
+        if self.in_map or not before or before.fix.given is None or before.fix.pose is None:
             return False
-        if not np.allclose(pose, np.eye(4), atol=1e-3):
+        first = before.fix.given @ np.linalg.inv(before.fix.pose)
+        if not any(np.allclose(pose, start, rtol=0, atol=1e-3) for start in (np.eye(4), first)):
             return False
         reference = Reference(sampled_xyz(before.cloud, conventions), AXES[conventions.up])
-        step = np.linalg.inv(before.fix.given)
+        step = np.linalg.inv(before.fix.given) @ pose
         return reference.overlap(sampled_xyz(cloud, conventions), step) < 0.7 * FITS
 
     def _alone(self, number: int, time: float) -> Fix:
         return Fix(time, np.eye(4) if len(self.recording) == 1 else None, stretch=number)
-
-    def _known_poses(self) -> KnownPoses | None:
-        recording, asked, start = self.recording, self._asked, 0.0
-        if recording.bag:
-            if (first := next(self._readable(), None)) is None:
-                return None
-            envelope, start = first[2]().envelope, first[1]
-            self.frames = BagFrames(recording, envelope, start) if envelope else None
-        elif recording.times is not None:
-            start = recording.times[0]
-        if asked == ESTIMATE and self.frames and self.frames.surely_in_map:
-            raise ConfigError(
-                f"{recording} is in a map's frame, so it needs /tf. Leave out --poses."
-            )
-        if asked == ESTIMATE:
-            return None
-        if asked and (path := Path(asked).expanduser()).is_file():
-            return self._checked(read_pose_file(path, recording, start), path)
-        if self.frames:
-            known = self.frames.poses(asked)
-            return known and self._checked(known)
-        if asked:
-            raise ConfigError(f"--poses {asked} is not a file. Give one, `estimate` or `none`.")
-        beside = len(recording) > 1 and (recording.beside(MAP_POSES) or recording.beside(POSES))
-        if beside:
-            try:
-                known = read_pose_file(beside, recording, start)
-                return self._checked(
-                    replace(known, in_map=beside.name == MAP_POSES or None), beside
-                )
-            except DataError as error:
-                self.notes.append(f"{error} It is not used.")
-        return None
-
-    def _checked(self, known: KnownPoses, file: Path | None = None) -> KnownPoses | None:
-        """With whether scans are in the map's frame; or None, if they are better estimated."""
-        self.recording.consulted += [file] if file else []
-        placed, verdict = self._placed(known), Verdict.UNKNOWN
-        if (first := next(placed, None)) is None:
-            return self._rejected(f"{known.source} has no poses for the time of the scans.")
-        if known.in_map is None or known.doubtful:
-            verdict = try_poses(first, placed, self.conventions)
-        misfit = f"The poses of {known.source} do not fit the scans."
-        if known.doubtful and known.in_map and verdict != Verdict.IN_MAP and not self._asked:
-            return None  # something else moves in the sensor's frame
-        if verdict == Verdict.MISFITS:
-            travel = direction_of_travel(known.path)
-            if travel is not None and abs(travel @ AXES[self.conventions.up]) > 0.7:
-                return self._rejected(f"{misfit} They seem to be a camera's.")
-            if not self._asked:
-                return self._rejected(misfit)
-        self.notes.append(f"Poses come from {known.source}.")
-        if verdict == Verdict.MISFITS:
-            self.notes.append("They DO NOT FIT the scans: check them, or give --poses estimate.")
-        if in_map := known.in_map or verdict == Verdict.IN_MAP:
-            self.notes.append("The scans are in a map's frame, and are brought back.")
-        return replace(known, in_map=in_map)
-
-    def _rejected(self, fault: str) -> KnownPoses | None:
-        if self._asked:
-            raise ConfigError(
-                f"{fault} Give the LiDAR's own, or KITTI's with its calib.txt beside them, or "
-                "--poses estimate."
-            )
-        self.notes.append(f"{fault} They are not used.")
-        return None
-
-    def _placed(self, known: KnownPoses) -> Iterator[Placed]:
-        for number, time, read in self._readable():
-            if (pose := known.at(number, time)) is not None:
-                yield pose, read
-
-    def _readable(self) -> Iterator[tuple[int, float, Callable[[], Cloud]]]:
-        """Each scan's number and time. Faults are left for the pass that reports them."""
-        with suppress(DataError):
-            for number, read in enumerate(self.recording.clouds(self.conventions.columns)):
-                try:
-                    time = self.recording.time(number, read)
-                except DataError:
-                    continue
-                yield number, time, read

@@ -72,6 +72,16 @@ class Recording:
         assert envelope is not None
         return (envelope.stamp if self._stamped else envelope.logged) / 1e9
 
+    def readable(self, columns: str | None) -> Iterator[tuple[int, float, Callable[[], Cloud]]]:
+        """Each scan's number and time. Faults are left for the pass that reports them."""
+        with suppress(DataError):
+            for number, read in enumerate(self.clouds(columns)):
+                try:
+                    time = self.time(number, read)
+                except DataError:
+                    continue
+                yield number, time, read
+
     def beside(self, name: str) -> Path | None:
         """A file of this name in its folder, or in one above it."""
         if self.bag:

@@ -70,7 +70,7 @@ class Tracker:
             return self._moved_to(Fix(time, pose, given=world_from_sensor))
         gap = self._gap(time)
         jump = self._jump(np.linalg.inv(last.pose) @ pose, abs(time - last.time))
-        jump = jump or "its pose is back at the origin" * restarts
+        jump = jump or "its pose is back at the start" * restarts
         cause, world = gap or jump, last.world + bool(jump)
         return self._moved_to(Fix(time, pose, not cause, cause, world, world_from_sensor))
 

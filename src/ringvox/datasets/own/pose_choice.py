@@ -1,0 +1,98 @@
+"""Which poses a recording is given: those that were asked for, or else its own if they fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ringvox.datasets.own.bag_frames import BagFrames
+from ringvox.datasets.own.known_poses import KnownPoses, read_pose_file
+from ringvox.datasets.own.mount import AXES
+from ringvox.datasets.own.pose_check import Placed, Verdict, try_poses
+from ringvox.datasets.own.recording import Recording
+from ringvox.datasets.own.trajectory import direction_of_travel
+from ringvox.errors import ConfigError, DataError
+from ringvox.io.pose_files import MAP_POSES, POSES
+from ringvox.sensors import Conventions
+
+ESTIMATE, NONE = "estimate", "none"
+
+
+class PoseChoice:
+    """`known` is None if there are none to use, and `frames` is set for a bag."""
+
+    def __init__(self, recording: Recording, asked: str | None, conventions: Conventions) -> None:
+        self.recording, self.conventions, self._asked = recording, conventions, asked
+        self.frames: BagFrames | None = None
+        self.notes: list[str] = []
+        self.known = self._known_poses() if asked != NONE else None
+
+    def _known_poses(self) -> KnownPoses | None:
+        recording, asked, start = self.recording, self._asked, 0.0
+        if recording.bag:
+            if (first := next(self.recording.readable(self.conventions.columns), None)) is None:
+                return None
+            envelope, start = first[2]().envelope, first[1]
+            self.frames = BagFrames(recording, envelope, start) if envelope else None
+        elif recording.times is not None:
+            start = recording.times[0]
+        if asked == ESTIMATE and self.frames and self.frames.surely_in_map:
+            raise ConfigError(
+                f"{recording} is in a map's frame, so it needs /tf. Leave out --poses."
+            )
+        if asked == ESTIMATE:
+            return None
+        if asked and (path := Path(asked).expanduser()).is_file():
+            return self._checked(read_pose_file(path, recording, start), path)
+        if self.frames:
+            known = self.frames.poses(asked)
+            return known and self._checked(known)
+        if asked:
+            raise ConfigError(f"--poses {asked} is not a file. Give one, `estimate` or `none`.")
+        beside = len(recording) > 1 and (recording.beside(MAP_POSES) or recording.beside(POSES))
+        if beside:
+            try:
+                known = read_pose_file(beside, recording, start)
+                return self._checked(
+                    replace(known, in_map=beside.name == MAP_POSES or None), beside
+                )
+            except DataError as error:
+                self.notes.append(f"{error} It is not used.")
+        return None
+
+    def _checked(self, known: KnownPoses, file: Path | None = None) -> KnownPoses | None:
+        """With whether scans are in the map's frame; or None, if they are better estimated."""
+        self.recording.consulted += [file] if file else []
+        placed, verdict = self._placed(known), Verdict.UNKNOWN
+        if (first := next(placed, None)) is None:
+            return self._rejected(f"{known.source} has no poses for the time of the scans.")
+        if known.in_map is None or known.doubtful:
+            verdict = try_poses(first, placed, self.conventions)
+        misfit = f"The poses of {known.source} do not fit the scans."
+        if known.doubtful and known.in_map and verdict != Verdict.IN_MAP and not self._asked:
+            return None  # something else moves in the sensor's frame
+        if verdict == Verdict.MISFITS:
+            travel = direction_of_travel(known.path)
+            if travel is not None and abs(travel @ AXES[self.conventions.up]) > 0.7:
+                return self._rejected(f"{misfit} They seem to be a camera's.")
+            if not self._asked:
+                return self._rejected(misfit)
+        self.notes.append(f"Poses come from {known.source}.")
+        if verdict == Verdict.MISFITS:
+            self.notes.append("They DO NOT FIT the scans: check them, or give --poses estimate.")
+        if in_map := known.in_map or verdict == Verdict.IN_MAP:
+            self.notes.append("The scans are in a map's frame, and are brought back.")
+        return replace(known, in_map=in_map)
+
+    def _rejected(self, fault: str) -> KnownPoses | None:
+        if self._asked:
+            raise ConfigError(
+                f"{fault} Give the LiDAR's own, or KITTI's with its calib.txt beside them, or "
+                "--poses estimate."
+            )
+        self.notes.append(f"{fault} They are not used.")
+        return None
+
+    def _placed(self, known: KnownPoses) -> Iterator[Placed]:
+        for number, time, read in self.recording.readable(self.conventions.columns):
+            if (pose := known.at(number, time)) is not None:
+                yield pose, read
