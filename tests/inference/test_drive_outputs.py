@@ -34,6 +34,7 @@ import ringvox as package
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.inference.drive_labeller import DriveLabeller
+from ringvox.inference.scenes import Showing, first_recording
 from ringvox.inference.voxel_map import VoxelMap
 from ringvox.structures import Grid
 
@@ -174,6 +175,37 @@ def test_the_map_has_each_voxel_s_majority(name, read, label):
     np.testing.assert_allclose(
         rows["confidence"], [max(each.values()) / each.total() for each in found], 1e-6
     )
+
+
+@pytest.mark.parametrize("name", ["map.ply", "map.pcd"])
+def test_a_map_may_be_larger_than_any_scan(name, label, refusal, monkeypatch):
+    drive = generated()
+    save_folder("in", drive.scans)
+    save_kitti("in/poses.txt", drive.poses)
+    monkeypatch.setattr("ringvox.io.binary.MAX_POINTS", max(map(len, drive.scans)))
+    monkeypatch.setattr("ringvox.inference.scenes._MOST_VOXELS", 3000)
+    label("in", "--map", name)
+    label("in", "--map", name, "--overwrite")
+    assert "Give single scans" in refusal(name)
+
+    with first_recording(Path(name), None) as recording:
+        _, scene = next(Showing(recording).frames())
+    whole = xyz_of((read_ply if name == "map.ply" else parse_pcd)(name))
+    shown, size = scene.panels[0].xyz, scene.voxel_size
+    assert len(shown) <= 3000 and f"voxels of {size:g} m" in scene.title
+    distances, nearest = KDTree(shown).query(whole, p=np.inf)
+    assert distances.max() < size / 2 and len(set(nearest)) == len(shown)
+
+
+def test_a_closed_pipe_is_no_fault_of_a_scan(label, monkeypatch, capsys):
+    save_folder("in", generated().scans[:2])
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        with pytest.raises(SystemExit, match="pipe was closed"):
+            label("in", "--poses=none")
+    assert "error" not in capsys.readouterr().err
 
 
 def test_free_space_outvotes_what_has_moved_on():

@@ -1,6 +1,7 @@
 """The `ringvox` command. Heavy imports wait until a command runs."""
 
 import gc
+import os
 import sys
 from importlib import import_module
 from io import TextIOWrapper
@@ -58,3 +59,6 @@ def main(argv: list[str] | None = None) -> None:
         _imported(COMMANDS[command][0]).run(command, args)
     except RingvoxError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:  # as after `| head`; the last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit("Stopped, since a pipe was closed.")

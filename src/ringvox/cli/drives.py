@@ -66,7 +66,7 @@ class Progress:
         try:
             yield
         except (RingvoxError, OSError) as error:
-            if stops and not isinstance(error, DataError):
+            if isinstance(error, BrokenPipeError) or (stops and not isinstance(error, DataError)):
                 raise
             self.faults.update(paths)
             if self.faults[paths[0]] <= _SHOWN:

@@ -39,7 +39,14 @@ from ringvox.io.pose_files import POSES, as_matrices, read_rows
 from ringvox.io.voxel_rows import Axes, read_occupancy
 from ringvox.sensors import UNITS, Axis
 from ringvox.structures import LabelSpace
-from ringvox.viz.scene import Scene, bare_scene, confidence_scene, heading_of, labelled_scene
+from ringvox.viz.scene import (
+    Scene,
+    bare_scene,
+    coarsened,
+    confidence_scene,
+    heading_of,
+    labelled_scene,
+)
 
 Colouring = Literal["class", "confidence"]
 
@@ -47,6 +54,7 @@ _FAR = 100.0  # from the origin; beyond it things are drawn nearer, or float32 w
 _USUAL_VOXEL = 0.3  # metres
 _GRID_NAMES = tuple(f"{suffix}.npy" for suffix in SUFFIXES)  # as `label` names them
 _MOST_FRAMES, _MOST_ITEMS = 300, 15_000_000  # in a page, which a browser holds whole
+_MOST_VOXELS = 2_000_000  # in a picture; a long drive's map has many more
 
 
 def frame_scene(reader: Reader, frame_id: str | None, predictions: Path | None = None) -> Scene:
@@ -194,7 +202,8 @@ class Showing:
         else:
             scene = bare_scene(title, xyz)
         size, heading = voxel_size and voxel_size * scale, _usual_heading(label_space)
-        return replace(scene, voxel_size=size, heading=heading, shifted=bool(far))
+        scene = replace(scene, voxel_size=size, heading=heading, shifted=bool(far))
+        return coarsened(scene, _MOST_VOXELS)
 
 
 @contextmanager

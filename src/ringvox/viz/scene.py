@@ -46,6 +46,24 @@ class Scene:
         return np.unique(np.concatenate([panel.entries for panel in self.panels])).tolist()
 
 
+def coarsened(scene: Scene, most: int) -> Scene:
+    """With its voxels doubled in size until no panel has over `most`. Each keeps a part's entry."""
+    size, panels, title = scene.voxel_size, scene.panels, scene.title
+    while size and any(len(panel.xyz) > most for panel in panels):
+        size *= 2
+        panels = [_merged(panel, size) for panel in panels]
+        title = f"{scene.title}, in voxels of {size:g} m"
+    return replace(scene, title=title, panels=panels, voxel_size=size)
+
+
+def _merged(panel: Panel, voxel_size: float) -> Panel:
+    corner = panel.xyz.min(0) - voxel_size / 4
+    cells = ((panel.xyz - corner) / voxel_size).astype(np.int64)
+    _, kept = np.unique(np.ravel_multi_index(tuple(cells.T), cells.max(0) + 1), return_index=True)
+    centres = corner + (cells[kept] + 0.5) * voxel_size
+    return Panel(panel.title, centres.astype(np.float32), panel.entries[kept])
+
+
 def bare_scene(title: str, xyz: Tensor) -> Scene:
     """A scan without labels, coloured by height."""
     heights = xyz[:, 2].numpy()

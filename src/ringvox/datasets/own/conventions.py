@@ -14,6 +14,7 @@ from ringvox.datasets.own.fields import find_field, intensity_of, rings_of
 from ringvox.datasets.plausibility import middle_and_spread, require_one_scan
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, pose_matrices
+from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.cloud import Cloud, has_return
 from ringvox.sensors import UNITS, Axis, Conventions, Sensor
 from ringvox.structures import Scan
@@ -118,6 +119,7 @@ def is_on_road(conventions: Conventions) -> bool:
 
 def _stored_xyz(cloud: Cloud, conventions: Conventions, step: int = 1) -> NDArray:
     """(N, 3) with each column contiguous, since numpy is slow along rows of three."""
+    require_scan_size(cloud.source, len(cloud))
     return np.stack([cloud.columns[axis][::step] for axis in position_fields(cloud, conventions)]).T
 
 

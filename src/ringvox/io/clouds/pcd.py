@@ -99,8 +99,9 @@ def _header(path: Path, text: bytes) -> Header:
         raise DataError(f"{path} has no POINTS line. Add one to its header.")
     entries.setdefault("WIDTH", entries["POINTS"])
     layout = MetaData.parse_header([" ".join([key, *each]) for key, each in entries.items()])
-    require_scan_size(path, layout.points)
     comments = [line for line in lines if line.startswith(b"#")]
+    if not remarks_in(b"\n".join(comments)):  # our own maps may be of any size
+        require_scan_size(path, layout.points)
     return Header(layout, [names[place] for place in stored], comments)
 
 

@@ -40,8 +40,9 @@ def read(path: Path) -> Cloud:
         header = _HEADER.match(file.read(1 << 16))
     if header is None:
         raise DataError(f"{path} does not start with plain vertices. Save it as a point cloud.")
-    count = int(header[2])
-    require_scan_size(path, count)
+    count, remarks = int(header[2]), remarks_in(header[0])
+    if not remarks:  # our own maps may be of any size
+        require_scan_size(path, count)
     content = path.read_bytes()
     alone = BytesIO(_vertices_alone(header, content[header.end() :]))
     vertices = load_ply(alone, skip_materials=True)["metadata"]["_ply_raw"]["vertex"]
@@ -56,14 +57,7 @@ def read(path: Path) -> Cloud:
             f"{path} is cut short: it lacks some of its {count:,} vertices. Copy it again."
         )
     write = partial(_write, header, content, columns)
-    return Cloud(
-        str(path),
-        path.name,
-        columns,
-        write,
-        marks=marks_in(header[0]),
-        remarks=remarks_in(header[0]),
-    )
+    return Cloud(str(path), path.name, columns, write, marks=marks_in(header[0]), remarks=remarks)
 
 
 def write_new(
