@@ -164,3 +164,15 @@ def test_a_live_drive_equals_the_command(sweeping, occupancy_checkpoint, seen):
     for bad in (partial(live.predict, scan, 1.0, np.eye(4)), partial(live.predict, scan, np.nan)):
         with pytest.raises(ConfigError):
             bad()
+
+
+def test_a_second_odometry_is_not_taken_for_the_mount(label, capsys):
+    drive = generated()
+    rows = [
+        (t, "odom", frame, offset @ pose)
+        for t, pose in zip(drive.times, drive.poses, strict=True)
+        for frame, offset in (("lidar", np.eye(4)), ("base_link", pose_of(50, yaw=40)))
+    ]
+    save_drive("a.bag", drive.scans, drive.times, tf=rows)
+    label("a.bag")
+    assert "x ahead (the direction of travel)" in capsys.readouterr().out

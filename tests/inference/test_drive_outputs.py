@@ -15,6 +15,7 @@ from drive_files import (
     EPOCH,
     generated,
     matrix_of,
+    merge_bags,
     moved,
     pose_of,
     read_mcap,
@@ -25,6 +26,8 @@ from drive_files import (
     save_kitti,
     xyz_of,
 )
+from mcap.reader import make_reader
+from mcap.writer import Writer
 from rosbags import rosbag2
 from scan_files import parse_pcd, points_of, save_las, save_pcd, save_ply
 from scipy.spatial import KDTree
@@ -115,6 +118,53 @@ def test_occupancy_lies_on_its_cloud_and_new_poses_join_the_tree(
         np.testing.assert_allclose(
             matrix_of(transform) @ (np.eye(4) if name == "in" else MOUNT), pose, atol=1e-9
         )
+
+
+def test_estimated_poses_join_no_frame_that_they_are_not_in(ringvox, checkpoint):
+    drive = generated(count=2)
+    rows = [(t, "odom", "base_link", p) for t, p in zip(drive.times, drive.poses, strict=True)]
+    save_drive("front.bag", drive.scans, drive.times, tf=rows)
+    save_drive("rear.bag", drive.scans, drive.times, "rear")
+    merge_bags("a.bag", ("front.bag", "/front"), ("rear.bag", "/rear"))
+    ringvox("label", checkpoint, "a.bag", "--out=a.mcap")
+    added = (each.transforms[0] for each in read_mcap("a.mcap")["/tf"])
+    parents = {each.child_frame_id: each.header.frame_id for each in added}
+    assert set(parents) == {"base_link", "lidar", "rear"} and len(set(parents.values())) == 3
+
+
+def test_every_topic_is_checked_before_any_is_labelled(ringvox, checkpoint, seen):
+    save_drive("drive.bag", generated().scans[:2], generated().times[:2])
+    save_drive("one.bag", generated().scans[:1], [1])
+    merge_bags("a.bag", ("drive.bag", "/points"), ("one.bag", "/whole_map"))
+    with pytest.raises(SystemExit, match="give a --topic: /points"):
+        ringvox("label", checkpoint, "a.bag", "--out=a.mcap", "--sweeps=1")
+    assert not seen
+
+
+def test_an_mcap_without_chunks_is_read_whole(ringvox, checkpoint):
+    """As `ros2 bag record` writes it with the preset fastwrite."""
+    save_folder("in", generated(count=12).scans)
+    ringvox("label", checkpoint, "in", "--out=a.mcap")
+    with Path("a.mcap").open("rb") as source, Path("b.mcap").open("wb") as file:
+        reader, writer = make_reader(source), Writer(file, use_chunking=False)
+        writer.start("ros2")
+        summary = reader.get_summary()
+        schemas = {
+            n: writer.register_schema(s.name, s.encoding, s.data)
+            for n, s in summary.schemas.items()
+        }
+        channels = {
+            n: writer.register_channel(c.topic, "cdr", schemas[c.schema_id], c.metadata)
+            for n, c in summary.channels.items()
+        }
+        for _, channel, message in reader.iter_messages():
+            writer.add_message(channels[channel.id], message.log_time, message.data, 0)
+        writer.finish()
+    ringvox("label", checkpoint, "b.mcap", "--out=c.mcap")
+    stamps = [
+        [c.header.stamp.nanosec for c in read_mcap(n)["/points"]] for n in ("a.mcap", "c.mcap")
+    ]
+    assert stamps[0] == stamps[1] and len(stamps[1]) == 12
 
 
 def test_a_bag_or_map_replaces_only_its_like_and_only_on_request(ringvox, checkpoint):

@@ -151,3 +151,24 @@ def test_breaks_are_found_again_in_what_label_wrote(labelled, ringvox, checkpoin
     ringvox("label", checkpoint, "in", "--poses=estimate", "--out", labelled)
     ringvox("densify", labelled, "--out=dense", "--benchmark=surroundocc")
     assert DensifiedReader("dense").index.stretches == [0, 0, 0, 1, 2]
+
+
+def test_a_failed_run_spares_earlier_labels_and_an_unlabelled_scan_costs_only_itself(ringvox):
+    def contents():
+        return {path: path.read_bytes() for path in Path("dense").glob("[!.]*/*")}
+
+    drive, densify = generated(count=3), ("densify", "in", "--out=dense", "--benchmark=surroundocc")
+    densify += ("--classes={road: [40], car: [10]}",)
+    save_labelled(drive, [np.full(len(scan), 40) for scan in drive.scans])
+    ringvox(*densify)
+    before, last = contents(), Path("in/labels/000002.label")
+    np.full(len(drive.scans[2]), 7, "<u4").tofile(last)
+    with pytest.raises(SystemExit, match="label 7"):
+        ringvox(*densify)
+    assert contents() == before and len(DensifiedReader("dense").index.times) == 3
+    last.unlink()
+    with pytest.raises(SystemExit, match="1 of the scans"):
+        ringvox(*densify)
+    assert (
+        len(DensifiedReader("dense").index.times) == len(list(Path("dense/voxels").iterdir())) == 2
+    )

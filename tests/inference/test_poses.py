@@ -1,5 +1,6 @@
 """Where a drive's poses come from, and where it breaks."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ pytest.importorskip("kiss_icp")
 from drive_files import (
     EPOCH,
     generated,
+    merge_bags,
     moved,
     pose_of,
     read_poses,
@@ -18,9 +20,13 @@ from drive_files import (
     tum_rows,
 )
 
+from ringvox.datasets.own.pose_check import Verdict, try_poses
+from ringvox.datasets.own.recording import Recording, group_files
 from ringvox.datasets.own.tracking import Tracker
 from ringvox.datasets.own.trajectory import Trajectory
+from ringvox.io.clouds import read_cloud
 from ringvox.io.pose_files import read_rows
+from ringvox.sensors import Conventions
 
 pytestmark = pytest.mark.usefixtures("seen")
 
@@ -195,11 +201,12 @@ def test_a_user_s_poses_in_the_output_folder_are_never_replaced(label, capsys):
     np.testing.assert_allclose(read_poses(), drive.poses)
 
 
-def test_a_map_s_frame_is_told_whatever_its_frames_are_called(label, seen):
+@pytest.mark.parametrize("world", ["camera_init", "odom_lidar"])
+def test_a_map_s_frame_is_told_whatever_its_frames_are_called(world, label, seen):
     drive = generated(count=12)
     scans = [moved(pose, scan) for pose, scan in zip(drive.relative, drive.scans, strict=True)]
-    rows = [(t, "camera_init", "body", p) for t, p in zip(drive.times, drive.relative, strict=True)]
-    save_drive("a.bag", scans, drive.times, "camera_init", rows)
+    rows = [(t, world, "body", p) for t, p in zip(drive.times, drive.relative, strict=True)]
+    save_drive("a.bag", scans, drive.times, world, rows)
     save_drive(
         "b.bag", drive.scans, drive.times, "head", [(t, "head", "tag", p) for t, _, _, p in rows]
     )
@@ -251,3 +258,92 @@ def test_each_drive_s_poses_go_and_stay_with_its_copies(label):
     assert sorted(map(str, Path("out").rglob("*.txt"))) == [
         f"out/mon.bag/top_points/{name}.txt" for name in ("poses", "times")
     ]
+
+
+@pytest.mark.parametrize("kind", ["tf", "odometry"])
+def test_poses_that_stand_still_while_the_scans_move_are_not_believed(kind, label, capsys):
+    drive = generated(count=12)
+    rows = [(t, "world", "imu", pose_of(yaw=t)) for t in drive.times]
+    save_drive("a.bag", drive.scans, drive.times, static=[("imu", "lidar", MOUNT)], **{kind: rows})
+    label("a.bag")
+    assert "do not fit" in capsys.readouterr().out and error_at_end(drive.relative) < 0.3
+
+
+def test_a_sensor_s_clock_may_be_off_by_less_than_the_bag_s_length(label, capsys):
+    drive = generated()
+    rows = [(t, "odom", "lidar", p) for t, p in zip(drive.times, drive.poses, strict=True)]
+    rows += [(t, "odom", "lidar", drive.poses[-1] @ pose_of(t)) for t in np.arange(1, 50, 0.5)]
+    save_drive("a.bag", drive.scans, drive.times, tf=rows, clock=37)
+    label("a.bag")
+    assert "-37.0 s" in capsys.readouterr().out
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
+
+
+def test_one_pose_with_a_stray_stamp_moves_no_clock():
+    times = np.array([0, *(EPOCH + np.arange(5.0))])
+    assert Trajectory(tum_rows(times, [np.eye(4)] * 6), [EPOCH, *times[1:]]).lag == 0
+
+
+def test_sensors_that_share_a_topic_never_get_each_other_s_poses(label, refusal, capsys):
+    drive = generated(count=12)
+    save_drive("front.bag", drive.scans, drive.times)
+    for name, start in (("mixed", 0.05), ("late", 2)):
+        save_drive(f"{name}_rear.bag", drive.scans[:1], [start], "rear")
+        merge_bags(f"{name}.bag", ("front.bag", "/points"), (f"{name}_rear.bag", "/points"))
+    label("mixed.bag")
+    assert "frames lidar and rear" in capsys.readouterr().out and not Path("out/poses.txt").exists()
+    assert "message 12 of /points is in the frame 'rear'" in refusal("late.bag")
+    label("late.bag", "--poses=none", "--overwrite")
+
+
+def test_scans_that_odometry_shows_in_a_map_s_frame_are_not_registered(label):
+    drive = generated(count=2)
+    rows = [(t, "camera_init", "body", p) for t, p in zip(drive.times, drive.poses, strict=True)]
+    save_drive("a.bag", drive.scans, drive.times, "camera_init", odometry=rows)
+    with pytest.raises(SystemExit, match="in a map's frame"):
+        label("a.bag", "--poses=estimate")
+
+
+@pytest.mark.parametrize(
+    ("form", "drives"),
+    [
+        ("lidar{side}_{n:06d}", 2),
+        ("{n:06d}_lidar{side}", 2),
+        ("os1_lidar_{side}_scan_{n}", 2),
+        ("scan_{each}", 1),
+        ("scan_{each}_1700000000.{each:03d}", 1),
+        ("170000000{side}_{n:09d}", 1),
+        ("2023-11-14T2{side}-00-00.{n:03d}", 1),
+    ],
+)
+def test_a_number_may_name_a_sensor(form, drives):
+    names = [form.format(side=each // 120, n=each % 120, each=each) for each in range(240)]
+    groups = group_files(Path(f"{name}.bin") for name in sorted(names))
+    assert len(groups) == drives and [path.stem for group in groups for path in group] == names
+
+
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [
+        ("20231114221359.900 20231114221400.000 20231114221400.100", ""),
+        ("a_20231114_221359_900 a_20231114_221400_000 a_20231114_221400_100", ""),
+        ("2023-11-14-22-13-59.9 2023-11-14-22-14-00.0 2023-11-14-22-14-00.1", ""),
+        ("0 1 2", "991587364520 991687364520 991787364520"),
+        ("0 1 2", "5000 5100 5200"),
+    ],
+)
+def test_times_as_people_stamp_them(names, times):
+    Path("times.txt").write_text(times.replace(" ", "\n"))
+    seconds = Recording([Path(f"{name}.bin") for name in names.split()], Path()).times
+    np.testing.assert_allclose(np.diff(seconds), 0.1, atol=1e-6)
+    assert times or seconds[1] == pytest.approx(EPOCH + 40, abs=1e-3)
+
+
+def test_poses_are_tried_where_a_long_wait_ends():
+    drive = generated(count=12)
+    turned = drive.remounted(pose_of(yaw=90))
+    save_folder("in", turned.scans)
+    placed = [
+        (pose, partial(read_cloud, Path(f"in/{n:06d}.bin"))) for n, pose in enumerate(drive.poses)
+    ]
+    assert try_poses(placed[0], iter(placed[:1] * 1000 + placed), Conventions()) == Verdict.MISFITS

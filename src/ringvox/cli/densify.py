@@ -48,9 +48,7 @@ def run(command: str, args: list[str]) -> None:
     print(f"Wrote {len(voxels):,} frames, of {sum(voxels) // len(voxels):,} voxels on average.")
     print(f"To train on them: {recipe} {shlex.quote(str(out))}")
     if unread:
-        raise DataError(
-            f"{unread:,} of the scans could not be read, as said above, and are left out."
-        )
+        raise DataError(f"Left out {unread:,} of the scans, as said above.")
 
 
 def _densify_dataset(root: Path, out: Path, options: Namespace) -> Densifying:

@@ -102,7 +102,12 @@ class _Job:
         mount = playback.mount(self.typed, densifier.sensor)
         densifier.start_drive(mount.conventions)
         for step in progress.steps(playback, mount.description):
-            truth, predicted = self._labels(step.cloud, recording.path(step.number))
+            path, labels = recording.path(step.number), None
+            with progress.carrying_on(path, stops=True), _as_options():
+                labels = self._labels(step.cloud, path)
+            if labels is None:
+                continue
+            truth, predicted = labels
             ids = with_written_ids(space) if predicted and not self.options.classes else space
             inputs = replace(step, cloud=without_labels(step.cloud, truth, conventions))
             adapted = inputs.adapted(mount, densifier.sensor)

@@ -97,8 +97,10 @@ class _Job:
             guard = progress.carrying_on if self.groups[1:] else lambda *_: nullcontext()
             for group in self.groups:
                 with ExitStack() as opened, guard(*group):
-                    for recording in self._recordings(group, opened, progress):
-                        self._label(recording, output, progress)
+                    recordings = self._recordings(group, opened, progress)
+                    # No topic is labelled until the options are known to suit them all.
+                    for playback in [self._playback(each, recordings) for each in recordings]:
+                        self._label(playback, output, progress)
             lines = output.finish()
         if self.map and self.map.parts:
             written = self.map.save(self.map_path, self.options.overwrite)
@@ -132,17 +134,22 @@ class _Job:
             raise ConfigError(f"{group[0]} has several sensors. Choose a --topic: {topics}.")
         return recordings
 
-    def _label(
-        self, recording: Recording, output: "Copies | BagOutput", progress: Progress
-    ) -> None:
-        predictor, options = self.predictor, self.options
-        playback = Playback(recording, options.poses, self.conventions)
+    def _playback(self, recording: Recording, topics: list[Recording]) -> Playback:
+        try:
+            playback = Playback(recording, self.options.poses, self.conventions)
+            if playback.first is not None or len(recording) > 1:
+                self.predictor.require_inputs(self.options.sweeps, playback.is_drive, recording)
+        except ConfigError as error:
+            others = ", ".join(each.topic for each in topics if each is not recording)
+            raise ConfigError(f"{error}{f' Or give a --topic: {others}.' * bool(others)}") from None
         if consulted := [path.absolute() for path in recording.consulted]:
             self.left_out = [path for path in self.left_out if path.absolute() not in consulted]
         if self.map and len(recording) > 1 and not playback.is_drive:
             raise ConfigError(f"{recording} is not a drive, so it has no map. Give its --poses.")
-        if playback.first is not None or len(recording) > 1:
-            predictor.require_inputs(options.sweeps, playback.is_drive, recording)
+        return playback
+
+    def _label(self, playback: Playback, output: "Copies | BagOutput", progress: Progress) -> None:
+        predictor, options, recording = self.predictor, self.options, playback.recording
         mount = Mount(self.conventions)
         if predictor.knows_mount:
             mount = playback.mount(self.typed, predictor.sensor(self.conventions))

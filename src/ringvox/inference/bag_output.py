@@ -46,7 +46,8 @@ class BagOutput:
         self.spaces, self.out, self._stack = spaces, out, stack
         self._writer: McapWriter | None = None
         self._described: set[str] = set()
-        self._placers: dict[str, Playback] = {}  # by frame, the topic whose poses move it
+        # By frame, the topic whose poses move it, and the parent that it is given.
+        self._placers: dict[str, tuple[Playback, str]] = {}
 
     def __str__(self) -> str:
         return str(self.out)
@@ -113,11 +114,26 @@ class BagOutput:
             if (root_from_sensor := frames.tree.pose(chain[-1], sensor, fix.time)) is None:
                 return
             pose = pose @ np.linalg.inv(root_from_sensor)
-        parent = envelope.frame if frames and playback.in_map else (known and known.world) or "odom"
-        while parent in chain:
-            parent = f"ringvox_{parent}"
-        if self._placers.setdefault(chain[-1], playback) is playback:
+        if chain[-1] not in self._placers:
+            self._placers[chain[-1]] = playback, self._world_name(envelope, chain)
+        placer, parent = self._placers[chain[-1]]
+        if placer is playback:
             writer.transform(envelope, parent, chain[-1], pose)
+
+    def _world_name(self, envelope: Envelope, chain: list[str]) -> str:
+        """Poses join a frame that exists only if they are known to be in it."""
+        playback = self._playback
+        known, frames, name, taken = playback.known, playback.frames, "odom", set(chain)
+        if frames and playback.in_map:
+            name = envelope.frame
+        elif known and known.world and not known.doubtful:
+            name = known.world
+        else:
+            taken.update(frames.tree.frames if frames else ())
+            taken.update(parent for _, parent in self._placers.values())
+        while name in taken:
+            name = f"ringvox_{name}"
+        return name
 
     def _as_ros_has_them(self, step: Step) -> dict[str, np.ndarray]:
         """In metres around the sensor as float32, and without types that viewers do not know."""

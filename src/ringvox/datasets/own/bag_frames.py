@@ -16,30 +16,32 @@ from ringvox.io.clouds.cloud import Envelope
 
 _VEHICLE = ("base_footprint", "base_link", "ego_vehicle", "ego", "vehicle", "base")
 _LIDAR = re.compile(
-    "(?!.*(odom|map|init))(lidar|velo|os_sensor|os1|livox|hesai|pandar|laser)", re.IGNORECASE
+    "^(?!.*(odom|map|init|world)).*(lidar|velo|os_sensor|os1|livox|hesai|pandar|laser)",
+    re.IGNORECASE,
 )
 _ODOMETRY = "nav_msgs/msg/Odometry"
 _POSES = [f"geometry_msgs/msg/{name}Stamped" for name in ("Pose", "PoseWithCovariance")]
-_OTHER_CLOCK = 60.0  # seconds between a sensor's clock and the poses'
+_OTHER_CLOCK = 10.0  # seconds; more than any delay, and less than GPS time is ahead of UTC
+_NEAR_POSES = 60.0  # seconds
 
 
 class BagFrames:
-    """What a bag tells of the frames around a topic, whose `first` message is at `start`."""
+    """What a bag tells of the frames around a topic, of which an `early` message is at `start`."""
 
-    def __init__(self, recording: Recording, first: Envelope, start: float) -> None:
+    def __init__(self, recording: Recording, early: Envelope, start: float) -> None:
         from ringvox.io.clouds.bags import TRANSFORMS
 
         assert recording.bag is not None
-        self.bag, self.first, self.start = recording.bag, first, start
+        self.bag, self.early, self.start = recording.bag, early, start
         self.tf_topics = self.bag.topics(TRANSFORMS)
         self.tree = tree = FrameTree(
-            (each, topic.endswith("tf_static"))
-            for topic, message in self.bag.decoded(self.tf_topics)
+            (each, logged, topic.endswith("tf_static"))
+            for topic, logged, message in self.bag.decoded(self.tf_topics)
             for each in message.transforms
         )
-        self.frame = first.frame.lstrip("/")  # the scans'
+        self.frame = early.frame.lstrip("/")  # the scans'
         joined = [name for name in tree.frames if tree.joins(name, self.frame)]
-        self.vehicle = _vehicle_among(joined)
+        self.vehicle = _vehicle_among([f for f in joined if not tree.move_apart(f, self.frame)])
         self.sensor = self._sensor_in_map(joined) or self.frame
 
     def vehicle_from_sensor(self, in_map: bool) -> Pose | None:
@@ -52,6 +54,12 @@ class BagFrames:
     @property
     def surely_in_map(self) -> bool:
         return self.sensor != self.frame and self._carried([self.sensor]) is not None
+
+    def says_in_map(self) -> bool:
+        """Whether /tf or odometry shows that the scans are in a map's frame."""
+        return self.surely_in_map or bool(
+            (own := self.poses(None)) and own.in_map and not own.doubtful
+        )
 
     def _sensor_in_map(self, frames: list[str]) -> str | None:
         """What moves in the scans' frame, unless that is a LiDAR's or the vehicle's own."""
@@ -89,7 +97,7 @@ class BagFrames:
         if not (edges := tree.moving_edges(world, self.vehicle or sensor)):
             return None
         known = self._clocked(lambda time: tree.pose(world, sensor, time), edges[-1])
-        source, doubtful = f"/tf, as {sensor} in {world}", in_map and not self.surely_in_map
+        source, doubtful = f"/tf ({sensor} in {world})", in_map and not self.surely_in_map
         return replace(
             known, source=source, in_map=in_map, world=world, in_tf=True, doubtful=doubtful
         )
@@ -105,13 +113,14 @@ class BagFrames:
         return world
 
     def _from_topic(self, topic: str) -> KnownPoses | None:
-        rows, world, child = [], "", ""
-        for _, message in self.bag.decoded([topic]):
+        rows, logged, world, child = [], [], "", ""
+        for _, time, message in self.bag.decoded([topic]):
+            logged.append(time)
             pose: Any = getattr(message.pose, "pose", message.pose)
             rows.append(tum_row(message.header.stamp, pose.position, pose.orientation))
             world = message.header.frame_id.lstrip("/")
             child = getattr(message, "child_frame_id", "").lstrip("/")
-        if not len((trajectory := Trajectory(np.array(rows).reshape(-1, 8))).times):
+        if not len((trajectory := Trajectory(np.array(rows).reshape(-1, 8), logged)).times):
             return None
         tree, in_map, child = self.tree, world == self.frame, child or self.vehicle or ""
         carried = self._carried([name for name in tree.frames if tree.joins(name, child)])
@@ -134,11 +143,14 @@ class BagFrames:
         )
 
     def _clocked(self, at: Callable[[float], Pose | None], trajectory: Trajectory) -> KnownPoses:
-        """A sensor may count from when it was switched on. Then the recorder's clock is used."""
-        times, logged = trajectory.times, self.first.logged / 1e9
-        away, logged_away = (max(times[0] - t, t - times[-1]) for t in (self.start, logged))
-        offset = logged - self.start if away > _OTHER_CLOCK > logged_away else 0.0
-        return KnownPoses("", lambda _, time: at(time + offset), sampled_path(at, trajectory))
+        """A sensor may have a clock of its own. The recorder's shows how far off that is."""
+        offset = self.early.logged / 1e9 - self.start - trajectory.lag
+        first, last = trajectory.times[[0, -1]]
+        # Poses that were added to the bag later were logged at some other time altogether.
+        together = first - _NEAR_POSES < self.start + offset < last + _NEAR_POSES
+        offset *= abs(offset) > _OTHER_CLOCK and together
+        path = sampled_path(at, trajectory)
+        return KnownPoses("", lambda _, time: at(time + offset), path, clock_offset=offset)
 
     def _carried(self, frames: list[str]) -> str | None:
         """The frame that scans were most likely taken from."""

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ _MOVABLE = re.compile(
     r"|vehicle|cycl|bike|rider|person|people|pedestrian|human|animal|forklift|moving",
     re.IGNORECASE,
 )
+_FOLDERS = "scans", "voxels"
 _FRAME_PERIOD, _FEWEST_FRAMES = 0.5, 20  # seconds, as the benchmarks have; less on a short drive
 _HELD_OUT = 0.2  # the end of each drive
 _SOURCE_STEP, _SOURCE_PERIOD = 0.5, 2.0  # a scan adds little within these metres and seconds
@@ -82,9 +84,8 @@ class Densifier:
         """`classes` (N,) are those of its returns. A scan without a pose is of no use."""
         if fix.pose is None:
             return
-        if not (number := len(self._times)):
-            self._claim()
-        write_file(scan_path(self.out, number), scan_bytes(adapted.scan))
+        number = len(self._times)
+        write_file(scan_path(self._draft, number), scan_bytes(adapted.scan))
         write_file(self._labels_path(number), classes.byte().numpy().tobytes())
         on_road = is_on_road(self._conventions)  # then rays start at the training sensor's height
         sensor = np.zeros(3) if on_road else np.linalg.inv(adapted.sensor_from_model)[:3, 3]
@@ -127,11 +128,12 @@ class Densifier:
             moves = to_grid @ np.linalg.inv(poses[number]) @ poses[window]
             occupancy, *_, seen = superimpose(grid, [*map(source, window)], moves, unsure=True)
             labels = occupancy.masked(torch.from_numpy(seen)) if self._marks_unseen else occupancy
-            write_file(voxels_path(self.out, number), npz_bytes(labels=labels.dense().numpy()))
+            write_file(voxels_path(self._draft, number), npz_bytes(labels=labels.dense().numpy()))
             yield len(occupancy.labels)
         facts = self.label_space, self.sensor, self._conventions, self.model_labelled
         rows = poses[:, :3].reshape(-1, 12).tolist()
         index = Index(*facts, self._times, rows, self._stretches, splits)
+        self._replace_earlier()
         write_file(self.out / INDEX, json.dumps(plain(index)))  # last, so the folder is whole
 
     def _spaced(self, travelled: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -142,23 +144,34 @@ class Densifier:
 
     def _source(self, number: int) -> Source:
         classes = torch.from_numpy(np.fromfile(self._labels_path(number), np.uint8)).long()
-        xyz = read_scan(self.out, number).xyz
+        xyz = read_scan(self._draft, number).xyz
         kept = beyond_vehicle(xyz, self.sensor.forward)
         source = Source.of(xyz, classes, self._movable[classes], kept)
         return replace(source, sensor=self._sensors[number])
 
     def _labels_path(self, number: int) -> Path:
-        return scan_path(self.out, number).with_suffix(".classes")
+        return scan_path(self._draft, number).with_suffix(".classes")
 
-    def _claim(self) -> None:
+    @cached_property
+    def _draft(self) -> Path:
+        """A hidden folder in `out`, so that an earlier run's labels outlast a failure."""
         if (self.out / DENSIFIED_MARKER).is_file() and not (self.out / "scans").is_dir():
             raise ConfigError(f"{self.out} holds a benchmark's labels. Give a new or empty --out.")
         claim_for_densified(self.out)
         with writing_to(self.out):
+            for folder in _FOLDERS:
+                (self.out / folder).mkdir(exist_ok=True)
+            self._temporary = TemporaryDirectory(".part", ".", self.out)
+        return Path(self._temporary.name)
+
+    def _replace_earlier(self) -> None:
+        with writing_to(self.out), self._temporary:
             (self.out / INDEX).unlink(missing_ok=True)
-            for folder in ("scans", "voxels"):
+            for folder in _FOLDERS:
                 for path in (self.out / folder).glob("[0-9]" * 6 + ".*"):
                     path.unlink()
+                for path in list((self._draft / folder).iterdir()):
+                    path.replace(self.out / folder / path.name)
 
 
 def _on_grid(points: LabelSpace, benchmark: type[Reader]) -> LabelSpace:

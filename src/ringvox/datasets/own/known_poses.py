@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ringvox.datasets.own.recording import Recording, are_times, in_seconds
+from ringvox.datasets.own.recording import Recording
+from ringvox.datasets.own.scan_names import are_times, in_seconds
 from ringvox.datasets.own.trajectory import Trajectory, direction_of_travel
 from ringvox.errors import DataError
 from ringvox.geometry import Pose
@@ -26,6 +27,7 @@ class KnownPoses:
     sensor: str = ""  # and for the one that they move
     in_tf: bool = False
     doubtful: bool = False  # they may be of something else than the sensor
+    clock_offset: float = 0.0  # seconds by which their clock is ahead of the scans'
     times: NDArray[np.float64] | None = None  # of the scans, if only the poses tell them
 
 

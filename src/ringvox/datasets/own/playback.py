@@ -11,7 +11,7 @@ import numpy as np
 from ringvox.datasets.own.conventions import Adapted, adapt, sampled_xyz
 from ringvox.datasets.own.mount import AXES, Mount, Vector, find_mount
 from ringvox.datasets.own.odometry import FITS, Odometry, Reference
-from ringvox.datasets.own.pose_choice import ESTIMATE, NONE, PoseChoice
+from ringvox.datasets.own.pose_choice import ESTIMATE, PoseChoice
 from ringvox.datasets.own.recording import Recording
 from ringvox.datasets.own.tracking import Fix, Tracker
 from ringvox.datasets.own.trajectory import direction_of_travel
@@ -55,7 +55,7 @@ class Playback:
         self.in_map = bool(self.known and self.known.in_map)
         if self.known and self.known.times is not None:
             recording.times = self.known.times
-        self._estimating = not self.known and poses != NONE and len(recording) > 1
+        self._estimating = not (self.known or choice.alone) and len(recording) > 1
         self._steps = self._located()
         self._ahead = list(islice(self._steps, _LOOKED_AHEAD))
         self.first = next((each.cloud for each in self._ahead if isinstance(each, Step)), None)
@@ -118,6 +118,12 @@ class Playback:
 
     def _step(self, tracker: Tracker, number: int, read: Callable[[], Cloud]) -> Step:
         cloud, time = read(), self.recording.time(number, read)
+        frame = cloud.envelope.frame.lstrip("/") if cloud.envelope else ""
+        if self.frames and frame != self.frames.frame:
+            raise DataError(
+                f"{cloud.source} is in the frame '{frame}', and the first in "
+                f"'{self.frames.frame}'. To label each scan alone, give --poses none."
+            )
         if self.known:
             pose = self.known.at(number, time)
             fix = tracker.given(time, pose, pose is not None and self._restarts(cloud, pose))

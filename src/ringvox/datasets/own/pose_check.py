@@ -1,9 +1,8 @@
 """Trying a recording's poses on two of its scans."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
-from itertools import islice
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from ringvox.sensors import Conventions
 
 Placed = tuple[Pose, Callable[[], Cloud]]
 
-_SURVEYED = 600  # scans, among which two are sought that are apart
 _STILL, _APART, _TOO_FAR, _OUT_OF_SIGHT = 1.0, 5.0, 12.0, 40.0  # metres
 _REPEATED = 0.99  # the overlap of a scan with itself
 
@@ -59,10 +57,16 @@ def try_poses(first: Placed, later: Iterator[Placed], conventions: Conventions) 
     return Verdict.FITS if as_posed >= min(0.7 * FITS, 1.5 * as_stored) else Verdict.MISFITS
 
 
+def goes_nowhere(path: Sequence[Pose | None]) -> bool:
+    """As a vehicle at rest does; but also odometry that has failed, or an IMU's bare rotations."""
+    places = np.array([pose[:3, 3] for pose in path if pose is not None]).reshape(-1, 3)
+    return bool((np.linalg.norm(places - places[:1], axis=1) < _APART).all())
+
+
 def _apart(first: Placed, later: Iterator[Placed]) -> tuple[Placed, float]:
     """The first scan that is well away, or else the farthest; or the last, if none has moved."""
     second, distance = first, 0.0
-    for each in islice(later, _SURVEYED):
+    for each in later:
         away = float(np.linalg.norm((each[0] - first[0])[:3, 3]))
         if away > distance or distance < _STILL:
             second, distance = each, away

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from ringvox.datasets.own.bag_frames import BagFrames
 from ringvox.datasets.own.known_poses import KnownPoses, read_pose_file
 from ringvox.datasets.own.mount import AXES
-from ringvox.datasets.own.pose_check import Placed, Verdict, try_poses
+from ringvox.datasets.own.pose_check import Placed, Verdict, goes_nowhere, try_poses
 from ringvox.datasets.own.recording import Recording
 from ringvox.datasets.own.trajectory import direction_of_travel
 from ringvox.errors import ConfigError, DataError
@@ -16,28 +17,38 @@ from ringvox.sensors import Conventions
 
 ESTIMATE, NONE = "estimate", "none"
 
+_COMPARED = 10  # messages
+
 
 class PoseChoice:
-    """`known` is None if there are none to use, and `frames` is set for a bag."""
+    """`known` is None if there are none to use, and `frames` is set for a bag. If the scans are to
+    stay `alone`, none may be estimated either."""
 
     def __init__(self, recording: Recording, asked: str | None, conventions: Conventions) -> None:
         self.recording, self.conventions, self._asked = recording, conventions, asked
         self.frames: BagFrames | None = None
         self.notes: list[str] = []
-        self.known = self._known_poses() if asked != NONE else None
+        self.alone = asked == NONE
+        self.known = None if self.alone else self._known_poses()
 
     def _known_poses(self) -> KnownPoses | None:
         recording, asked, start = self.recording, self._asked, 0.0
         if recording.bag:
-            if (first := next(self.recording.readable(self.conventions.columns), None)) is None:
+            first = islice(recording.readable(self.conventions.columns), _COMPARED)
+            if not (
+                early := [(each, time) for _, time, read in first if (each := read().envelope)]
+            ):
                 return None
-            envelope, start = first[2]().envelope, first[1]
-            self.frames = BagFrames(recording, envelope, start) if envelope else None
+            if len(names := sorted({each.frame.lstrip("/") for each, _ in early})) > 1:
+                return self._mixed(" and ".join(names))
+            start = early[0][1]
+            early.sort(key=lambda pair: pair[0].logged / 1e9 - pair[1])  # one stamp may be unset
+            self.frames = BagFrames(recording, *early[len(early) // 2])
         elif recording.times is not None:
             start = recording.times[0]
-        if asked == ESTIMATE and self.frames and self.frames.surely_in_map:
+        if asked == ESTIMATE and self.frames and self.frames.says_in_map():
             raise ConfigError(
-                f"{recording} is in a map's frame, so it needs /tf. Leave out --poses."
+                f"{recording} is in a map's frame, so it needs its own poses. Leave out --poses."
             )
         if asked == ESTIMATE:
             return None
@@ -59,6 +70,15 @@ class PoseChoice:
                 self.notes.append(f"{error} It is not used.")
         return None
 
+    def _mixed(self, frames: str) -> KnownPoses | None:
+        """Sensors share the topic."""
+        fault = f"has the frames {frames}, so it is not a drive."
+        if self._asked:
+            raise ConfigError(f"{self.recording} {fault} Leave out --poses.")
+        self.notes.append(f"It {fault}")
+        self.alone = True
+        return None
+
     def _checked(self, known: KnownPoses, file: Path | None = None) -> KnownPoses | None:
         """With whether scans are in the map's frame; or None, if they are better estimated."""
         self.recording.consulted += [file] if file else []
@@ -67,6 +87,9 @@ class PoseChoice:
             return self._rejected(f"{known.source} has no poses for the time of the scans.")
         if known.in_map is None or known.doubtful:
             verdict = try_poses(first, placed, self.conventions)
+        elif not known.in_map and goes_nowhere(known.path):
+            misfits = try_poses(first, placed, self.conventions) == Verdict.MISFITS
+            verdict = Verdict.MISFITS if misfits else verdict
         misfit = f"The poses of {known.source} do not fit the scans."
         if known.doubtful and known.in_map and verdict != Verdict.IN_MAP and not self._asked:
             return None  # something else moves in the sensor's frame
@@ -77,6 +100,10 @@ class PoseChoice:
             if not self._asked:
                 return self._rejected(misfit)
         self.notes.append(f"Poses come from {known.source}.")
+        if known.clock_offset:
+            self.notes.append(
+                f"Their clock is {known.clock_offset:+,.1f} s from the scans', by the recorder's."
+            )
         if verdict == Verdict.MISFITS:
             self.notes.append("They DO NOT FIT the scans: check them, or give --poses estimate.")
         if in_map := known.in_map or verdict == Verdict.IN_MAP:

@@ -1,11 +1,9 @@
 """One sensor's scans in order: a bag's topic, or the files in a folder that are named alike."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +11,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from ringvox.datasets.own.scan_names import (
+    NUMBER,
+    SHORTEST_PERIOD,
+    are_times,
+    by_sensor,
+    dates_in,
+    in_seconds,
+    is_unix_time,
+    natural_order,
+)
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.clouds import Cloud, is_bag, open_bag, read_cloud
 from ringvox.io.pose_files import TIMES, read_rows
@@ -20,9 +28,7 @@ from ringvox.io.pose_files import TIMES, read_rows
 if TYPE_CHECKING:
     from ringvox.io.clouds.bags import Bag
 
-_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
 _ASSUMED_PERIOD = 0.1  # seconds; nearly every spinning LiDAR's default
-_SHORTEST_PERIOD = 0.005
 _MOST_SKIPPED = 10  # frame numbers from one file to the next, as a rule
 _INNER_FOLDERS = ("velodyne", "seg")  # whose drive's other files lie a level up
 
@@ -44,9 +50,12 @@ class Recording:
                 self.times = self._read_times(path)
             except DataError as error:  # it may be another recording's
                 self.notes.append(f"{error} It is not used.")
+        if self.times is None and not self.bag:
+            self.times = dates_in(self.paths)
         if self.times is None and self._numbers is not None:
             seconds = in_seconds(self._numbers)
-            self.times = seconds if (self._numbers % 1).any() or 1e9 < seconds[0] < 4e9 else None
+            stamped = (self._numbers % 1).any() or is_unix_time(seconds[0])
+            self.times = seconds if stamped and are_times(seconds) else None
 
     def __len__(self) -> int:
         return self.bag.cloud_topics(self.topic)[self.topic] if self.bag else len(self.paths)
@@ -105,11 +114,11 @@ class Recording:
 
     def _read_times(self, path: Path) -> NDArray[np.float64]:
         rows = self.rows_for_scans(read_rows(path), path)
-        if rows.shape[1] > 1 or not are_times(rows[:, 0]):
+        if rows.shape[1] > 1 or not are_times(seconds := in_seconds(rows[:, 0])):
             raise DataError(
                 f"{path} does not have one rising number a line. Give seconds, like 0.1."
             )
-        return in_seconds(rows[:, 0])
+        return seconds
 
     @cached_property
     def assumed_times(self) -> NDArray[np.float64]:
@@ -121,11 +130,11 @@ class Recording:
     @cached_property
     def _numbers(self) -> NDArray[np.float64] | None:
         """The last in each file's name, if they rise. run1.000007 has the number 7."""
-        found = [_NUMBER.findall(path.stem) for path in self.paths]
+        found = [NUMBER.findall(path.stem) for path in self.paths]
         if self.bag or not all(found):
             return None
         numbers = np.array([float(each[-1]) for each in found])
-        if np.ptp(numbers) < _SHORTEST_PERIOD * (len(numbers) - 1):
+        if np.ptp(numbers) < SHORTEST_PERIOD * (len(numbers) - 1):
             numbers = np.array([float(each[-1].rpartition(".")[2]) for each in found])
         return numbers if (np.diff(numbers) > 0).all() else None
 
@@ -146,28 +155,16 @@ class Recording:
         return True
 
 
-def are_times(stamps: NDArray[np.float64]) -> bool:
-    """A spreadsheet may have rounded them until most are equal."""
-    return bool(
-        np.isfinite(stamps).all() and (np.diff(stamps) > 0).sum() >= 0.8 * (len(stamps) - 1)
-    )
-
-
-def in_seconds(stamps: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Since 1970 they may also be counted in milli-, micro- or nanoseconds."""
-    return stamps / next((unit for unit in (1e3, 1e6, 1e9) if 1e9 < stamps[0] / unit < 4e9), 1)
-
-
 def group_files(paths: Iterable[Path], wants_one: bool = False) -> list[list[Path]]:
     """Each bag alone; and together, in the order of their numbers, a folder's files whose names
-    differ in nothing else. If the caller `wants_one`, lone files of one type are put together."""
+    differ only in counting. If the caller `wants_one`, lone files of one type are put together."""
     groups = defaultdict(list)
     for path in paths:
-        groups[path if is_bag(path) else (path.parent, _NUMBER.sub("0", path.name))].append(path)
+        groups[path if is_bag(path) else (path.parent, NUMBER.sub("0", path.name))].append(path)
     lone = [group[0] for group in groups.values() if len(group) == 1 and not is_bag(group[0])]
     alike = len(lone) == len(groups) and len({(path.parent, path.suffix) for path in lone}) == 1
-    found = [lone] if wants_one and alike else groups.values()
-    return [sorted(group, key=_natural_order) for group in found]
+    parted = (part for group in groups.values() for part in by_sensor(group))
+    return [sorted(part, key=natural_order) for part in ([lone] if wants_one and alike else parted)]
 
 
 def require_bag_for_topic(groups: list[list[Path]], topic: str | None) -> None:
@@ -185,7 +182,3 @@ def open_recordings(
         return
     with open_bag(group[0]) as bag:
         yield [Recording(group, group[0], bag, name) for name in bag.cloud_topics(topic)]
-
-
-def _natural_order(path: Path) -> list[str | Decimal]:
-    return [Decimal(part) if n % 2 else part for n, part in enumerate(_NUMBER.split(path.name))]

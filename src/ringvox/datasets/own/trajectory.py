@@ -20,9 +20,12 @@ _LEAST_TRAVEL = 1.0  # metres
 
 
 class Trajectory:
-    """From (N, 8) rows as TUM has them: seconds, x, y, z and a quaternion with w last."""
+    """From (N, 8) rows as TUM has them: seconds, x, y, z and a quaternion with w last.
 
-    def __init__(self, rows: NDArray[np.float64]) -> None:
+    `logged` (N,) has the times at which a bag's recorder got them."""
+
+    def __init__(self, rows: NDArray[np.float64], logged: Sequence[float] = ()) -> None:
+        self.lag = float(np.median(np.array(logged) - rows[:, 0])) if logged else 0.0
         rows = rows[np.isfinite(rows).all(1) & rows[:, 4:].any(1)]
         self.times, first = np.unique(rows[:, 0], return_index=True)
         self._rows, self._interval = rows[first], usual_interval(np.diff(self.times)) or 0.0
@@ -59,18 +62,21 @@ def tum_row(stamp: Any, position: Any, rotation: Any) -> list[float]:
 
 
 class FrameTree:
-    """From geometry_msgs/TransformStamped messages, each with whether it is static."""
+    """From geometry_msgs/TransformStamped messages, each with when it was logged and whether it is
+    static."""
 
-    def __init__(self, transforms: Iterable[tuple[Any, bool]] = ()) -> None:
+    def __init__(self, transforms: Iterable[tuple[Any, float, bool]] = ()) -> None:
         rows: dict[tuple[str, str], array] = defaultdict(lambda: array("d"))
-        for each, static in transforms:
-            own = rows[each.child_frame_id.lstrip("/"), each.header.frame_id.lstrip("/")]
+        logged: dict[tuple[str, str], array] = defaultdict(lambda: array("d"))
+        for each, time, static in transforms:
+            edge = each.child_frame_id.lstrip("/"), each.header.frame_id.lstrip("/")
             if static:
-                del own[:]
+                del rows[edge][:], logged[edge][:]
             pose = each.transform
-            own.extend(tum_row(each.header.stamp, pose.translation, pose.rotation))
+            rows[edge].extend(tum_row(each.header.stamp, pose.translation, pose.rotation))
+            logged[edge].append(time)
         self.edges = {
-            child: (parent, Trajectory(np.array(own).reshape(-1, 8)))
+            child: (parent, Trajectory(np.array(own).reshape(-1, 8), logged[child, parent]))
             for (child, parent), own in sorted(rows.items(), key=lambda item: len(item[1]))
         }
         self.frames = sorted({*self.edges, *(parent for parent, _ in self.edges.values())})
@@ -88,6 +94,10 @@ class FrameTree:
     def moving_edges(self, first: str, second: str) -> list[Trajectory]:
         """Of those between two frames that it joins."""
         return [edge for side in self._sides(first, second) for edge in side if edge.moves]
+
+    def move_apart(self, first: str, second: str) -> bool:
+        """Whether each moves by itself in the ancestor that they share, as by two odometries."""
+        return all(any(edge.moves for edge in side) for side in self._sides(first, second))
 
     def pose(self, target: str, source: str, time: float) -> Pose | None:
         """Of the frame `source` in `target`, which it joins."""

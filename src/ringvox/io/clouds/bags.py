@@ -59,6 +59,7 @@ class Bag:
         self.path, self._reader = path, _open(path, stack)
         self._ros1 = isinstance(self._reader, rosbag1.Reader)
         self._connections = [each for each in self._reader.connections if each.msgcount]
+        self._passes = 0
 
     def topics(self, kinds: Container[str]) -> Counter[str]:
         """Those of these types, with how many messages each has."""
@@ -93,7 +94,7 @@ class Bag:
         return {
             name.removesuffix(CLASSES): message.data.splitlines()
             for name in described
-            for _, message in islice(self.decoded([name]), 1)
+            for _, _, message in islice(self.decoded([name]), 1)
         }
 
     def clouds(self, topic: str) -> Iterator[Callable[[], Cloud]]:
@@ -112,14 +113,14 @@ class Bag:
                 "lists cannot be reached. Take it from the recorder again."
             )
 
-    def decoded(self, topics: Container[str]) -> Iterator[tuple[str, Any]]:
-        """Each message that is whole, with its topic."""
-        for connection, _, raw in self._readable(topics):
+    def decoded(self, topics: Container[str]) -> Iterator[tuple[str, float, Any]]:
+        """Each message that is whole, after its topic and the recorder's time in seconds."""
+        for connection, logged, raw in self._readable(topics):
             try:
                 message = self._decode(connection.msgtype, raw)
             except SerdeError:
                 continue
-            yield connection.topic, message
+            yield connection.topic, logged / 1e9, message
 
     def transforms(self) -> Iterator[tuple[str, int, bytes]]:
         """Each message of /tf and /tf_static as ROS 2 stores it, with its topic and time."""
@@ -131,6 +132,20 @@ class Bag:
             yield connection.topic, logged, bytes(raw)
 
     def _readable(self, topics: Container[str]) -> Iterator[tuple[Any, int, bytes]]:
+        """The library's passes may share a place in the file, so one that another has cut into
+        starts again."""
+        given = 0
+        while True:
+            self._passes = own = self._passes + 1
+            for message in islice(self._undamaged(topics), given, None):
+                given += 1
+                yield message
+                if self._passes != own:
+                    break
+            else:
+                return
+
+    def _undamaged(self, topics: Container[str]) -> Iterator[tuple[Any, int, bytes]]:
         """A damaged chunk ends the library's reading, so it is taken up again a little later."""
         bag, connections = self._reader, [c for c in self._connections if c.topic in topics]
         if not connections:
