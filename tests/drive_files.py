@@ -130,19 +130,22 @@ def save_drive(path, scans, times, frame="lidar", tf=(), static=(), odometry=(),
             bag.write(connect(topic, message.__msgtype__), EPOCH * 10**9 + round(time * 1e9), raw)
 
 
-def merge_bags(path, *sources):
+def merge_bags(path, *sources, logged=lambda time, is_scan: time):
     """Each source is a ROS 1 bag, and the topic that its scans get."""
     messages = []
     for source, topic in sources:
         with rosbag1.Reader(source) as bag:
-            for connection, logged, raw in bag.messages():
+            for connection, time, raw in bag.messages():
+                time = logged((time - EPOCH * 10**9) / 1e9, connection.topic == "/top/points")
                 name = connection.topic.replace("/top/points", topic)
-                messages.append((logged, name, connection.msgtype, bytes(raw)))
+                messages.append(
+                    (EPOCH * 10**9 + round(time * 1e9), name, connection.msgtype, bytes(raw))
+                )
     with rosbag1.Writer(path) as bag:
         store = typestore(True)
         connect = cache(lambda topic, kind: bag.add_connection(topic, kind, typestore=store))
-        for logged, topic, kind, raw in sorted(messages):
-            bag.write(connect(topic, kind), logged, raw)
+        for time, topic, kind, raw in sorted(messages):
+            bag.write(connect(topic, kind), time, raw)
 
 
 @cache

@@ -279,9 +279,22 @@ def test_a_sensor_s_clock_may_be_off_by_less_than_the_bag_s_length(label, capsys
     np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
 
 
-def test_one_pose_with_a_stray_stamp_moves_no_clock():
-    times = np.array([0, *(EPOCH + np.arange(5.0))])
-    assert Trajectory(tum_rows(times, [np.eye(4)] * 6), [EPOCH, *times[1:]]).lag == 0
+@pytest.mark.parametrize(
+    "logged",
+    [
+        lambda time, is_scan: 5000 + 2 * time,  # played at half speed, and recorded again
+        lambda time, is_scan: 5000 + time / 100 + 30 * is_scan,  # converted a topic at a time
+        lambda time, is_scan: 5000 + time / 100 - 30 * is_scan,
+    ],
+)
+def test_stamps_that_agree_stand_whenever_they_were_logged(logged, label):
+    drive = generated(count=3)
+    rows = [(t, "odom", "lidar", p) for t, p in zip(drive.times, drive.poses, strict=True)]
+    rows += [(t, "odom", "lidar", drive.poses[-1] @ pose_of(t)) for t in np.arange(1, 100, 0.5)]
+    save_drive("live.bag", drive.scans, drive.times, tf=rows)
+    merge_bags("a.bag", ("live.bag", "/points"), logged=logged)
+    label("a.bag")
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
 
 
 def test_sensors_that_share_a_topic_never_get_each_other_s_poses(label, refusal, capsys):

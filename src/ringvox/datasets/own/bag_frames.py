@@ -22,7 +22,7 @@ _LIDAR = re.compile(
 _ODOMETRY = "nav_msgs/msg/Odometry"
 _POSES = [f"geometry_msgs/msg/{name}Stamped" for name in ("Pose", "PoseWithCovariance")]
 _OTHER_CLOCK = 10.0  # seconds; more than any delay, and less than GPS time is ahead of UTC
-_NEAR_POSES = 60.0  # seconds
+_NEAR_POSES = 60.0  # seconds by which they may start after the scans
 
 
 class BagFrames:
@@ -144,11 +144,12 @@ class BagFrames:
 
     def _clocked(self, at: Callable[[float], Pose | None], trajectory: Trajectory) -> KnownPoses:
         """A sensor may have a clock of its own. The recorder's shows how far off that is."""
-        offset = self.early.logged / 1e9 - self.start - trajectory.lag
-        first, last = trajectory.times[[0, -1]]
-        # Poses that were added to the bag later were logged at some other time altogether.
-        together = first - _NEAR_POSES < self.start + offset < last + _NEAR_POSES
-        offset *= abs(offset) > _OTHER_CLOCK and together
+        start, (first, last) = self.start, trajectory.times[[0, -1]]
+        theirs = trajectory.time_when(self.early.logged / 1e9)
+        # Poses that were written into the bag before or after all its scans tell nothing.
+        late = 1.0 if first - _NEAR_POSES < start < last else _NEAR_POSES
+        differs = first - late < theirs < last and abs(theirs - start) > _OTHER_CLOCK
+        offset = theirs - start if differs else 0.0
         path = sampled_path(at, trajectory)
         return KnownPoses("", lambda _, time: at(time + offset), path, clock_offset=offset)
 

@@ -17,6 +17,7 @@ _OVERHANG = 0.2  # seconds; a recording's first scan often precedes its first po
 _LONGEST_SILENCE = 1.0  # seconds between two poses, for interpolating
 _LONGEST_STEP = 20.0  # metres between two poses, for telling the direction of travel
 _LEAST_TRAVEL = 1.0  # metres
+_CLOCK_SAMPLES = 5  # poses, since one stamp may be unset
 
 
 class Trajectory:
@@ -25,11 +26,16 @@ class Trajectory:
     `logged` (N,) has the times at which a bag's recorder got them."""
 
     def __init__(self, rows: NDArray[np.float64], logged: Sequence[float] = ()) -> None:
-        self.lag = float(np.median(np.array(logged) - rows[:, 0])) if logged else 0.0
+        self._logged, self._stamps = np.array(logged), rows[:, 0].copy()
         rows = rows[np.isfinite(rows).all(1) & rows[:, 4:].any(1)]
         self.times, first = np.unique(rows[:, 0], return_index=True)
         self._rows, self._interval = rows[first], usual_interval(np.diff(self.times)) or 0.0
         self.moves = bool((self._rows[1:, 1:] != self._rows[:1, 1:]).any())
+
+    def time_when(self, logged: float) -> float:
+        """What its clock said at this time of the recorder's."""
+        near = np.argsort(np.abs(self._logged - logged))[:_CLOCK_SAMPLES]
+        return logged + float(np.median(self._stamps[near] - self._logged[near]))
 
     def covers(self, time: float) -> bool:
         if not self.moves:
