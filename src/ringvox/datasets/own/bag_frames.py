@@ -39,7 +39,7 @@ class BagFrames:
             for topic, logged, message in self.bag.decoded(self.tf_topics)
             for each in message.transforms
         )
-        self.frame = early.frame.lstrip("/")  # the scans'
+        self.frame = early.tf_frame  # the scans'
         joined = [name for name in tree.frames if tree.joins(name, self.frame)]
         self.vehicle = _vehicle_among([f for f in joined if not tree.move_apart(f, self.frame)])
         self.sensor = self._sensor_in_map(joined) or self.frame

@@ -152,8 +152,12 @@ class Densifier:
     def _labels_path(self, number: int) -> Path:
         return scan_path(self._draft, number).with_suffix(".classes")
 
-    @cached_property
+    @property
     def _draft(self) -> Path:
+        return Path(self._temporary.name)
+
+    @cached_property
+    def _temporary(self) -> TemporaryDirectory[str]:
         """A hidden folder in `out`, so that an earlier run's labels outlast a failure."""
         if (self.out / DENSIFIED_MARKER).is_file() and not (self.out / "scans").is_dir():
             raise ConfigError(f"{self.out} holds a benchmark's labels. Give a new or empty --out.")
@@ -161,8 +165,7 @@ class Densifier:
         with writing_to(self.out):
             for folder in _FOLDERS:
                 (self.out / folder).mkdir(exist_ok=True)
-            self._temporary = TemporaryDirectory(".part", ".", self.out)
-        return Path(self._temporary.name)
+            return TemporaryDirectory(".part", ".", self.out)
 
     def _replace_earlier(self) -> None:
         with writing_to(self.out), self._temporary:

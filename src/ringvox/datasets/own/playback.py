@@ -118,7 +118,7 @@ class Playback:
 
     def _step(self, tracker: Tracker, number: int, read: Callable[[], Cloud]) -> Step:
         cloud, time = read(), self.recording.time(number, read)
-        frame = cloud.envelope.frame.lstrip("/") if cloud.envelope else ""
+        frame = cloud.envelope.tf_frame if cloud.envelope else ""
         if self.frames and frame != self.frames.frame:
             raise DataError(
                 f"{cloud.source} is in the frame '{frame}', and the first in "

@@ -12,6 +12,7 @@ from ringvox.datasets.own.pose_check import Placed, Verdict, goes_nowhere, try_p
 from ringvox.datasets.own.recording import Recording
 from ringvox.datasets.own.trajectory import direction_of_travel
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.clouds.cloud import Envelope
 from ringvox.io.pose_files import MAP_POSES, POSES
 from ringvox.sensors import Conventions
 
@@ -34,12 +35,9 @@ class PoseChoice:
     def _known_poses(self) -> KnownPoses | None:
         recording, asked, start = self.recording, self._asked, 0.0
         if recording.bag:
-            first = islice(recording.readable(self.conventions.columns), _COMPARED)
-            if not (
-                early := [(each, time) for _, time, read in first if (each := read().envelope)]
-            ):
+            if not (early := self._early_messages()):
                 return None
-            if len(names := sorted({each.frame.lstrip("/") for each, _ in early})) > 1:
+            if len(names := sorted({each.tf_frame for each, _ in early})) > 1:
                 return self._mixed(" and ".join(names))
             start = early[0][1]
             early.sort(key=lambda pair: pair[0].logged / 1e9 - pair[1])  # one stamp may be unset
@@ -70,6 +68,11 @@ class PoseChoice:
                 self.notes.append(f"{error} It is not used.")
         return None
 
+    def _early_messages(self) -> list[tuple[Envelope, float]]:
+        """Each with its time."""
+        first = islice(self.recording.readable(self.conventions.columns), _COMPARED)
+        return [(each, time) for _, time, read in first if (each := read().envelope)]
+
     def _mixed(self, frames: str) -> KnownPoses | None:
         """Sensors share the topic."""
         fault = f"has the frames {frames}, so it is not a drive."
@@ -85,11 +88,9 @@ class PoseChoice:
         placed, verdict = self._placed(known), Verdict.UNKNOWN
         if (first := next(placed, None)) is None:
             return self._rejected(f"{known.source} has no poses for the time of the scans.")
-        if known.in_map is None or known.doubtful:
+        unsure = known.in_map is None or known.doubtful
+        if unsure or (not known.in_map and goes_nowhere(known.path)):
             verdict = try_poses(first, placed, self.conventions)
-        elif not known.in_map and goes_nowhere(known.path):
-            misfits = try_poses(first, placed, self.conventions) == Verdict.MISFITS
-            verdict = Verdict.MISFITS if misfits else verdict
         misfit = f"The poses of {known.source} do not fit the scans."
         if known.doubtful and known.in_map and verdict != Verdict.IN_MAP and not self._asked:
             return None  # something else moves in the sensor's frame
@@ -106,7 +107,7 @@ class PoseChoice:
             )
         if verdict == Verdict.MISFITS:
             self.notes.append("They DO NOT FIT the scans: check them, or give --poses estimate.")
-        if in_map := known.in_map or verdict == Verdict.IN_MAP:
+        if in_map := known.in_map or (unsure and verdict == Verdict.IN_MAP):
             self.notes.append("The scans are in a map's frame, and are brought back.")
         return replace(known, in_map=in_map)
 

@@ -33,6 +33,11 @@ class Envelope:
     frame: str
     rows: int = 1  # of an organised cloud
 
+    @property
+    def tf_frame(self) -> str:
+        """As /tf has it, to which a leading slash means nothing."""
+        return self.frame.lstrip("/")
+
 
 @dataclass(frozen=True)
 class Cloud:
