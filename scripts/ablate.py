@@ -20,7 +20,7 @@ from typing import Any
 
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.io.documents import read_yaml
-from ringvox.metrics.report import Metrics, read_metrics
+from ringvox.metrics.report import Metrics, caveats, read_metrics
 from ringvox.task_names import TaskName, subfolder
 from ringvox.viz.charts import write_charts
 
@@ -92,10 +92,8 @@ def table(results: dict[str, list[dict[str, Any]]]) -> str:
         by_seed = ", ".join(f"{value:.1f}" for value in percent["miou"])
         rows.append([name, *map(summary, percent.values()), by_seed])
     frames = f"{first['frames']:,} of {first['expected_frames']:,} frames"
-    caveats = [
-        mark.upper() for mark in ("synthetic", "densified", "model_labelled") if first.get(mark)
-    ]
-    note = f"Last checkpoints, on {', '.join([frames, *caveats])}."
+    marks = dict.fromkeys(mark.upper() for runs in results.values() for mark in caveats(runs[0]))
+    note = f"Last checkpoints, on {', '.join([frames, *marks])}."
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", note])
 
 

@@ -1,4 +1,4 @@
-"""Lay out a W&B workspace for each task.
+"""Lay out a W&B workspace for each task, or update those that it made before.
 
     python scripts/dashboard.py ENTITY [--project ringvox]
 
@@ -60,6 +60,18 @@ def workspace(task: str, entity: str, project: str) -> workspaces.Workspace:
     )
 
 
+def save(wanted: workspaces.Workspace, task: str) -> str:
+    """Create the view, or update the one that an earlier call made. Returns its address."""
+    wanted._internal_name = f"nw-ringvox{task}-v"  # the library would choose a new one each time
+    try:
+        view = workspaces.Workspace.from_url(wanted.url)
+    except ValueError:  # there is none yet
+        return wanted.save().url
+    view.sections, view.settings = wanted.sections, wanted.settings
+    view.runset_settings = wanted.runset_settings
+    return view.save().url
+
+
 if __name__ == "__main__":
     parser = ArgumentParser(usage=__doc__)
     parser.add_argument("entity", help="your W&B user or team")
@@ -67,6 +79,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     try:
         for task in TASKS:
-            print(workspace(task, options.entity, options.project).save().url)
+            print(save(workspace(task, options.entity, options.project), task))
     except wandb.Error as error:
         sys.exit(f"error: {error}")

@@ -11,6 +11,7 @@ from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.models import PVP, Backbone, Joint, RapidSeg
 from ringvox.models.backbones.unet import UNetOptions
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions
+from ringvox.option_rules import already_vetted
 from ringvox.structures import Frame, Grid, Occupancy, Scan
 from ringvox.training import OpenOccupancyData
 
@@ -33,6 +34,7 @@ def occupancy_frame(count):
     return Frame("frame", replace(scan, labels=labels), occupancy)
 
 
+@already_vetted()  # a test may switch off a part whose sizes are given here
 def small_rapid_seg(label_space=SEMANTICKITTI, **options):
     sizes = {
         "voxel_size": 0.4,
@@ -43,6 +45,7 @@ def small_rapid_seg(label_space=SEMANTICKITTI, **options):
     return RapidSeg(label_space, **sizes | options)
 
 
+@already_vetted()
 def small_pvp(grid=SMALL_GRID, label_space=OPENOCCUPANCY, **options):
     sizes = {
         "polar_shape": (32, 128, 32),

@@ -143,7 +143,8 @@ def _time_fit(bench: Bench, recipe: str, changes: dict[str, Any], folder: Path) 
     """The recipe's own batch and augmentation, but the same draws at every step. At paper size, a
     CPU takes one frame."""
     benchmark, joint = recipe.split("/")[1].split("-")[0], recipe.startswith("joint/")
-    small, options = recipe.endswith("-cpu"), _options(bench, bench.reader(benchmark), folder)
+    small = recipe.endswith("-cpu")
+    options = _options(bench, bench.reader(benchmark), folder, "train", "val")
     timed = 16 if bench.on_gpu else 5 if small else 1
     # The loaders are ahead at first, and each stage's first step is slow.
     steps = timed + (
@@ -168,16 +169,16 @@ def _time_predict(bench: Bench, checkpoint: Path, reader: Reader, folder: Path) 
     times: list[float] = []
     while not times or (sum(times) < bench.seconds and len(times) < 2):
         Clock.ends.clear()
-        options = [*_options(bench, reader, folder), f"--run_dir={folder}/{len(times)}"]
+        options = [*_options(bench, reader, folder, "predict"), f"--run_dir={folder}/{len(times)}"]
         main(["predict", f"--ckpt_path={checkpoint}", *options, "--data.num_workers=0"])
         times.append(Clock.ends[1] - Clock.ends[0])
     return min(times)
 
 
-def _options(bench: Bench, reader: Reader, folder: Path) -> list[str]:
+def _options(bench: Bench, reader: Reader, folder: Path, *splits: str) -> list[str]:
     (split := folder / "two.txt").write_text("\n".join(reader.frame_ids[-2:]))
-    options = [f"--data.{name}_split={split}" for name in ("train", "val", "predict")]
-    options += [
+    options = [
+        *(f"--data.{name}_split={split}" for name in splits),
         f"--data.root={bench.root(reader.label_space.benchmark)}",
         f"--trainer.accelerator={'cuda' if bench.on_gpu else 'cpu'}",
     ]

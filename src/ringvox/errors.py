@@ -1,5 +1,8 @@
 """Faults that the user can mend. The command line prints them without a traceback."""
 
+import re
+from pathlib import Path
+
 
 class RingvoxError(Exception):
     """Its message names the cause and the remedy."""
@@ -15,3 +18,19 @@ class ConfigError(RingvoxError, ValueError):
 
 class WriteError(RingvoxError):
     """An output cannot be written. Whatever was there before is intact."""
+
+
+def explain_missing_module(message: object) -> str | None:
+    """Why an import failed and what mends it, if `message` says that a module was not found."""
+    if not (found := re.search(r"No module named '([\w.]+)'", str(message))):
+        return None
+    name = found[1]
+    if "." not in name and (Path(f"{name}.py").is_file() or Path(name).is_dir()):
+        return (
+            f"The module {name} is in the current folder, where Python does not look for it. "
+            "Put PYTHONPATH=. before the command."
+        )
+    return (
+        f"There is no module {name}. Check its name; then install it, or put PYTHONPATH=FOLDER "
+        "before the command, with the folder that holds it."
+    )

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import accumulate
 from math import hypot, prod
 from operator import itemgetter
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -207,6 +207,8 @@ class Occupancy:
     voxels: Tensor  # (M, 3) int64
     labels: Tensor  # (M,) int64: a real class or NOISE
     rays: "RayTruth | None" = None  # with a truth that RayIoU scores too
+    # (X, Y, Z) uint8, if it came from `from_dense`; a copy by `replace` has only the list.
+    every_label: ClassVar[Tensor | None] = None
 
     @classmethod
     def by_majority(cls, grid: Grid, voxels: Tensor, labels: Tensor) -> Self:
@@ -253,8 +255,6 @@ class Occupancy:
 
 class _DenseOccupancy(Occupancy):
     """It lists its voxels only when asked. Training never asks, and most may be noise."""
-
-    every_label: Tensor | None = None  # (X, Y, Z) uint8; a copy by `replace` has only the list
 
     @cached_property
     def voxels(self) -> Tensor:
@@ -312,6 +312,16 @@ Labels = Tensor | Occupancy
 """The truth or a prediction for one frame: (N,) classes of its points, or its occupancy."""
 
 
+OddityKind = Literal["implausible", "nearly empty", "guessed rings"]
+
+
+class Oddity(NamedTuple):
+    """Something unusual about a frame, which a run reports and does not stop for."""
+
+    kind: OddityKind
+    description: str
+
+
 @dataclass(frozen=True)
 class Frame:
     id: str
@@ -320,6 +330,7 @@ class Frame:
     cameras: Cameras | None = None
     provenance: Provenance = Provenance()
     skipped: frozenset[TaskName] = frozenset()  # tasks whose benchmarks do not have this frame
+    oddities: tuple[Oddity, ...] = ()  # of all that was read for it
 
     def moved(self, motion: Callable[[Tensor], Tensor], occupancy: Occupancy) -> Self:
         """With both sensors moved, and the `occupancy` that goes with them."""
@@ -354,6 +365,7 @@ class Batch:
     cameras: tuple[Cameras, ...] | None = None
     provenance: Provenance = Provenance()  # the first frame's
     skipped: frozenset[TaskName] = frozenset()  # by all of its frames
+    oddities: tuple[Oddity, ...] = ()
 
     @classmethod
     def collate(cls, frames: Sequence[Frame]) -> Self:
@@ -371,6 +383,7 @@ class Batch:
             tuple(frame.cameras for frame in frames if frame.cameras is not None) or None,
             frames[0].provenance,
             frozenset.intersection(*(frame.skipped for frame in frames)),
+            tuple(oddity for frame in frames for oddity in frame.oddities),
         )
 
     def __len__(self) -> int:

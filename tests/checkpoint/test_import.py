@@ -182,3 +182,87 @@ def test_fine_tuning_may_keep_it_plain_and_change_its_classes(imported, ringvox)
             variant == "class"
         )
         assert set(package.load(saved.path)(points())) <= {1, 2}
+
+
+# As mmdetection3d's SemanticKITTI config spells them.
+TOOLBOX_S_NAMES = [
+    {"other-vehicle": "bus", "trunk": "trunck", "terrain": "terrian"}.get(name, name)
+    for name in SemanticKittiReader.label_space.names[1:]
+]
+OWN_NAMES = [f"thing {number}" for number in range(19)]
+
+
+def prefixed(prefix):
+    return {prefix + name: weight for name, weight in state_dict("spconv").items()}
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda: {"model": prefixed("")},
+        lambda: {"model": {"state_dict": prefixed("module.")}, "rng": torch.get_rng_state()},
+        lambda: {"model_state_dict": prefixed("module._orig_mod."), "mask": torch.ones(3) > 0},
+        lambda: prefixed("_orig_mod.module."),
+        lambda: {n.replace("backbone.", "backbone._orig_mod."): w for n, w in prefixed("").items()},
+        lambda: {n: w for n, w in prefixed("").items() if "num_batches" not in n},
+        lambda: {"state_dict": prefixed(""), "hub": [Hostile(), np.arange(3), torch.ones(0)]},
+    ],
+)
+def test_any_usual_wrapping_gives_the_same_model(wrap, zipped, ringvox, imported):
+    torch.save(wrap(), "a.pth", _use_new_zipfile_serialization=zipped)
+    ringvox("import", "a.pth", "--out=a.ckpt")
+    ours, plain = (read_checkpoint(each).weights for each in ("a.ckpt", imported("spconv")))
+    assert all(torch.equal(ours[name], plain[name]) for name in plain if "num_batches" not in name)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("length", [-4, 3000, 40])
+def test_a_legacy_file_that_is_cut_short_is_refused(length, ringvox):
+    torch.save(state_dict("spconv"), "a.pth", _use_new_zipfile_serialization=False)
+    Path("a.pth").write_bytes(Path("a.pth").read_bytes()[:length])
+    with pytest.raises(SystemExit, match=r"a\.pth is not a whole checkpoint"):
+        ringvox("import", "a.pth", "--out=a.ckpt")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "voxel_layer=dict(voxel_size=(0.1, 0.1, 0.1))",
+        "voxel_layer=dict(\n  voxel_size=(\n    0.1,\n    0.1,\n    0.1,\n  ))",
+        "voxel_layer=dict(voxel_size=[1e-1, 1e-1, .1])",
+        "voxel_size = 0.1\n",
+        "voxel_size = [0.05, 0.05, 0.05]\nmodel = dict(voxel_layer=dict(voxel_size=[0.1, 0.1]))",
+        {"model": {"voxel_layer": {"voxel_size": (0.1, 0.1, 0.1)}}},
+    ],
+)
+def test_the_voxel_size_is_the_config_s(config, ringvox):
+    ringvox("import", save("spconv", "a.pth", meta={"cfg": config}), "--out=a.ckpt")
+    assert package.load("a.ckpt").network.voxel_size == 0.1
+
+
+@pytest.mark.parametrize(
+    ("meta", "own"),
+    [
+        ({"dataset_meta": {"classes": tuple(TOOLBOX_S_NAMES)}}, False),
+        ({"CLASSES": ["unlabeled", *TOOLBOX_S_NAMES]}, False),
+        ({"cfg": f"class_names = {TOOLBOX_S_NAMES}\nnum_classes=19"}, False),
+        ({"dataset_meta": {"classes": OWN_NAMES}, "cfg": f"class_names = {TOOLBOX_S_NAMES}"}, True),
+        ({"cfg": f"metainfo = dict(classes={tuple(OWN_NAMES)})"}, True),
+    ],
+)
+def test_the_classes_are_the_file_s(meta, own, ringvox):
+    ringvox("import", save("spconv", "a.pth", meta=meta), "--out=a.ckpt")
+    space = package.load("a.ckpt").label_space
+    assert list(space.names[1:]) == OWN_NAMES if own else space == SemanticKittiReader.label_space
+
+
+def test_a_network_with_another_number_of_classes_needs_their_names(ringvox):
+    tensors = {n: w[:3] if "conv_seg" in n else w for n, w in state_dict("spconv").items()}
+    for names, message in ((None, "has 3 classes"), (OWN_NAMES, "names 19 classes")):
+        torch.save({"state_dict": tensors, "meta": {"CLASSES": names}}, "a.pth")
+        with pytest.raises(SystemExit, match=message):
+            ringvox("import", "a.pth", "--out=a.ckpt")
+    torch.save({"state_dict": tensors, "meta": {"dataset_meta": {"classes": [*"abc"]}}}, "a.pth")
+    ringvox("import", "a.pth", "--out=a.ckpt")
+    assert set(package.load("a.ckpt")(points())) <= {1, 2, 3}

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from ringvox.training import data
+from ringvox.datasets import reader
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_a_mistyped_recipe_gets_the_near_match(refused):
 
 def test_a_fault_met_in_a_worker_is_still_short(refused, options, kitti_copy, monkeypatch):
     scan = kitti_copy / "sequences/08/velodyne/000002.bin"
-    monkeypatch.setattr(data, "_FRAMES_TRIED", 1)  # or it would be found at the start
+    monkeypatch.setattr(reader, "SAMPLED_FRAMES", 1)  # or it would be found at the start
     scan.write_bytes(b"\xff" * scan.stat().st_size)
     args = [f"--data.root={kitti_copy}", "--data.num_workers=1", "--trainer.max_steps=1"]
     refused(r"^error: \S.*000002.bin holds NaN", "fit", *options["seg"], *args, "--run_dir=run")

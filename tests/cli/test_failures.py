@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from ringvox.cli import main
 from ringvox.errors import ConfigError
 from ringvox.hardware import gpu_fault
 from ringvox.training import Task
+from ringvox.training.run import machine
 
 
 @pytest.mark.parametrize(("rank", "fault"), [(0, "memory"), (1, "stuck"), (0, "killed")])
@@ -119,3 +121,27 @@ def test_a_gpu_needs_kernels_of_its_generation(capability, usable, old_driver, m
 def test_a_strategy_that_spawns_is_refused(options, ringvox):
     with pytest.raises(SystemExit, match="Use ddp"):
         ringvox("fit", *options["seg"], "--trainer.strategy=ddp_spawn", "--trainer.devices=2")
+
+
+def test_a_v100_is_sent_to_the_one_build_that_has_its_kernels(old_driver, monkeypatch):
+    assert "V100 or older GPU, pytorch.org's cu126" in gpu_fault()
+    answers = {"is_available": True, "get_device_capability": (7, 0), "get_device_name": "V100"}
+    for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_86"]}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    assert "cu126" in gpu_fault() and "nvidia-smi" not in gpu_fault()
+
+
+@pytest.mark.parametrize(
+    ("major", "asked", "used"),
+    [(7, "bf16-mixed", "16-mixed"), (8, "bf16-mixed", "bf16-mixed"), (7, 32, 32)],
+)
+def test_a_gpu_that_emulates_bf16_trains_in_float16(major, asked, used, monkeypatch):
+    answers = {"is_available": True, "current_device": 0}
+    for name, answer in (answers | {"get_device_properties": SimpleNamespace(major=major)}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(machine, "require_usable_gpu", lambda: None)
+    monkeypatch.setattr(machine, "rank_zero_info", (said := []).append)
+    options = {"precision": asked, "accelerator": "auto", "strategy": "auto", "max_steps": -1}
+    options |= {"plugins": None, "sync_batchnorm": False, "devices": 1, "num_nodes": 1}
+    assert (options | machine.suit_machine(options))["precision"] == used
+    assert ("16-mixed" in "".join(said)) == (used != asked)

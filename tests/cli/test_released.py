@@ -2,23 +2,34 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
+from lightning import Trainer
 
 import ringvox as package
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.checkpoint.upgrade import _checkpoint_to_2
-from ringvox.datasets import OpenOccupancyReader, SemanticKittiReader
-from ringvox.training import OccupancyTask, SegmentationTask
+from ringvox.datasets import (
+    Occ3DReader,
+    OpenOccupancyReader,
+    SemanticKittiCompletionReader,
+    SemanticKittiReader,
+)
+from ringvox.datasets.own.densified import DensifiedReader
+from ringvox.errors import DataError
+from ringvox.training import OccupancyTask, SegmentationTask, SemanticKittiData
 
 TESTS = Path(__file__).parents[1]
 LAST = "run/checkpoints/last.ckpt"
 SEGMENTATION = ["0.1.0/seg", "0.2.0/seg", "0.2.0/halfway"]
-OCCUPANCY = ["0.1.0/occ", "0.2.0/occ", "0.2.0/cameras"]
+SEGMENTATION += ["0.3.0/seg", "0.3.0/halfway", "0.3.0/imported", "0.3.0/stock"]
+OCCUPANCY = ["0.1.0/occ", "0.2.0/occ", "0.2.0/cameras", "0.3.0/occ", "0.3.0/occ3d", "0.3.0/drive"]
+FORMAT_4 = [f"0.3.0/{name}" for name in ("seg", "occ", "occ3d", "joint", "finetune", "drive")]
 
 
 @pytest.fixture
@@ -27,17 +38,24 @@ def released(kitti_root, nuscenes_root):
 
     def copy(name):
         shutil.copytree(TESTS / "released" / name, "run")
+        if Path("run/data").is_dir():
+            reader = DensifiedReader("run/data") if name.endswith("drive") else None
+            return "--data.root=run/data", reader
+        # Another CPU rounds the generated scans a little differently, so their digests may differ.
+        if name.startswith("0.3.0"):
+            edit(lambda checkpoint: checkpoint["ringvox"].get("run", {}).pop("contents", None))
         if name in OCCUPANCY:
-            return f"--data.root={nuscenes_root}", OpenOccupancyReader(nuscenes_root)
+            reader = Occ3DReader if name.endswith("occ3d") else OpenOccupancyReader
+            return f"--data.root={nuscenes_root}", reader(nuscenes_root)
         return f"--data.root={kitti_root}", SemanticKittiReader(kitti_root)
 
     return copy
 
 
-def predicted(ringvox, root, reader):
+def predicted(ringvox, root, reader, folder="run/predictions"):
     Path("one.txt").write_text(reader.frame_ids[0])
     ringvox("predict", "--ckpt_path", LAST, root, "--data.predict_split=one.txt")
-    labels = reader.read_prediction(Path("run/predictions"), reader.frame_ids[0])
+    labels = reader.read_prediction(Path(folder), reader.frame_ids[0])
     return (labels if isinstance(labels, torch.Tensor) else labels.dense()).numpy()
 
 
@@ -70,14 +88,72 @@ def test_a_user_s_own_model_predicts_what_it_did(name, scale, released, monkeypa
     assert (predictor.label_space.benchmark, predictor.label_space.raw_ids) == expected
 
 
-@pytest.mark.parametrize("name", ["0.1.0/seg", "0.1.0/occ", "0.2.0/occ", "0.2.0/cameras"])
+def test_a_joint_model_predicts_what_it_did(released, ringvox, kitti_root):
+    root, points = released("0.3.0/joint")
+    for task, reader in {"seg": points, "occ": SemanticKittiCompletionReader(kitti_root)}.items():
+        assert_as_stored(predicted(ringvox, root, reader, f"run/predictions/{task}"), task)
+
+
+def test_a_model_fine_tuned_in_millimetres_predicts_what_it_did(released):
+    released("0.3.0/finetune")
+    assert_as_stored(package.load(LAST)(np.fromfile("run/data/val/a.bin", "<f4").reshape(-1, 4)))
+
+
+def test_a_saved_evaluation_reruns(released, ringvox):
+    root, _ = released("0.3.0/seg")
+    ringvox("validate", "-c", "run/validate.yaml", "--ckpt_path", LAST, root, "--run_dir=again")
+    old, new = (json.loads(Path(run, "metrics.json").read_text()) for run in ("run", "again"))
+    assert new["miou"] == pytest.approx(old["miou"], abs=0.002) and new["seen_in_training"] is False
+
+
+def test_a_stock_trainer_s_checkpoint_resumes_in_a_stock_trainer(released, kitti_root):
+    released("0.3.0/stock")
+    task = SegmentationTask.load_from_checkpoint(LAST)
+    trainer = Trainer(max_steps=42, logger=False, enable_checkpointing=False, limit_val_batches=0)
+    trainer.fit(task, SemanticKittiData(kitti_root, epoch_size=20), ckpt_path=LAST)
+    steps = {int(state["step"]) for state in trainer.optimizers[0].state.values()}
+    assert steps == {42}
+
+
+def test_an_imported_model_starts_a_run(released, ringvox):
+    root, _ = released("0.3.0/imported")
+    short = "--trainer.max_steps=3", "--trainer.limit_val_batches=0", "--data.num_workers=0"
+    ringvox(
+        "fit",
+        "-c",
+        "seg/semantickitti-warm",
+        "--init_from",
+        LAST,
+        root,
+        *short,
+        "--data.batch_size=1",
+        "--run_dir=new",
+    )
+    assert package.load("new/checkpoints/last.ckpt").network.stage == "class"
+
+
+def test_a_command_with_an_option_that_is_now_refused_still_resumes(released, ringvox, capsys):
+    root, _ = released("0.3.0/occ3d")
+    Path("run/metrics.json").unlink()
+    fit = "fit", "-c", "run/config.yaml", root, "--model.network.drop_path=0.1"
+    ringvox(*fit, "--run_dir=run")
+    assert "mIoU" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="drop_path is only for GRP"):
+        ringvox(*fit, "--run_dir=new")
+
+
+@pytest.mark.parametrize(
+    "name", ["0.1.0/seg", "0.1.0/occ", "0.2.0/occ", "0.2.0/cameras", *FORMAT_4]
+)
 def test_a_finished_run_resumes_with_its_config(name, released, ringvox, capsys):
     root, _ = released(name)
     Path("run/metrics.json").unlink(missing_ok=True)
-    before = [Path(path).read_bytes() for path in (LAST, "run/config.yaml")]
+    # An unedited config.yaml of format 4 is written again, with today's paths.
+    kept = [LAST] if name in FORMAT_4 else [LAST, "run/config.yaml"]
+    before = [Path(path).read_bytes() for path in kept]
     ringvox("fit", "-c", "run/config.yaml", "--ckpt_path", LAST, root, "--data.val_frames=1")
     assert "mIoU" in capsys.readouterr().out
-    assert [Path(path).read_bytes() for path in (LAST, "run/config.yaml")] == before
+    assert [Path(path).read_bytes() for path in kept] == before
 
 
 def test_a_finished_run_keeps_its_scores_and_its_best(released, ringvox):
@@ -89,15 +165,18 @@ def test_a_finished_run_keeps_its_scores_and_its_best(released, ringvox):
     assert [path.read_bytes() for path in kept] == before
 
 
-def test_the_run_that_stopped_half_way_ends_as_it_would_have(released, ringvox):
-    root, reader = released("0.2.0/halfway")
+@pytest.mark.parametrize("name", ["0.2.0/halfway", "0.3.0/halfway"])
+def test_the_run_that_stopped_half_way_ends_as_it_would_have(name, released, ringvox):
+    root, reader = released(name)
     ringvox("fit", "-c", "run/config.yaml", "--run_dir=run", root)
     assert (read_checkpoint(LAST).step, package.load(LAST).network.stage) == (40, "class")
     # Another CPU rounds the 17 steps a little differently.
     assert_as_stored(predicted(ringvox, root, reader), "finished", share=0.05)
 
 
-@pytest.mark.parametrize("name", ["0.1.0/seg", "0.1.0/occ", "0.2.0/seg", "0.2.0/cameras"])
+@pytest.mark.parametrize(
+    "name", ["0.1.0/seg", "0.1.0/occ", "0.2.0/seg", "0.2.0/cameras", *FORMAT_4[:4]]
+)
 def test_a_saved_config_reruns_as_the_same_model(name, released, ringvox):
     root, _ = released(name)
     short = ["--trainer.max_steps=1", "--trainer.limit_val_batches=0"]
@@ -105,8 +184,8 @@ def test_a_saved_config_reruns_as_the_same_model(name, released, ringvox):
     old, new = read_checkpoint(LAST).spec, read_checkpoint("again/checkpoints/last.ckpt").spec
     assert (new.label_spaces, new.sensor, new.inputs) == (old.label_spaces, old.sensor, old.inputs)
     options = {k: v for k, v in new.network["init_args"].items() if v is not None}
-    assert options == old.network["init_args"]
-    assert options.get("voxel_offset", 0) == (0.0005 if name == "0.2.0/seg" else 0)
+    assert options == {k: v for k, v in old.network["init_args"].items() if v is not None}
+    assert options.get("voxel_offset", 0) == (0.0005 if name in ("0.2.0/seg", "0.3.0/seg") else 0)
 
 
 def test_an_option_that_the_checkpoint_lacks_cannot_change_on_resuming(released, ringvox):
@@ -211,3 +290,12 @@ def test_an_openoccupancy_model_starts_a_run_on_occ3d_s_grid(released, ringvox):
     old, new = (read_checkpoint(path).weights for path in (LAST, "new/checkpoints/last.ckpt"))
     assert torch.equal(old["network.head.fine.0.weight"], new["network.head.fine.0.weight"])
     assert len(new["network.head.fine.4.bias"]) == 18
+
+
+def test_a_refused_load_does_not_change_what_a_trusted_one_gives(released, monkeypatch):
+    released("0.2.0/example")
+    monkeypatch.syspath_prepend(TESTS.parent / "examples")
+    monkeypatch.delitem(sys.modules, "point_mlp", raising=False)
+    with pytest.raises(DataError, match="trust=True"):
+        package.load(LAST)
+    assert package.load(LAST, trust=True).label_space.benchmark == "npz"

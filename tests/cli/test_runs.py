@@ -12,6 +12,8 @@ import torch
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
+from ringvox.training.run.directory import RunDirectory
+
 tasks = pytest.mark.parametrize("task", ["seg", "occ"])
 
 
@@ -86,6 +88,29 @@ def test_the_offline_wandb_run_holds_what_was_logged(task, terms, trained):
     config = as_dict(started.config.update)
     assert config["model"] == yaml.safe_load((run / "config.yaml").read_text())["model"]
     assert "git_commit" in config and "synthetic" in started.tags
+
+
+@pytest.mark.parametrize("task", ["seg", "joint"])
+def test_at_every_step_the_logged_terms_sum_to_the_loss(task, trained):
+    rows = [as_dict(record.history.item) for record in wandb_records(trained(task))]
+    rows = [row for row in rows if "train/loss" in row]
+    assert len({row["train/stage"] for row in rows}) > 1
+    for row in rows:
+        terms = [value for key, value in row.items() if key.startswith("train/loss_")]
+        assert sum(terms) == pytest.approx(row["train/loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("command", ["validate", "test"])
+def test_an_evaluation_is_logged_at_its_checkpoint_s_step(command, trained, ringvox, with_pictures):
+    with with_pictures():
+        ringvox(command, "--ckpt_path", trained("seg") / "checkpoints/last.ckpt", "--run_dir=run")
+    rows = [as_dict(record.history.item) for record in wandb_records(Path("run"))]
+    assert [row["trainer/global_step"] for row in rows if row] == [10] * 4
+
+
+def test_two_runs_in_one_second_get_two_directories(tmp_path):
+    paths = [RunDirectory.fresh(tmp_path, "seg").path.mkdir() for _ in range(3)]
+    assert len(list(tmp_path.iterdir())) == len(paths)
 
 
 @pytest.mark.parametrize("task", ["seg", "occ", "joint"])

@@ -21,12 +21,10 @@ def test_each_file_is_looked_at_once_and_not_on_resuming(task, options, ringvox,
         self._opened.clear()  # so that opening the splits counts too
         with monkeypatch.context() as patch:
             patch.setattr(os, "stat", counting)
-            check(self, *args)
+            return check(self, *args)
 
     monkeypatch.setattr(LidarData, "check", counted)
-    monkeypatch.setattr(
-        data.Reader, "frame", _unless(lambda: os.stat is counting, data.Reader.frame)
-    )
+    monkeypatch.setattr(data.Reader, "screen", lambda *_: [])  # which reads a few frames
     fit = [
         "fit",
         *options[task],
@@ -39,8 +37,3 @@ def test_each_file_is_looked_at_once_and_not_on_resuming(task, options, ringvox,
     asked.clear()
     ringvox(*fit)
     assert not +asked
-
-
-def _unless(skipped, function):
-    """The few frames that are read are no part of the count."""
-    return lambda *args, **options: None if skipped() else function(*args, **options)

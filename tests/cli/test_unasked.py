@@ -143,7 +143,7 @@ def test_inputs_that_segmentation_would_ignore_are_refused(option, fit, nuscenes
     ("option", "message"),
     [
         ("--data.augment.sector=90", "only for 'seg'"),
-        ("--data.cameras=[CAM_FRONT]", "no camera br"),
+        ("--data.cameras=[CAM_FRONT]", "a network with a camera.backbone"),
     ],
 )
 def test_so_is_what_occupancy_would_ignore(option, message, ringvox, options):

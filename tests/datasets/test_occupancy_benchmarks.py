@@ -92,16 +92,26 @@ def test_a_bad_occ3d_file_is_named(change, message, one):
         one.truth(one.frame_ids[0])
 
 
-def test_a_submission_is_uint8_and_has_free_as_17(one, tmp_path):
+@pytest.mark.parametrize("name", ["arr_0", "pred"])
+def test_a_submission_is_a_folder_of_unnamed_uint8_arrays(name, one, tmp_path):
     path, ids = tmp_path / f"{one.frame_ids[0]}.npz", np.full(SHAPE, 17)
-    np.savez(path, ids)
+    ids[:, :, 0], ids[:9, :9, 1] = 11, 0
+    np.savez(path, **{name: ids})
     write_submission(one, tmp_path, tmp_path / "a.zip")
     with zipfile.ZipFile(tmp_path / "a.zip") as archive:
-        np.testing.assert_array_equal(
-            np.load(archive.open(path.name))["arr_0"], ids.astype(np.uint8), strict=True
-        )
-    np.savez(path, ids * 0)
-    with pytest.raises(DataError, match="no free voxel"):
+        stored = np.load(archive.open(f"results_folder/{path.name}"))["arr_0"]
+    np.testing.assert_array_equal(stored, ids.astype(np.uint8), strict=True)
+
+
+def test_predictions_with_0_for_free_are_refused_even_if_they_have_a_17(one, tmp_path):
+    ids = np.zeros(SHAPE, np.uint8)
+    ids[:, :, 0], ids[0, 0, 1] = 11, 17
+    np.savez(tmp_path / f"{one.frame_ids[0]}.npz", ids)
+    one.truth_path(one.frame_ids[0]).parent.mkdir(parents=True, exist_ok=True)
+    np.savez(one.truth_path(one.frame_ids[0]), **random_labels(np.random.default_rng(0)))
+    with pytest.raises(DataError, match="Write free as 17"):
+        score(one, tmp_path)
+    with pytest.raises(DataError, match="Write free as 17"):
         write_submission(one, tmp_path, tmp_path / "b.zip")
     assert not (tmp_path / "b.zip").exists()
 
@@ -275,6 +285,7 @@ def test_it_is_checked_trained_scored_and_labelled(
     if benchmark == "occ3d":
         ringvox("submit", "occ3d", nuscenes_root, "run", "--split=one.txt", "--out=occ3d.zip")
         with zipfile.ZipFile("occ3d.zip") as archive:
-            assert archive.namelist() == [f"{token}.npz"]
-            (ids,) = np.load(archive.open(f"{token}.npz")).values()
+            assert archive.namelist() == ["results_folder/", f"results_folder/{token}.npz"]
+            (ids,) = np.load(archive.open(archive.namelist()[1])).values()
+        assert "only camera methods" in capsys.readouterr().out
         assert ids.dtype == np.uint8 and np.array_equal(ids == 17, expected.dense() == 0)

@@ -73,6 +73,11 @@ def test_the_scan_is_turned_into_the_frame_of_the_model_s_sensor(columns, scan):
         (lambda c: c | {"intensity": c["intensity"] / 255}, {}, "too dim.*--intensity_max"),
         (lambda c: c, {"intensity_max": 255}, "too dim to be on 0-255"),
         (lambda c: c | {"intensity": c["intensity"] * 255}, {"intensity_max": 1}, "above 1"),
+        (
+            lambda c: c | {"x": np.where(np.arange(len(c["x"])) % 10, c["x"], 1000)},
+            {},
+            r"a twentieth of its points 1,000 m or more .* Take out the far points",
+        ),
         (lambda c: c | {"x": c["x"] + 300}, {}, "map's frame.*--origin"),
         (
             lambda c: {n: (v + 5e6 * (n == "x")).astype("f4") for n, v in c.items()},

@@ -132,12 +132,12 @@ def test_estimated_poses_join_no_frame_that_they_are_not_in(ringvox, checkpoint)
     assert set(parents) == {"base_link", "lidar", "rear"} and len(set(parents.values())) == 3
 
 
-def test_every_topic_is_checked_before_any_is_labelled(ringvox, checkpoint, seen):
+def test_every_topic_is_checked_before_any_is_labelled(ringvox, occupancy_checkpoint, seen):
     save_drive("drive.bag", generated().scans[:2], generated().times[:2])
     save_drive("one.bag", generated().scans[:1], [1])
     merge_bags("a.bag", ("drive.bag", "/points"), ("one.bag", "/whole_map"))
     with pytest.raises(SystemExit, match="give a --topic: /points"):
-        ringvox("label", checkpoint, "a.bag", "--out=a.mcap", "--sweeps=1")
+        ringvox("label", occupancy_checkpoint, "a.bag", "--out=a.mcap", "--sweeps=1")
     assert not seen
 
 

@@ -39,15 +39,15 @@ def batch_of(frames, points, cameras):
     return Batch.collate([frame] * frames).to("cuda")
 
 
-def train(network, batch):
+def train(network, batch, half=torch.bfloat16):
     network.zero_grad()
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast("cuda", half):
         loss = sum(network.losses(batch).values())
     loss.backward()
     return loss
 
 
-def whole(build, stage):
+def whole(build, stage, half=torch.bfloat16):
     """Training, evaluation and the score, with real arithmetic."""
     use_backend("torch")
     network = build().to("cuda")
@@ -56,10 +56,10 @@ def whole(build, stage):
     if len(network.label_spaces) > 1:  # and a frame without voxels
         batch = replace(batch, occupancy=(batch.occupancy[0], None))
         with patch("ringvox.models.joint.network._on_any_rank", return_value=True):
-            assert train(network, replace(batch, occupancy=None)).isfinite()
-    assert train(network, batch).isfinite()
+            assert train(network, replace(batch, occupancy=None), half).isfinite()
+    assert train(network, batch, half).isfinite()
     assert all(w.grad.isfinite().all() for w in network.parameters() if w.grad is not None)
-    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+    with torch.no_grad(), torch.autocast("cuda", half):
         predictions = network.eval().predictions(batch.without_labels())
     for task, space in network.label_spaces.items():
         confusion = BenchmarkConfusion(space).to("cuda")
@@ -106,6 +106,8 @@ CASES = {
         whole, partial(small_pvp, camera=CameraOptions("test_resnet", "random")), "all"
     ),
     "joint": partial(whole, partial(small_joint, in_ego_frame, seg={"time_lag": True}), "ring"),
+    "float16 autoencoder": partial(whole, small_rapid_seg, "autoencoder", torch.float16),
+    "float16 joint": partial(whole, small_joint, "ring", torch.float16),
     "paper-size ring": partial(counted, partial(RapidSeg, SEMANTICKITTI, "ring"), "ring", 2),
     "paper-size pvp": partial(counted, partial(PVP, SMALL_OCCUPANCY, (64, 64, 16)), "all", 1),
     "half sum": half_sum,

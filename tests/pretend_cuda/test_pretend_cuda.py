@@ -29,7 +29,19 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["autoencoder", "ring", "class", "litept", "ancestors", "pvp", "fusion", "joint"]
+    "case",
+    [
+        "autoencoder",
+        "ring",
+        "class",
+        "litept",
+        "ancestors",
+        "pvp",
+        "fusion",
+        "joint",
+        "float16 autoencoder",
+        "float16 joint",
+    ],
 )
 def test_training_evaluation_and_scoring_stay_on_the_device_and_sum_in_float32(outcomes, case):
     assert outcomes[case] == {"frames": 1}, outcomes[case].get("error")

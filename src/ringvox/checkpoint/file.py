@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +18,7 @@ from ringvox.checkpoint.published.downloads import MODELS, cached_model, is_publ
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.checkpoint.trust import require_known
 from ringvox.checkpoint.upgrade import upgrade
-from ringvox.errors import DataError
+from ringvox.errors import DataError, explain_missing_module
 from ringvox.io.files import cache_folder
 from ringvox.models import Network
 from ringvox.options import UNSTORED, Config, flatten
@@ -58,10 +59,9 @@ class Checkpoint:
             return self.spec.build()
         except ArgumentError as error:
             cause = str(error).splitlines()[-1].strip(" -")
-            raise DataError(
-                f"The network of {self.path} cannot be built ({cause}). Put the module of "
-                f"{self.spec.network['class_path']} on PYTHONPATH, as it was in training."
-            ) from None
+            name = self.spec.network["class_path"]
+            advice = explain_missing_module(error) or f"{cause}. Use {name} as it was in training."
+            raise DataError(f"The network of {self.path} cannot be built. {advice}") from None
 
     def part(self, task: TaskName) -> "Checkpoint":
         """A joint checkpoint's network for one task, to start from; any other's own."""
@@ -124,6 +124,7 @@ def read_checkpoint(path: str | Path, trusted: bool = False) -> Checkpoint:
     state = path.stat()
     contents = _read(path, (state.st_dev, state.st_ino, state.st_size, state.st_ctime_ns))
     try:
+        contents = contents | {"ringvox": deepcopy(contents["ringvox"])}  # the cache keeps its own
         upgrade(contents, path, trusted)
         ours, weights, step = contents["ringvox"], contents["state_dict"], contents["global_step"]
         spec, callbacks = ModelSpec.from_plain(ours["model"]), contents.get("callbacks", {})

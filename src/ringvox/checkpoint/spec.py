@@ -8,6 +8,7 @@ from typing import Self
 from jsonargparse import ArgumentParser
 
 from ringvox.models import Network
+from ringvox.option_rules import already_vetted
 from ringvox.options import Config, flatten, with_tuples
 from ringvox.sensors import Conventions, Inputs, Provenance, Sensor
 from ringvox.structures import LabelSpace, TaskName
@@ -63,7 +64,8 @@ class ModelSpec(Provenance):
         parser = _network_parser()
         construct = parser.instantiate(parser.parse_object({"network": self.network})).network
         first, *others = self.label_spaces.values()
-        network = construct([first, *others] if others else first)
+        with already_vetted():
+            network = construct([first, *others] if others else first)
         network.recorded_config = self.network
         return network
 

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 from jsonargparse import Namespace
@@ -12,10 +13,12 @@ from ringvox.checkpoint.file import Checkpoint, read_checkpoint
 from ringvox.checkpoint.published.downloads import is_published
 from ringvox.checkpoint.upgrade import upgrade_config
 from ringvox.cli.recipes import find_recipe
+from ringvox.cli.trust import TRUST, take_trust
 from ringvox.datasets import DATASETS, SAMPLE
 from ringvox.errors import ConfigError
 from ringvox.io.documents import parse_yaml, read_yaml
 from ringvox.io.files import readable
+from ringvox.option_rules import by_name
 from ringvox.options import Config, flatten, option_types
 from ringvox.task_names import tasks_of
 from ringvox.training import OpenOccupancyData
@@ -33,13 +36,25 @@ from ringvox.training.run.stored_options import (
 )
 
 
-def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoint | None]:
+class Arguments(NamedTuple):
+    """A command line, ready for the parser."""
+
+    words: list[str]
+    saved: Checkpoint | None  # that is evaluated, resumed or started from
+    recipes: list[Config]  # that the user chose, without configs that a run saved
+    typed: set[str]  # the names of the options on the command line
+
+
+def expand_arguments(command: str, args: list[str]) -> Arguments:
     """Order the sources so that later ones win: the checkpoint, recipes, then typed options. A
-    recipe does not change the model that is being evaluated. Also returns that checkpoint."""
+    recipe does not change the model that is being evaluated."""
     if not args:
         needed = "a recipe: -c seg/sample" if command == "fit" else "a checkpoint: --ckpt_path FILE"
         raise ConfigError(f"{command} needs {needed}.")
+    trust, args = take_trust(args)
     names, typed = _take_options(args, "-c", "--config")
+    if trust is not None:
+        typed.append(f"{TRUST}={json.dumps(trust)}")
     for word in typed:
         _require_utf8(word.partition("=")[2] or word)
         with suppress(yaml.YAMLError):  # the parser then takes it as text
@@ -95,7 +110,25 @@ def expand_arguments(command: str, args: list[str]) -> tuple[list[str], Checkpoi
             configs.insert(0, json.dumps(start := inherited(saved, trusted)))
             if changed := overruled(start, asked):
                 rank_zero_only(print)(f"Unlike {saved.path}, this run has the recipe's {changed}.")
-    return [*(word for config in configs for word in ("--config", config)), *typed], saved
+    words = [*(word for config in configs for word in ("--config", config)), *typed]
+    if fitting and (resumes or checkpoint):  # a resumed run's options are all stored ones
+        return Arguments(words, saved, [], set())
+    chosen = [recipe for _, recipe in recipes if "format" not in recipe]
+    return Arguments(words, saved, chosen, _option_names(typed))
+
+
+def _option_names(words: list[str]) -> set[str]:
+    """The options that these words set, also inside a value like `{width: 2}`."""
+    names: set[str] = set()
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word.startswith("--"):
+            name, _, text = word[2:].partition("=")
+            value = None
+            with suppress(yaml.YAMLError):
+                if (text := text or following).lstrip().startswith("{"):
+                    value = parse_yaml(text, word)
+            names.update(by_name({name.removesuffix("+"): value}))
+    return names
 
 
 def _names_in(value: str) -> list[str]:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from ringvox.checkpoint.published.downloads import MODELS
 from ringvox.cli.drives import Progress, add_drive_options, typed_conventions, with_axes_joined
+from ringvox.cli.trust import TRUST, take_trust
 from ringvox.datasets.own.mount import Mount
 from ringvox.datasets.own.playback import Playback
 from ringvox.datasets.own.pose_choice import ESTIMATE
@@ -35,7 +36,8 @@ if TYPE_CHECKING:
 
 
 def run(command: str, args: list[str]) -> None:
-    options = _parser(command).parse_args(with_axes_joined(args))
+    trusted, args = take_trust(args)
+    options = _parser(command).parse_args(with_axes_joined([TRUST, *args] if trusted else args))
     keep_freed_memory()
     with ExitStack() as stack:
         with suppress(ValueError):  # only the main thread may; it lets a draft be removed
@@ -181,6 +183,6 @@ def _parser(command: str) -> ArgumentParser:
         "--sweeps", type=int, help="how many of the latest scans to add; by default, as in training"
     )
     add("--device", help="by default the GPU, if there is one")
-    add("--trust_checkpoint", action="store_true", help="import a network that is not ringvox's")
+    add(TRUST, action="store_true", help="import a network that is not ringvox's")
     add_drive_options(parser, "as a drive shows them, or else the checkpoint's")
     return parser

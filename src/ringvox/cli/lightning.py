@@ -10,16 +10,18 @@ import yaml
 from jsonargparse import Namespace, set_parsing_settings
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_only
 
-from ringvox.checkpoint.file import Checkpoint
 from ringvox.checkpoint.upgrade import FORMAT
-from ringvox.cli.arguments import expand_arguments, pin_paths
+from ringvox.cli.arguments import Arguments, expand_arguments, pin_paths
 from ringvox.cli.parser import Parser
-from ringvox.errors import ConfigError, RingvoxError
+from ringvox.errors import ConfigError, RingvoxError, explain_missing_module
+from ringvox.option_rules import already_vetted
 from ringvox.structures import LabelSpace
 from ringvox.training import DriveData, FolderData, LidarData, Task
 from ringvox.training.run.run import Run, RunOptions
 from ringvox.training.run.stored_options import kept_for_own_drives, kept_for_own_scans
+from ringvox.training.run.vetting import vet_options
 
 TRAINER_DEFAULTS = {
     "devices": 1,
@@ -48,14 +50,14 @@ class RingvoxCLI(LightningCLI):
     model: Task
     datamodule: LidarData
 
-    def __init__(self, command: str, args: list[str], saved: Checkpoint | None) -> None:
-        self.command, self.saved = command, saved
+    def __init__(self, command: str, arguments: Arguments) -> None:
+        self.command, self.arguments, self.saved = command, arguments, arguments.saved
         super().__init__(
             Task,
             LidarData,
             subclass_mode_model=True,
             subclass_mode_data=True,
-            args=args,
+            args=arguments.words,
             run=False,
             parser_class=Parser,
             parser_kwargs={"prog": f"ringvox {command}"},
@@ -75,7 +77,10 @@ class RingvoxCLI(LightningCLI):
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(args)
+        try:
+            self.config = parser.parse_args(args)
+        except ConfigError as error:  # only here, since the parser changes to a recipe's folder
+            raise ConfigError(explain_missing_module(error) or error) from None
         if self.command != "fit" and not self.config.ckpt_path:
             raise ConfigError(f"{self.command} needs weights. Name them with --ckpt_path.")
         pin_paths(self.config)
@@ -91,8 +96,17 @@ class RingvoxCLI(LightningCLI):
                 data.init_args[name] = value
 
     def instantiate_classes(self) -> None:
+        # As plain data that starts a new run, and not this one again.
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        for name in ("run_dir", "trust_checkpoint", *["ckpt_path"] * (self.command == "fit")):
+            del config[name]
+        self.plain_config = config
+        task, given = _task_of(config["model"]["class_path"]), self.arguments
+        for note in vet_options(self.command, task, config, given.recipes, given.typed):
+            rank_zero_only(print)(note)
         try:
-            super().instantiate_classes()
+            with already_vetted():
+                super().instantiate_classes()
         except ValueError as error:  # the parser wraps what a constructor raises
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, RingvoxError):
@@ -100,11 +114,7 @@ class RingvoxCLI(LightningCLI):
             raise cause or error from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        task, data = self.model, self.datamodule
-        # As plain data that starts a new run, and not this one again.
-        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
-        for name in ("run_dir", "trust_checkpoint", *["ckpt_path"] * (self.command == "fit")):
-            del config[name]
+        task, data, config = self.model, self.datamodule, self.plain_config
         # The parser has even those arguments as data that reached their classes as objects.
         task.recorded_config, data.recorded_config = config["model"], config["data"]
         task.network.recorded_config = config["model"]["init_args"]["network"]
@@ -126,4 +136,4 @@ def run(command: str, args: list[str]) -> None:
     for advice in _NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", f".*{advice}")
     set_parsing_settings(subclasses_enabled=[LabelSpace])  # linked whole, not field by field
-    RingvoxCLI(command, *expand_arguments(command, args)).run.execute()
+    RingvoxCLI(command, expand_arguments(command, args)).run.execute()

@@ -19,5 +19,7 @@ def run(command: str, args: list[str]) -> None:
     reader = open_benchmark(options.benchmark, options.root, options.split)
     write_submission(reader, options.predictions, out := options.out.expanduser())
     print(f"Wrote {out}: {len(reader.frame_ids):,} frames of the split {reader.split}.")
-    if reader.split != "test":
+    if reader.leaderboard_caveat:
+        print(reader.leaderboard_caveat)
+    elif reader.split != "test":
         print("This is not the test split, so the leaderboard will not take it.")

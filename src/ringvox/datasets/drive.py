@@ -12,7 +12,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from ringvox.datasets.plausibility import require_intensity, require_one_scan, varies
+from ringvox.datasets.oddities import heuristic, note_oddity
+from ringvox.datasets.plausibility import FEW, require_intensity, require_one_scan, varies
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose
 from ringvox.io.binary import UNPACK_SCANS, count_points, read_points, require_width
@@ -41,8 +42,8 @@ class Drive(ABC, Generic[Key]):
     def scan_path(self, key: Key) -> Path: ...
 
     @abstractmethod
-    def rings(self, points: Tensor) -> Tensor:
-        """(N,) for a file's rows."""
+    def rings(self, points: Tensor) -> tuple[Tensor, str | None]:
+        """(N,) for a file's rows; and what they were guessed from, if the file lacks them."""
 
     @abstractmethod
     def poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:
@@ -65,7 +66,18 @@ class Drive(ABC, Generic[Key]):
     def scan(self, key: Key) -> Scan:
         path, full = self.scan_path(key), self.sensor.max_intensity
         rows = read_points(path, len(self.fields))
-        if not self._width_checked:  # once, since a dataset's files are written alike
+        with heuristic():
+            self._require_plausible(path, rows)
+        points = torch.from_numpy(rows)
+        reflectivity = (points[:, 3] / full).clamp_(0, 1)
+        rings, guessed_from = self.rings(points)
+        if guessed_from and len(points) >= FEW:
+            note_oddity("guessed rings", f"{path} has its rings guessed from {guessed_from}.")
+        return Scan.from_sensor(points[:, :3].contiguous(), reflectivity, rings)
+
+    def _require_plausible(self, path: Path, rows: NDArray[np.float32]) -> None:
+        full = self.sensor.max_intensity
+        if not self._width_checked:  # until one passes, since a dataset's files are written alike
             require_width(path, len(self.fields))
             self._width_checked = True
         try:
@@ -78,9 +90,6 @@ class Drive(ABC, Generic[Key]):
         except DataError:
             require_width(path, len(self.fields))  # which would be the true cause
             raise
-        points = torch.from_numpy(rows)
-        reflectivity = (points[:, 3] / full).clamp_(0, 1)
-        return Scan.from_sensor(points[:, :3].contiguous(), reflectivity, self.rings(points))
 
     def relative_poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:
         """The same, into the first scan's frame."""

@@ -1,4 +1,4 @@
-"""What a vehicle's scan can be. Every scan that a model is given has passed these rules.
+"""What a vehicle's scan can be. These are rules of thumb; see `oddities.py` for when they raise.
 
 A remedy names the option of `ringvox label` that mends the fault. A benchmark's layout has no
 options, so its reader gives a `remedy` of its own.
@@ -20,14 +20,17 @@ _DIMMEST = 0.02  # of full reflectivity, for the brightest point
 
 def varies(values: NDArray) -> bool:
     """Writers fill the fields that they lack with one value."""
-    return len(values) < FEW or bool((np.nan_to_num(values) != np.nan_to_num(values[0])).any())
+    parts = values[:: len(values) // FEW or 1], values  # a few nearly always settle it
+    return len(values) < FEW or any(
+        (np.nan_to_num(part) != np.nan_to_num(values[0])).any() for part in parts
+    )
 
 
 def middle_and_spread(xyz: NDArray) -> tuple[NDArray, float]:
     """Of (N, 3) points, by medians, so that a stray point does not count."""
     sample = _sample(xyz)
-    middle = np.median(sample, 0)
-    return middle, float(np.median(np.linalg.norm(sample - middle, axis=1)))
+    middle = _quantile(sample, 0.5)
+    return middle, float(_quantile(_lengths(sample - middle[:, None]), 0.5))
 
 
 def likely_units(length: float, usual: float) -> str:
@@ -45,7 +48,7 @@ def require_one_scan(
         return
     middle, stored_spread = middle_and_spread(offsets)
     away, spread = np.linalg.norm(middle) * UNITS[units], stored_spread * UNITS[units]
-    reach = np.quantile(np.linalg.norm(_sample(offsets), axis=1), 0.95) * UNITS[units]
+    reach = _quantile(_lengths(_sample(offsets)), 0.95) * UNITS[units]
     fragment = len(offsets) < FEW or spread < 2  # which may lie anywhere in range
     far = away > max(_LONGEST_RANGE if fragment else 40, 3 * spread)
     if far and spread > _WIDEST:
@@ -60,9 +63,15 @@ def require_one_scan(
         option = "Give the sensor's position with --origin X Y Z; the middle of the points is "
         option += f"at {guess}."
     elif spread > _WIDEST or not (len(offsets) < FEW or _NARROWEST < reach < _LONGEST_RANGE + away):
+        likely = likely_units(stored_spread, USUAL_SPREAD)
+        if likely == units and spread <= _WIDEST and reach > _NARROWEST:
+            raise DataError(
+                f"{source} has a twentieth of its points {reach:,.0f} m or more from the sensor, "
+                "which is beyond a LiDAR's range. Take out the far points, which may stand for "
+                "missing returns, and any labels of theirs."
+            )
         width = f"{2 * spread:,.0f}" if spread > 1 else f"only {2 * spread:.2g}"
         cause = f"spreads over {width} m when read in {units}, which no vehicle's scan does"
-        likely = likely_units(stored_spread, USUAL_SPREAD)
         option = "Save it in metres."
         if likely != units:
             option = f"Give its units, such as --units {likely}."
@@ -94,4 +103,16 @@ def require_intensity(
 
 
 def _sample(xyz: NDArray) -> NDArray[np.float64]:
-    return xyz[:: len(xyz) // _SAMPLED | 1].astype(np.float64)  # an odd step meets every beam
+    """(3, M) of the (N, 3) points, since numpy is slow along rows of three."""
+    step = len(xyz) // _SAMPLED | 1  # an odd step meets every beam
+    return np.ascontiguousarray(xyz[::step].T, np.float64)
+
+
+def _lengths(vectors: NDArray) -> NDArray:
+    return np.sqrt(np.square(vectors).sum(0))
+
+
+def _quantile(values: NDArray, fraction: float) -> NDArray:
+    """Along the last axis. It runs on every scan, and `np.quantile` takes several times as long."""
+    place = int(fraction * values.shape[-1])
+    return np.partition(values, place)[..., place]

@@ -1,13 +1,17 @@
 """A folder of saved predictions: its score, and its zip for a leaderboard."""
 
+import sys
 import zipfile
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 from tqdm import tqdm
 
+from ringvox.datasets.oddities import screen
 from ringvox.datasets.reader import PREDICT_AGAIN, Reader
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.documents import read_json
 from ringvox.io.files import replacing
 from ringvox.metrics import BenchmarkConfusion, Report
 from ringvox.structures import TaskName
@@ -34,9 +38,28 @@ def _covering(reader: Reader, folder: Path) -> Path:
 
 def score(reader: Reader, predictions: Path) -> Report:
     folder, confusion = _covering(reader, predictions), BenchmarkConfusion(reader.label_space)
-    for frame_id in tqdm(reader.frame_ids, "Scoring", leave=False, disable=None):
+
+    def add(frame_id: str) -> None:
         confusion.update(reader.read_prediction(folder, frame_id), reader.truth(frame_id))
-    return reader.report(confusion.scores())
+
+    for oddity in screen(tqdm(reader.frame_ids, "Scoring", leave=False, disable=None), add):
+        print(f"Scored all the same: {oddity.description}", file=sys.stderr)
+    return reader.report(confusion.scores(), seen_in_training=_seen_in_training(reader, folder))
+
+
+def split_key(reader: Reader) -> str:
+    """The split's name in a run's predictions.json."""
+    return str(path.resolve()) if (path := Path(reader.split)).is_file() else reader.split
+
+
+def _seen_in_training(reader: Reader, folder: Path) -> bool | None:
+    """What `ringvox predict` recorded beside the folder, or beside a joint run's two."""
+    for predictions in (folder := folder.resolve(), folder.parent):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if predictions.name == "predictions":
+                record = read_json(predictions.with_suffix(".json"))
+                return record["seen_in_training"][split_key(reader)]
+    return None
 
 
 def write_submission(reader: Reader, predictions: Path, out: Path) -> None:
@@ -51,7 +74,8 @@ def write_submission(reader: Reader, predictions: Path, out: Path) -> None:
     if out.exists():
         raise ConfigError(f"{out} already exists. Delete it, or give another --out.")
     folder = _covering(reader, predictions)
-    names = [reader.prediction_path(frame_id).as_posix() for frame_id in reader.frame_ids]
+    top = reader.submission_folder
+    names = [(top / reader.prediction_path(each)).as_posix() for each in reader.frame_ids]
     metadata = reader.submission_files(folder)
     with (
         replacing(out) as file,

@@ -3,14 +3,24 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from numpy.random import Generator
+from torch import Tensor
 
+from ringvox.datasets.frame_checks import scan_fault, truth_fault, with_usual_dtypes
+from ringvox.datasets.oddities import (
+    SAMPLED_FRAMES,
+    any_implausible,
+    collecting_oddities,
+    note_oddity,
+    screen,
+)
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import map_npy
 from ringvox.io.files import npy_bytes, write_file
@@ -24,6 +34,7 @@ from ringvox.structures import (
     Labels,
     LabelSpace,
     Occupancy,
+    Oddity,
     Scan,
     Sensor,
     TaskName,
@@ -34,6 +45,8 @@ SYNTHETIC_MARKER = "SYNTHETIC.txt"
 
 DENSIFIED_MARKER = "DENSIFIED.txt"
 """The same, for labels that `ringvox densify` made."""
+
+_FEWEST_POINTS_A_BEAM = 16  # a real scan has hundreds
 
 PREDICT_AGAIN = "Run `ringvox predict` on this split, or name the split that was predicted."
 
@@ -55,9 +68,12 @@ class Reader(ABC):
     inputs: Inputs | None = None  # if options change them
     labels_points = False  # of an occupancy's frames too, so the key frame must stay whole
     conventions = Conventions()
-    has_leaderboard = False
+    has_leaderboard = False  # so `ringvox submit` knows its zip
+    submission_folder = ""  # that holds the predictions in that zip
+    leaderboard_caveat = ""  # why a ringvox model should not be entered
     voxel_axes: Axes = "zyx"  # of the rows in an occupancy's .npy
     notes: Sequence[str] = ()  # what the split leaves out of the root
+    _screened = False
 
     def __init__(
         self, split: str, frame_ids: list[str], expected_frames: int, folder: Path
@@ -87,6 +103,10 @@ class Reader(ABC):
         """For joint training, in which a frame may lack one kind of label."""
         return True
 
+    def frame_key(self, frame_id: str) -> Hashable:
+        """A cheap value that is the same for one frame in any two splits."""
+        return frame_id
+
     def prediction_path(self, frame_id: str) -> Path:
         """The frame's file, relative to a predictions folder. A benchmark has its own layout."""
         return Path(f"{frame_id}.npy")
@@ -110,6 +130,64 @@ class Reader(ABC):
     def frame(self, frame_id: str, labelled: bool = True) -> Frame:
         frame = Frame(frame_id, self.scan(frame_id), None, self.cameras(frame_id), self.provenance)
         return frame.with_labels(self.truth(frame_id)) if labelled else frame
+
+    def checked(self, frame: Frame, labelled: bool = True) -> Frame:
+        """One of its frames, unless that is certainly wrong. The error names the method."""
+
+        def require(method: str, task: TaskName | None, fault: str | None) -> None:
+            if fault:
+                source = self.source_of(method, task).__qualname__
+                raise DataError(f"For the frame {frame.id}, {source} gave {fault}.")
+
+        frame = with_usual_dtypes(frame)
+        require("scan", None, scan_fault(scan := frame.scan))
+        in_sweeps = 0 if scan.origin is None else np.count_nonzero(scan.lag.numpy().view(np.int32))
+        points = len(scan) - in_sweeps
+        for task in self.benchmarks.keys() - frame.skipped if labelled else ():
+            truth = frame.labels.get(task)
+            require("truth", task, truth_fault(truth, self.benchmarks[task].label_space))
+            if isinstance(truth, Tensor):
+                require("truth", task, self._pairing_fault(scan, points, len(truth) - in_sweeps))
+        if points < _FEWEST_POINTS_A_BEAM * self.sensor.beams:
+            note_oddity("nearly empty", f"The frame {frame.id} has only {points:,} points.")
+        return frame
+
+    def _pairing_fault(self, scan: Scan, points: int, labels: int) -> str | None:
+        """Whether the labels cannot be those of the key frame's points, one for one."""
+        scan_method, truth_method = self.source_of("scan", None), self.source_of("truth", "seg")
+        remedy = "Give one label for each point, in the same order"
+        if labels != points:
+            return f"{labels:,} labels, but {scan_method.__qualname__} {points:,} points. {remedy}"
+        inherits_truth = _is_ours(truth_method) and not _is_ours(scan_method)
+        if inherits_truth and (scan.source_index[:points].diff() < 0).any():
+            return f"the file's order, but {scan_method.__qualname__} another. {remedy}"
+        return None
+
+    def source_of(self, method: str, task: TaskName | None) -> Callable:
+        """The method that makes a frame's `scan`, or its `truth` for a task."""
+        frame = type(self).frame
+        return getattr(type(self), method) if frame is Reader.frame else frame
+
+    def screen(self, labelled: bool = True) -> list[Oddity]:
+        """Read frames from all over the split, so that a fault shows before a run starts.
+
+        It raises if one is certainly wrong or several are implausible, and returns their oddities.
+        """
+        sample = self.spread(SAMPLED_FRAMES).frame_ids
+        found = screen(sample, lambda each: self.checked(self.frame(each, labelled), labelled))
+        self._screened = True
+        return found
+
+    def with_oddities(self, read: Callable[[], Frame], labelled: bool = True) -> Frame:
+        """The frame that `read` gives, with its oddities noted in it and not raised.
+
+        The first implausible one has the split screened, in case all of it is like that.
+        """
+        with collecting_oddities() as oddities:
+            frame = read()
+        if any_implausible(oddities) and not self._screened:
+            self.screen(labelled)
+        return replace(frame, oddities=tuple(oddities)) if oddities else frame
 
     def training_frame(self, frame_id: str, rng: Generator, backwards: bool = False) -> Frame:
         """Before augmentation. With sweeps, `backwards` plays the drive in reverse."""
@@ -136,7 +214,7 @@ class Reader(ABC):
 
     def __getitem__(self, index: int) -> Frame:
         """So that a reader is a torch dataset of labelled frames."""
-        return self.frame(self.frame_ids[index])
+        return self.with_oddities(lambda: self.checked(self.frame(self.frame_ids[index])))
 
     @property
     def provenance(self) -> Provenance:
@@ -174,7 +252,12 @@ class Reader(ABC):
     def report(self, scores: Scores, **facts: Any) -> Report:
         split = self.label_space.benchmark, self.split, self.expected_frames
         marks = self.synthetic, self.densified, self.subset, self.model_labelled
-        return Report(scores, *split, *marks, **facts)
+        rule = self.label_space.absent_scores_zero
+        return Report(scores, *split, *marks, absent_scores_zero=rule, **facts)
+
+
+def _is_ours(method: Callable) -> bool:
+    return method.__module__.startswith("ringvox.")
 
 
 def at_even_steps(frame_ids: list[str], count: int) -> list[str]:

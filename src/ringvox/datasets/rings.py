@@ -15,6 +15,7 @@ _FEWEST_POINTS = 4  # in a typical ring
 _SAMPLED = 4000  # points
 
 IN_ORDER = "the order of the points"
+APPROXIMATE = "elevation, approximately"
 
 
 def recover_rings(xyz: Tensor, beams: int) -> tuple[Tensor, str]:
@@ -29,7 +30,7 @@ def recover_rings(xyz: Tensor, beams: int) -> tuple[Tensor, str]:
     if are_beams(rings, xyz, _THICKNESS_BETWEEN_GAPS):
         return rings, "the beams' elevations"
     ranks = _sharpest_slopes(xyz).argsort().argsort()
-    return ranks * beams // max(len(xyz), 1), "elevation, approximately"
+    return ranks * beams // max(len(xyz), 1), APPROXIMATE
 
 
 def could_be_beams(rings: Tensor) -> bool:

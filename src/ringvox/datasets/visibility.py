@@ -1,9 +1,9 @@
 """Which voxels the rays of a scan pass through."""
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ringvox.jit import cached_jit
 from ringvox.structures import Grid
 
 
@@ -13,7 +13,7 @@ def mark_rays(seen: NDArray[np.bool_], grid: Grid, sensor: NDArray, ends: NDArra
     _march(seen, (sensor - origin) / grid.voxel_size, (ends - origin) / grid.voxel_size)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@cached_jit(error_model="numpy")
 def _march(seen: NDArray[np.bool_], start: NDArray, ends: NDArray) -> None:
     """In steps of one voxel along each ray's longest axis, so a grazed corner may be missed."""
     for ray in range(len(ends)):

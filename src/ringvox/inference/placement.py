@@ -2,11 +2,11 @@
 
 from itertools import product
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringvox.jit import cached_jit
 from ringvox.structures import Grid, Occupancy
 
 
@@ -31,7 +31,7 @@ def placed(occupancy: Occupancy, file_from_model: NDArray[np.float64]) -> Occupa
     return Occupancy(new, torch.from_numpy(voxels), occupancy.labels[torch.from_numpy(sources)])
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def _resampled(old: NDArray, rotation: NDArray, offset: NDArray) -> tuple[NDArray, NDArray]:
     """The new voxels whose centres lie in one of the (M, 3) `old`, and the row of that one.
 

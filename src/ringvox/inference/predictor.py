@@ -112,6 +112,8 @@ class Predictor:
         inputs = self.spec.inputs
         if sweeps is not None and sweeps < 0:
             raise ConfigError(f"There cannot be {sweeps} sweeps. Give --sweeps 0 or more.")
+        if sweeps and not inputs.sweeps:
+            raise ConfigError("The model was never trained with sweeps. Leave out --sweeps.")
         if sweeps and not drive:
             raise ConfigError(f"{source} is not a drive, so --sweeps cannot be {sweeps}. Give 0.")
         if sweeps is None and inputs.cameras and drive:

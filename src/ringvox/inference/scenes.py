@@ -14,6 +14,7 @@ import torch
 
 from ringvox.datasets import NuScenesReader, Reader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
+from ringvox.datasets.oddities import collecting_oddities
 from ringvox.datasets.own.bag_frames import BagFrames
 from ringvox.datasets.own.mount import AXES, nearest_axis
 from ringvox.datasets.own.recording import (
@@ -61,8 +62,11 @@ def frame_scene(reader: Reader, frame_id: str | None, predictions: Path | None =
     frame_id = frame_id or reader.frame_ids[0]
     if frame_id not in reader.frame_ids:
         raise DataError(f"The split {reader.split} has no frame {frame_id}. Give its --split.")
-    scan = reader.scan(frame_id)
-    truth = None if reader.split == "test" else reader.truth(frame_id)
+    with collecting_oddities() as oddities:  # an odd frame is one that users want to look at
+        scan = reader.scan(frame_id)
+        truth = None if reader.split == "test" else reader.truth(frame_id)
+    for oddity in oddities:
+        print(oddity.description)
     folder = predictions and predictions_in(predictions, reader.label_space.task)
     prediction = reader.read_prediction(folder, frame_id) if folder else None
     title = f"{reader.label_space.benchmark} {frame_id}{' (synthetic)' * reader.synthetic}"

@@ -25,16 +25,21 @@ _HEADER = 2**16  # bytes; the most that an array may take besides its values
 def read_grids(
     path: Path, limits: Mapping[str, int], grid: Grid, remedy: str
 ) -> list[NDArray[np.uint8]]:
-    """The (X, Y, Z) array of each name, whose values must be whole, and from 0 to its limit."""
+    """The (X, Y, Z) array of each name, whose values must be whole, and from 0 to its limit.
+
+    A name like "arr_0 or pred" stands for the first of those that the file has.
+    """
     require_file(path, remedy)
     try:
         with zipfile.ZipFile(path) as archive:
             held = [name.removesuffix(".npy") for name in archive.namelist()]
-            if missing := [name for name in limits if f"{name}.npy" not in archive.namelist()]:
-                raise DataError(f"{path} has no array {missing[0]}, but {held[:5]}. {remedy}")
+            stored = [_stored_name(name, archive) for name in limits]
+            if None in stored:
+                missing = list(limits)[stored.index(None)]
+                raise DataError(f"{path} has no array {missing}, but {held[:5]}. {remedy}")
             if max(each.file_size for each in archive.infolist()) > 64 * grid.size + _HEADER:
                 raise DataError(f"{path} is too large for {grid.shape} voxels. {remedy}")
-            arrays = [np.lib.format.read_array(archive.open(f"{name}.npy")) for name in limits]
+            arrays = [np.lib.format.read_array(archive.open(str(name))) for name in stored]
     except _UNREADABLE:
         raise DataError(f"{path} is damaged, or is not an .npz of numbers. {remedy}") from None
     for array, (name, limit) in zip(arrays, limits.items(), strict=True):
@@ -46,6 +51,11 @@ def read_grids(
         if not 0 <= array.min() <= array.max() <= limit or (array != array.astype(np.uint8)).any():
             raise DataError(f"{path} has values in {name} besides 0 to {limit}. {remedy}")
     return [array.astype(np.uint8) for array in arrays]
+
+
+def _stored_name(name: str, archive: zipfile.ZipFile) -> str | None:
+    candidates = (f"{each}.npy" for each in name.split(" or "))
+    return next((each for each in candidates if each in archive.namelist()), None)
 
 
 def npz_bytes(*unnamed: NDArray, **named: Any) -> bytes:

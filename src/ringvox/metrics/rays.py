@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.devices import in_threads
+from ringvox.jit import cached_jit
 from ringvox.structures import FREE, Grid, Occupancy
 
 _MOST_ORIGINS = 8
@@ -48,7 +49,7 @@ def cast(occupancy: Occupancy, origins: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def _walk(
     labels: NDArray, starts: NDArray, rays: NDArray, classes: NDArray, depths: NDArray,
     thread: int, threads: int,

@@ -53,11 +53,15 @@ class Report:
     stage: str | None = None  # whose weights were scored, if the network has several
     tta: int | None = None  # views averaged; None where that is unknown or does not apply
     inputs: str | None = None  # the same, for what the model was given
+    seen_in_training: bool | None = None  # the model was trained on some of these frames
+    absent_scores_zero: bool = False  # the benchmark's rule, as in its `LabelSpace`
+    data: dict[str, Any] | None = None  # the data module's `class_path` and `init_args`
 
     def as_dict(self) -> dict[str, Any]:
         facts = asdict(self)
         scores = facts.pop("scores")
         facts = {name: value for name, value in facts.items() if value is not None}
+        facts["seen_in_training"] = self.seen_in_training  # null says that it is not known
         if not scores["by_range"]:
             del scores["by_range"]
         return {**scores.pop("summary"), **scores, **facts}
@@ -71,8 +75,12 @@ class Report:
             notes = [f"{self.benchmark}, split {self.split}: {part}, {counts}."]
         if self.stage is not None:
             notes.append(f"Scored with the weights of the stage `{self.stage}`.")
-        if any(self.scores.per_class[name] is not None for name in self.scores.absent):
-            notes.append("An absent class has no labels in these frames; its 0.0 is in the mean.")
+        rule = "scores 0.0 in the mean"
+        if not self.absent_scores_zero:
+            rule = "is left out of the mean, unless it is predicted: then it scores 0.0"
+        notes.append(f"A class that is absent from these frames' labels {rule}.")
+        if self.data is not None:
+            notes.append(f"Data module: {data_module_name(self.data)}.")
         if self.tta is not None:
             views = f"{self.tta} views" if self.tta > 1 else "none"
             notes.append(f"Test-time augmentation: {views}.")
@@ -84,6 +92,10 @@ class Report:
             notes.append("NOT THE BENCHMARK'S LABELS: these were made by `ringvox densify`.")
         if self.model_labelled:
             notes.append("MODEL-LABELLED: this is agreement with a model, and not with the truth.")
+        if self.seen_in_training:
+            notes.append("SEEN IN TRAINING: the model was trained on some or all of these frames.")
+        elif self.seen_in_training is None:
+            notes.append("It is not known whether the model was trained on these frames.")
         return notes
 
     def print(self) -> None:
@@ -107,10 +119,15 @@ class Report:
         console.print("\n".join(self.notes()), soft_wrap=True)
 
 
+def data_module_name(data: Mapping[str, Any]) -> str:
+    return str(data["class_path"]).rpartition(".")[2]
+
+
 def caveats(metrics: Mapping[str, Any]) -> list[str]:
     """What sets the scores of a metrics.json apart from a benchmark's plain ones."""
     incomplete = metrics["frames"] != metrics.get("expected_frames", metrics["frames"])
     marks = {
+        "seen in training": metrics.get("seen_in_training"),
         "synthetic": metrics.get("synthetic"),
         "not the benchmark's labels": metrics.get("densified"),
         "model-labelled": metrics.get("model_labelled"),
@@ -149,6 +166,7 @@ def _are_metrics(metrics: Any) -> bool:
         ]
         scores = [*metrics["per_class"].values(), *bands, metrics["frames"]]
         scores += map(metrics.get, [*TITLES, "accuracy", "precision", "recall"])
+        data_module_name(metrics.get("data", {"class_path": ""}))
         named = isinstance(metrics["benchmark"], str) and bool(metrics["per_class"])
     except (LookupError, TypeError, AttributeError):
         return False

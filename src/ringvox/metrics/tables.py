@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ringvox.io.documents import as_cell
 from ringvox.io.files import write_file
-from ringvox.metrics.report import TITLES, caveats
+from ringvox.metrics.report import TITLES, caveats, data_module_name
 
 Runs = Mapping[str, Mapping[str, Any]]
 """By name, the contents of each one's metrics.json."""
@@ -33,11 +33,7 @@ def write_tables(runs: Runs, folder: Path) -> list[Path]:
     classes = list(next(iter(runs.values()))["per_class"])
     rows = []
     for name, run in runs.items():
-        marks = [
-            *caveats(run),
-            *(f"{key}: {run[key]}" for key in ("stage", "inputs") if key in run),
-        ]
-        words = [name, str(run.get("split", "")), str(run["frames"]), "; ".join(marks)]
+        words = [name, str(run.get("split", "")), str(run["frames"]), "; ".join(_marks(run))]
         scores = [*map(run.get, summary), *map(run["per_class"].get, classes)]
         rows.append(Row(words, ["" if each is None else f"{100 * each:.1f}" for each in scores]))
     titles = [*_WORDS, *(TITLES.get(key, key) for key in summary), *classes]
@@ -45,6 +41,16 @@ def write_tables(runs: Runs, folder: Path) -> list[Path]:
     for suffix, form in forms.items():
         write_file(folder / f"table.{suffix}", form(titles, rows))
     return [folder / f"table.{suffix}" for suffix in forms]
+
+
+def _marks(run: Mapping[str, Any]) -> list[str]:
+    marks = caveats(run) + [f"{key}: {run[key]}" for key in ("stage", "inputs") if key in run]
+    if "data" in run:
+        marks.append(f"data: {data_module_name(run['data'])}")
+    if run.get("absent") and "absent_scores_zero" in run:
+        rule = "score 0" if run["absent_scores_zero"] else "are left out unless predicted"
+        marks.append(f"absent classes {rule}")
+    return marks
 
 
 def _cells(rows: list[Row], escape: Callable[[str], str], bold: str) -> list[list[str]]:

@@ -2,13 +2,13 @@
 
 from functools import cache
 
-import numba
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.devices import on_host, tally
 from ringvox.geometry import planar_range
+from ringvox.jit import cached_jit
 from ringvox.structures import FREE, Grid, Occupancy
 
 _BAND = 10  # metres of range, seen from above
@@ -35,7 +35,7 @@ def count_listed(prediction: Occupancy, truth: Occupancy, classes: int) -> Tenso
     return tally(pairs.add_(band, alpha=counts[0].numel()), counts.numel()).view_as(counts)
 
 
-@numba.njit(cache=True, nogil=True, boundscheck=True)
+@cached_jit(nogil=True, boundscheck=True)
 def _count(
     guessed: NDArray,
     guesses: NDArray,

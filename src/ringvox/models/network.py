@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringvox.option_rules import require_effect
 from ringvox.options import Configurable
 from ringvox.structures import Batch, Labels, LabelSpace, Occupancy, TaskName
 
@@ -30,6 +31,7 @@ class Network(nn.Module, Configurable, ABC):
         stages: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
+        require_effect(self)
         spaces = [label_space] if isinstance(label_space, LabelSpace) else label_space
         self.label_space, self.label_spaces = spaces[0], {space.task: space for space in spaces}
         self.stages = dict(stages or {"all": 1.0})

@@ -1,12 +1,12 @@
 """Sums of each group's rows under softmax weights: the arithmetic of set attention."""
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.devices import in_threads, uncompiled
+from ringvox.jit import cached_jit
 from ringvox.nn.pooling import group_softmax, group_sum
 from ringvox.sparse.choice import uses_numba
 from ringvox.sparse.simd import add_multiple, raise_to
@@ -37,7 +37,7 @@ def attention_pool(
 
 
 # Each thread has a range of the groups, and passes over the others' rows.
-@numba.njit(cache=True, nogil=True)
+@cached_jit(nogil=True)
 def _lower_by_peaks(scores: NDArray, group: NDArray, count: int, thread: int, threads: int) -> None:
     first, stop, slots = thread * count // threads, (thread + 1) * count // threads, scores.shape[1]
     peaks = np.full((stop - first, slots), -np.inf, np.float32)
@@ -49,7 +49,7 @@ def _lower_by_peaks(scores: NDArray, group: NDArray, count: int, thread: int, th
             add_multiple(scores, row * slots, -1, peaks, (group[row] - first) * slots, slots)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def _pool(
     weights: NDArray, values: NDArray, group: NDArray, result: NDArray, thread: int, threads: int
 ) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.devices import on_host
+from ringvox.jit import cached_jit
 
 Layout = TypeVar("Layout")
 
@@ -66,7 +66,7 @@ class KernelMap:
         return (weight.flip(0), self) if self.centred else (weight, self.transposed)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_jit(nogil=True)
 def _list_pairs(sources: NDArray) -> tuple[NDArray, NDArray, NDArray]:
     counts = np.zeros(len(sources), np.int64)
     for tap in range(len(sources)):

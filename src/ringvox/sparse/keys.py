@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.devices import constant, in_threads, on_host
+from ringvox.jit import cached_jit
 from ringvox.sparse.choice import uses_triton
 
 Shape = tuple[int, int, int]
@@ -57,7 +58,7 @@ def _field(coordinate: Tensor, axis: int, period: int) -> Tensor:
     return ((coordinate % period if period else coordinate) + _BIAS) << ((2 - axis) * _BITS)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_jit(nogil=True)
 def _walk(
     keys: NDArray,
     frame: NDArray,

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringvox.devices import in_threads
+from ringvox.jit import cached_jit
 from ringvox.sparse.autograd import Epilogue, Kernels
 from ringvox.sparse.kernel_map import KernelMap
 from ringvox.sparse.simd import LANES, add_multiple, add_products, add_tile, copy, move_out
@@ -114,7 +114,7 @@ def _whole(values: Tensor, width: int) -> Tensor:
     return pad(values, (0, -values.shape[-1] % width)) if values.shape[-1] % width else values
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def _convolve_blocks(
     features: NDArray, panels: NDArray, result: NDArray,
     scale: NDArray, shift: NDArray, residual: NDArray, floor: float, depthwise: bool,
@@ -159,7 +159,7 @@ def _convolve_blocks(
                 block_rows[i] = floor if block_rows[i] < floor else block_rows[i]
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_jit(nogil=True)
 def _linear_blocks(
     parts: tuple[NDArray, ...], widths: NDArray, flipped: NDArray, panels: NDArray, result: NDArray,
     scale: NDArray, shift: NDArray, residual: NDArray, floor: float, thread: int, threads: int,
@@ -190,7 +190,7 @@ def _linear_blocks(
         )
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_jit(nogil=True)
 def _correlate_blocks(
     features: NDArray, grad: NDArray, inputs: NDArray, outputs: NDArray, starts: NDArray,
     thread: int, threads: int,
@@ -224,7 +224,7 @@ def _correlate_blocks(
     return total
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_jit(nogil=True)
 def _correlate_channels(
     features: NDArray, grad: NDArray, inputs: NDArray, outputs: NDArray, starts: NDArray,
     thread: int, threads: int,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import embedding_bag
 
 from ringvox.devices import in_threads, uncompiled
+from ringvox.jit import cached_jit
 from ringvox.sparse.choice import uses_numba, uses_triton
 from ringvox.sparse.keys import Shape, biased, column_key, seek
 from ringvox.sparse.simd import add_multiple
@@ -64,7 +64,7 @@ class _Sample(torch.autograd.Function):
         return to_table, None, None
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def _blend(
     table: NDArray, samples: NDArray, backward: bool, keys: NDArray, frame: NDArray,
     position: NDArray, periods: Shape, normalised: bool, thread: int, threads: int,

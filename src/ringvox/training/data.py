@@ -1,6 +1,6 @@
 """The data modules, which both tasks share."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -24,9 +24,17 @@ from ringvox.datasets import (
 from ringvox.datasets.joint import JointReader
 from ringvox.datasets.nuscenes import ALL
 from ringvox.errors import ConfigError
-from ringvox.options import Configurable, Free, plain
-from ringvox.sensors import Inputs
+from ringvox.option_rules import Rule, require_effect
+from ringvox.options import Configurable, Free
+from ringvox.structures import Oddity
 from ringvox.task_names import TaskChoice, TaskName, tasks_of
+from ringvox.training.data_rules import (
+    EVERY_MODULE,
+    NUSCENES_VOXELS,
+    OPTIONAL_SWEEPS,
+    VOXELS,
+    WITHOUT_NUSCENES,
+)
 from ringvox.training.loading import (
     Draws,
     Frames,
@@ -39,7 +47,6 @@ from ringvox.transforms import Augmentation
 
 Root = Free[str | None]
 
-_FRAMES_TRIED = 3
 _CHECKERS, _CHECKED_TOGETHER = 16, 256  # threads, and frames
 
 
@@ -63,6 +70,7 @@ class LidarData(LightningDataModule, Configurable):
     """
 
     readers: ClassVar[Mapping[TaskName, type[Reader]]] = {}
+    option_rules: ClassVar[Sequence[Rule]] = EVERY_MODULE  # a subclass's are added
 
     def __init__(
         self,
@@ -90,10 +98,7 @@ class LidarData(LightningDataModule, Configurable):
                 "For occupancy, use OpenOccupancyData, Occ3DData, SurroundOccData or "
                 "SemanticKittiData."
             )
-        sizes = batch_size, device_batch_size, epoch_size, val_frames
-        if any(size is not None and size < 1 for size in sizes):
-            raise ConfigError("Give 1 or more for each batch size, epoch_size and val_frames.")
-        augment.require_effect(task)
+        require_effect(self, task=task)
         self.root, self.task, self.val_frames = root, task, val_frames
         self.splits = {
             "fit": train_split,
@@ -107,11 +112,10 @@ class LidarData(LightningDataModule, Configurable):
         spaces = tuple(self.readers[each].label_space for each in tasks)
         self.label_space: Any = spaces if task == "joint" else spaces[0]  # as a network takes it
         self.reader_options: dict[str, Any] = {}  # besides the root and the split
-        self._needs_sweeps: list[str] = []  # options that are set, and do nothing without any
         self._seed = torch.initial_seed()
         self.resume_at = (0, 0)  # the epoch, and the step in it
         self.needs_voxels = False  # in joint training, if point labels teach the network nothing
-        self._opened: dict[str, Reader] = {}
+        self._opened: dict[tuple[str, str], Reader] = {}
         self._accumulated = 1  # our own factor of the Trainer's gradient accumulation
 
     def reader(self, command: str) -> Reader:
@@ -119,30 +123,29 @@ class LidarData(LightningDataModule, Configurable):
         validation frames of `fit`."""
         if command == "monitor":
             return self.reader("validate").spread(self.val_frames)
-        split = self.splits[command]
-        if split not in self._opened:
-            reader = self._open(self.tasks[-1], split, self.reader_options)
+        return self.open_split(self.splits[command], self._require_root())
+
+    def open_split(self, split: str, root: str) -> Reader:
+        """Any split of any root, read with this module's options."""
+        if (split, root) not in self._opened:
+            reader = self._open(self.tasks[-1], root, split, self.reader_options)
             if self.task == "joint":
-                reader = JointReader(self._open("seg", split, {}), reader)
-            self._opened[split] = reader
-        return self._opened[split]
+                reader = JointReader(self._open("seg", root, split, {}), reader)
+            self._opened[split, root] = reader
+        return self._opened[split, root]
 
     def check(
         self, command: str, ranks: int = 1, new_classes: bool = False, checked: Collection[str] = ()
-    ) -> None:
-        """Look at the sizes of the files, and read a few frames, so that a fault shows early.
+    ) -> list[Oddity]:
+        """Look at the sizes of the files, and screen some frames, so that a fault shows early.
 
         `new_classes` says that the network has not been trained on them yet. The splits in
-        `checked`, named as for `reader`, are known to be whole.
+        `checked`, named as for `reader`, are known to be whole. It returns those frames' oddities.
         """
+        oddities = []
         if command == "fit":
             self.frames_at_once(ranks)
             self._require_held_out()
-            if self._needs_sweeps:
-                raise ConfigError(
-                    f"--data.{self._needs_sweeps[0]} is only for sweeps. Give --data.sweeps too, "
-                    "or leave it out."
-                )
         for each in ("fit", "monitor") if command == "fit" else (command,):
             reader, labelled = self.reader(each).announced(), each != "predict"
             whole = self.reader("validate") if each == "monitor" else reader
@@ -150,8 +153,8 @@ class LidarData(LightningDataModule, Configurable):
                 print(whole.census())
             if each not in checked:
                 _check_files(reader, labelled)
-            for frame_id in reader.spread(_FRAMES_TRIED).frame_ids:
-                reader.frame(frame_id, labelled)
+            oddities += reader.screen(labelled)
+        return oddities
 
     def frames_at_once(self, ranks: int) -> int:
         """On a device, in training."""
@@ -205,9 +208,9 @@ class LidarData(LightningDataModule, Configurable):
         padded: Any = range(len(frames) + -len(frames) % ranks)
         return self._loader(frames, sampler=DistributedSampler(padded, ranks, rank, shuffle=False))
 
-    def _open(self, task: TaskName, split: str, options: dict[str, Any]) -> Reader:
+    def _open(self, task: TaskName, root: str, split: str, options: dict[str, Any]) -> Reader:
         open_reader: Callable[..., Reader] = self.readers[task]
-        return open_reader(resolve_root(self._require_root(), self.readers[task]), split, **options)
+        return open_reader(resolve_root(root, self.readers[task]), split, **options)
 
     def _require_root(self) -> str:
         if not self.root:
@@ -228,17 +231,11 @@ class LidarData(LightningDataModule, Configurable):
         """Without any, a reader gives the scan as it is stored. An evaluation may ask for that."""
         if sweeps:
             self.reader_options |= options | {"sweeps": sweeps}
-        else:
-            self._needs_sweeps = [name for name, value in options.items() if value]
 
     def _set_for_occupancy(self, **options: Any) -> None:
-        """Give the reader those that are set. Segmentation takes none, so it refuses them."""
-        unset = plain(Inputs())
-        given = {name: value for name, value in options.items() if value is not None}
+        """Give the occupancy reader those that are set."""
         if "occ" in self.tasks:
-            self.reader_options |= given
-        elif unused := [name for name in given if plain(given[name]) != unset.get(name)]:
-            raise ConfigError(f"--data.{unused[0]} is only for occupancy. Leave it out.")
+            self.reader_options |= {n: value for n, value in options.items() if value is not None}
 
     def _loader(self, frames: Frames, **options: Any) -> DataLoader:
         options["pin_memory"] = bool(
@@ -277,6 +274,7 @@ class SemanticKittiData(LidarData):
     """
 
     readers: ClassVar = {"seg": SemanticKittiReader, "occ": SemanticKittiCompletionReader}
+    option_rules = (*WITHOUT_NUSCENES, *OPTIONAL_SWEEPS, *VOXELS)
 
     def __init__(
         self,
@@ -288,8 +286,6 @@ class SemanticKittiData(LidarData):
         **options: Any,
     ) -> None:
         super().__init__(root, **options)
-        if self.augment.backwards and sweeps:
-            raise ConfigError("augment.backwards is only for nuScenes. Leave it out.")
         self._set_for_occupancy(occupancy_root=occupancy_root)
         self._set_sweeps(sweeps, random_sweeps=random_sweeps)
 
@@ -305,6 +301,7 @@ class NuScenesData(LidarData):
     """
 
     readers: ClassVar = {"seg": NuScenesReader}
+    option_rules = OPTIONAL_SWEEPS
 
     def __init__(
         self,
@@ -337,6 +334,7 @@ class OpenOccupancyData(LidarData):
     """
 
     readers: ClassVar = {"occ": OpenOccupancyReader, "seg": NuScenesReader}
+    option_rules = NUSCENES_VOXELS
 
     def __init__(
         self,

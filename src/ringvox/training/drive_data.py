@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 from ringvox.datasets.own.densified import DensifiedReader, read_index
 from ringvox.datasets.reader import existing_folder
-from ringvox.errors import ConfigError
+from ringvox.option_rules import Within
 from ringvox.training.data import LidarData, Root
+from ringvox.training.data_rules import OPTIONAL_SWEEPS, WITHOUT_NUSCENES
 
 
 class DriveData(LidarData):
@@ -22,6 +23,7 @@ class DriveData(LidarData):
     """
 
     readers: ClassVar = {"occ": DensifiedReader}
+    option_rules = (*WITHOUT_NUSCENES, *OPTIONAL_SWEEPS, Within("sweep_period", above=0))
 
     def __init__(
         self,
@@ -34,10 +36,6 @@ class DriveData(LidarData):
         **options: Any,
     ) -> None:
         super().__init__(root, **options)
-        if self.augment.backwards:
-            raise ConfigError("augment.backwards is only for nuScenes. Leave it out.")
-        if sweep_period is not None and not sweep_period > 0:
-            raise ConfigError(f"sweep_period is {sweep_period}. Give seconds, above 0.")
         index = read_index(existing_folder(self._require_root()))
         self.label_space, self.sensor = index.label_space, index.sensor
         self._set_for_occupancy(min_distance=min_distance)

@@ -8,6 +8,7 @@ from ringvox.datasets.label_spaces import label_space_of
 from ringvox.datasets.own.reader import FolderReader
 from ringvox.errors import ConfigError, DataError
 from ringvox.sensors import Conventions, Sensor
+from ringvox.structures import Oddity
 from ringvox.training.data import LidarData, Root
 
 
@@ -54,9 +55,9 @@ class FolderData(LidarData):
 
     def check(
         self, command: str, ranks: int = 1, new_classes: bool = False, checked: Collection[str] = ()
-    ) -> None:
+    ) -> list[Oddity]:
         """Such a folder is small and new, so all of it is read, and what is inferred is printed."""
-        super().check(command, ranks, checked=checked)
+        oddities = super().check(command, ranks, checked=checked)
         conventions, space = self.reader_options["conventions"], self.label_space
         height = self.sensor.height if conventions.height is None else conventions.height
         print(
@@ -69,12 +70,14 @@ class FolderData(LidarData):
         for each in {"fit": ["fit", "monitor"], "predict": []}.get(command, [command]):
             if each in checked:
                 continue
-            found, absent = cast(FolderReader, self.reader(each)).survey()
+            found, absent, odd = cast(FolderReader, self.reader(each)).survey()
+            oddities += odd
             inferred = found | inferred
             if each == "fit" and absent:
                 self._report_absent(absent, new_classes)
         for notes, first in inferred.items():
             print(f"{first}, and those like it: {notes}.")
+        return oddities
 
     def _report_absent(self, absent: list[str], new_classes: bool) -> None:
         """A new class without a point means that the ids are not as listed."""

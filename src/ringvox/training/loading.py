@@ -88,15 +88,19 @@ class Frames(Dataset):
         return len(self.reader.frame_ids)
 
     def __getitem__(self, key: int | Draw) -> Frame | RingvoxError:
+        read = (
+            partial(self._augmented, *key) if isinstance(key, tuple) else partial(self._frame, key)
+        )
         try:
-            return self._augmented(*key) if isinstance(key, tuple) else self._frame(key)
+            return self.reader.with_oddities(read, self.labelled)
         except RingvoxError as error:
             return error
 
     def _frame(self, index: int) -> Frame:
+        reader = self.reader
         if index >= len(self):
-            return replace(self.reader.frame(self.reader.frame_ids[0], labelled=False), id=PADDING)
-        return self.reader.frame(self.reader.frame_ids[index], self.labelled)
+            return replace(reader.frame(reader.frame_ids[0], labelled=False), id=PADDING)
+        return reader.checked(reader.frame(reader.frame_ids[index], self.labelled), self.labelled)
 
     def _augmented(self, index: int, seed: int) -> Frame:
         assert self.augment is not None
@@ -111,7 +115,7 @@ class Frames(Dataset):
 
         def read(frame_id: str) -> Frame:
             backwards = augment.backwards > 0 and rng.random() < augment.backwards
-            return _moved(reader.training_frame(frame_id, rng, backwards), to_lidar)
+            return _moved(reader.checked(reader.training_frame(frame_id, rng, backwards)), to_lidar)
 
         def draw_other() -> Frame:
             return read(reader.frame_ids[int(rng.integers(len(reader)))])

@@ -17,7 +17,7 @@ from torch import Tensor, nn, optim
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ringvox.errors import ConfigError
+from ringvox.errors import ConfigError, explain_missing_module
 from ringvox.models import Network
 
 if TYPE_CHECKING:
@@ -101,10 +101,6 @@ class Optimiser:
         _constructor(self.kind, optim.Optimizer)
         if self.scheduler is not None:
             _constructor(self.scheduler, LRScheduler)
-        elif self.per_epoch:
-            raise ConfigError(
-                "per_epoch is for a scheduler of your own. Name one, or leave it out."
-            )
 
     def averaging(self, callbacks: Iterable[Callback]) -> list[Callback]:
         """The callback for `moving_average`, unless it is among the `callbacks` already."""
@@ -188,7 +184,9 @@ def _constructor(given: Any, base: type) -> partial:
         inspect.signature(construct.func).bind_partial(**options)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         example = "SGD" if base is optim.Optimizer else "lr_scheduler.OneCycleLR"
-        raise ConfigError(f"Cannot use {path}: {error}. One is torch.optim.{example}.") from None
+        advice = explain_missing_module(error) if "." in path else None
+        advice = advice or f"{error}. One is torch.optim.{example}."
+        raise ConfigError(f"Cannot use {path}: {advice}") from None
     return construct
 
 

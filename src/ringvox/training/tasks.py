@@ -26,6 +26,7 @@ from ringvox.geometry import rotate_z
 from ringvox.metrics import BenchmarkConfusion, Scores
 from ringvox.models import Joint, Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.models.network import Predictions, point_predictions
+from ringvox.option_rules import Needs, OnlyIn, Within, already_vetted, require_effect
 from ringvox.options import UNSTORED, Config, Configurable, Free, option_types, plain, with_args
 from ringvox.sensors import Provenance
 from ringvox.sparse.norm import Norm
@@ -33,6 +34,7 @@ from ringvox.structures import Batch, LabelSpace
 from ringvox.task_names import TaskChoice, TaskName, tasks_of
 from ringvox.training.data import LidarData
 from ringvox.training.loading import run_seed
+from ringvox.training.odd_frames import OddFrames
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
 from ringvox.training.run import lightning_internals as internals
 from ringvox.training.schedule import Schedule
@@ -50,6 +52,27 @@ class Task(LightningModule, Configurable):
 
     task: ClassVar[TaskChoice]  # whose labels the command line reads for a named case
     tta: int | None = None
+    option_rules: ClassVar = (
+        OnlyIn("fit", "optimiser.*"),
+        Needs("a scheduler of your own", lambda o: o["optimiser.scheduler"], "optimiser.per_epoch"),
+        Needs(
+            "the built-in schedule, and not a scheduler",
+            lambda o: not o["optimiser.scheduler"],
+            "optimiser.warmup",
+        ),
+        Needs(
+            "a `kind` without an lr of its own",
+            lambda o: "optimiser.kind.lr" not in o,
+            "optimiser.learning_rate",
+        ),
+        Needs(
+            "a `kind` without a weight_decay of its own",
+            lambda o: "optimiser.kind.weight_decay" not in o,
+            "optimiser.weight_decay",
+        ),
+        Within("optimiser.learning_rate", "optimiser.weight_decay", least=0),
+        Within("optimiser.warmup", "optimiser.frozen_norm", least=0, most=1),
+    )
 
     def __init__(
         self,
@@ -58,6 +81,7 @@ class Task(LightningModule, Configurable):
         label_space: LabelSpace | None = None,
     ) -> None:
         super().__init__()
+        require_effect(self)
         if not isinstance(network, Network):
             if label_space is None:
                 raise ConfigError(
@@ -71,6 +95,8 @@ class Task(LightningModule, Configurable):
         self.confusions = self._confusions(network.label_spaces)
         self._frozen: list[nn.Module] = []
         self._idle = IdleWeights()
+        self._loaded_step: int | None = None  # the checkpoint's, until training goes on
+        self._logged_terms: set[str] = set()
         self.scores: dict[TaskName, Scores] = {}  # of the latest validation or test
 
     def forward(self, batch: Batch) -> Any:
@@ -112,8 +138,11 @@ class Task(LightningModule, Configurable):
         self.confusions = self._confusions(own | given)  # the benchmarks' own rules
 
     def configure_callbacks(self) -> list[Callback]:
-        fitting = self.trainer.state.fn == "fit"
-        return self.optimiser.averaging(self.trainer.callbacks) if fitting else []  # type: ignore[attr-defined]
+        present = self.trainer.callbacks  # type: ignore[attr-defined]
+        added = self.optimiser.averaging(present) if self.trainer.state.fn == "fit" else []
+        if not any(isinstance(callback, OddFrames) for callback in present):
+            added.append(OddFrames())
+        return added
 
     def configure_optimizers(self) -> Any:
         added = {n: w for n, w in self.named_parameters() if not n.startswith("network.")}
@@ -140,11 +169,12 @@ class Task(LightningModule, Configurable):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         step, network, self.provenance = self.global_step, self.network, batch.provenance
+        self._loaded_step = None
         # Random draws depend on the step alone, so a resumed run makes those that it would have.
         place = run_seed(self._seed), step, batch_idx, self.global_rank
         torch.manual_seed(int(SeedSequence(place).generate_state(1)[0]))
         if self.automatic_optimization:
-            internals.log_at_global_step(self.trainer)
+            internals.log_at_step(self.trainer, step)
         stage = self.schedule.stage_at(step)
         # Never back, and never twice: beginning a stage may replace its weights.
         if step == 0 or list(network.stages).index(stage) > network.stage_index:
@@ -198,6 +228,11 @@ class Task(LightningModule, Configurable):
         """Of the latest evaluation: the mean over the tasks."""
         return mean(scores.summary["miou"] or 0.0 for scores in self.scores.values())
 
+    @property
+    def trained_steps(self) -> int:
+        """The optimiser steps behind these weights. An evaluation's Trainer does not know them."""
+        return self.global_step if self._loaded_step is None else self._loaded_step
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # `save_hyperparameters` would pickle objects, and the file would not open safely.
         for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
@@ -214,6 +249,7 @@ class Task(LightningModule, Configurable):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint, "The checkpoint")
+        self._loaded_step = checkpoint["global_step"]
         self.provenance = spec = ModelSpec.from_plain(checkpoint["ringvox"]["model"])
         if self._command and self.strict_loading and (changed := spec.differences(self.network)):
             raise ConfigError(
@@ -246,7 +282,8 @@ class Task(LightningModule, Configurable):
         others = option_types(cls).keys() - options.keys()
         parser.add_class_arguments(cls, skip={*others}, fail_untyped=False)
         options = parser.instantiate(parser.parse_object(options)).as_dict()
-        return super().load_from_checkpoint(saved.path, *args, **options | kwargs)
+        with already_vetted():
+            return super().load_from_checkpoint(saved.path, *args, **options | kwargs)
 
     @property
     def _data(self) -> LidarData | None:
@@ -275,9 +312,14 @@ class Task(LightningModule, Configurable):
     @uncompiled
     def _log_losses(self, loss: Tensor, terms: dict[str, Tensor], frames: int) -> None:
         self.log("train/loss", loss, prog_bar=True, batch_size=frames)
-        self.log_dict({f"train/loss_{name}": terms[name] for name in terms}, batch_size=frames)
+        by_key = {f"train/loss_{name}": term for name, term in terms.items()}
+        self.log_dict(by_key, batch_size=frames)
+        internals.stop_logging(self.trainer, self._logged_terms - by_key.keys())
+        self._logged_terms = set(by_key)
 
     def _log_scores(self, prefix: str) -> None:
+        if self.trainer.state.fn != "fit":
+            internals.log_at_step(self.trainer, self.trained_steps)
         values: dict[str, float] = {}
         for task, confusion in self.confusions.items():
             self.scores[task] = confusion.scores()

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,14 +12,9 @@ from torch import Tensor
 from ringvox.errors import ConfigError
 from ringvox.geometry import rotate_z
 from ringvox.structures import Frame, LabelSpace, Scan, Sensor
-from ringvox.task_names import TaskChoice
 from ringvox.transforms.images import warp_images
 from ringvox.transforms.points import in_sector, laser_mix, polar_mix
 from ringvox.transforms.voxels import cropped_to_grid, move, sector_mix
-
-
-def _only_for(task: TaskChoice, default: float) -> Any:
-    return field(default=default, metadata={"task": task})
 
 
 @dataclass(frozen=True)
@@ -55,23 +49,23 @@ class Augmentation:
     """
 
     turn: bool = True
-    scale: float = _only_for("seg", 0.05)
+    scale: float = 0.05
     shift: float = 0.0
     gain: float = 0.0
-    laser_mix: float = _only_for("seg", 0.5)
-    polar_mix: float = _only_for("seg", 0.5)
-    sector: float = _only_for("seg", 360.0)
-    backwards: float = _only_for("occ", 0.0)
-    image_scale: float = _only_for("occ", 0.1)
-    image_turn: float = _only_for("occ", 5.4)
-    camera_dropout: float = _only_for("occ", 0.0)
-    paste_cars: bool = _only_for("seg", True)
-    scene_mix: float = _only_for("seg", 0.0)
-    yaw: float = _only_for("occ", 0.0)
-    slide: float = _only_for("occ", 0.0)
-    sector_mix: float = _only_for("occ", 0.0)
-    points_only: float = _only_for("joint", 0.0)
-    crop_to_grid: bool = _only_for("joint", False)
+    laser_mix: float = 0.5
+    polar_mix: float = 0.5
+    sector: float = 360.0
+    backwards: float = 0.0
+    image_scale: float = 0.1
+    image_turn: float = 5.4
+    camera_dropout: float = 0.0
+    paste_cars: bool = True
+    scene_mix: float = 0.0
+    yaw: float = 0.0
+    slide: float = 0.0
+    sector_mix: float = 0.0
+    points_only: float = 0.0
+    crop_to_grid: bool = False
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:
@@ -87,13 +81,6 @@ class Augmentation:
             raise ConfigError("shift, gain, yaw and slide are greatest changes. Give 0 or more.")
         if not 0 < self.sector <= 360:
             raise ConfigError(f"sector is {self.sector}; give degrees above 0 and up to 360.")
-
-    def require_effect(self, task: TaskChoice) -> None:
-        """Refuse an option that was switched on, but does nothing to this task's frames."""
-        for option in fields(self):
-            owner, value = option.metadata.get("task", task), getattr(self, option.name)
-            if task not in (owner, "joint") and value not in (option.default, 0):
-                raise ConfigError(f"augment.{option.name} is only for '{owner}'. Leave it out.")
 
     def apply(
         self,

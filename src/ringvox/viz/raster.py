@@ -1,9 +1,9 @@
 """Points as dots and voxels as shaded cubes, drawn without a display."""
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ringvox.jit import cached_jit
 from ringvox.viz.camera import Camera
 
 FACE_LIGHT = 0.8, 0.62, 1.0  # of the faces that look along x, y and z
@@ -39,7 +39,7 @@ def render(
     return np.round(sum(parts) / _SAMPLES**2).astype(np.uint8)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@cached_jit(error_model="numpy")
 def _draw(
     offsets: NDArray, half: float, axes: NDArray, focal: float,
     depth: NDArray, nearest: NDArray, light: NDArray,
@@ -74,7 +74,7 @@ def _draw(
                     )
 
 
-@numba.njit(cache=True, error_model="numpy", inline="always")
+@cached_jit(error_model="numpy", inline="always")
 def _hit(
     centre: NDArray, half: float, axes: NDArray, right: float, up: float, side: float
 ) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Other toolboxes' trained networks, as ringvox checkpoints."""
 
 import re
+from dataclasses import replace
 from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from ringvox.checkpoint.published import litept, minkunet
 from ringvox.checkpoint.published.imported import Imported
+from ringvox.checkpoint.published.stated import stated_classes, stated_voxel_size
 from ringvox.checkpoint.published.tensors import Foreign, read_foreign
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.checkpoint.upgrade import FORMAT
@@ -17,23 +19,30 @@ from ringvox.io.files import write_file
 from ringvox.options import plain
 
 _VOXEL_SIZE = 0.05  # of every published one
-_IN_CONFIG = re.compile(r"voxel_size\s*=\s*\[([0-9.,\s]+)\]")
 
 
 def import_checkpoint(
     path: Path, out: Path, voxel_size: float | None = None, kind: str = ""
 ) -> list[str]:
-    """Returns what it is, and what was assumed. It must be of the `kind`, if one is given."""
+    """Returns what it is, and what was assumed.
+
+    A published model has a known `kind`, which it must be of, and its benchmark's classes.
+    """
     foreign = read_foreign(path)
     imported = _converted(foreign)
     if kind not in imported.kind:
         raise DataError(f"{path} is {imported.kind}, and not {kind}.")
-    listed = _IN_CONFIG.search(foreign.config)
-    stated = set(map(float, re.findall(r"[0-9]*\.?[0-9]+", listed[1] if listed else "")))
-    if len(stated) > 1:
-        raise DataError(f"{path} was trained on voxels that are not cubes. Give one that was.")
-    size = voxel_size if voxel_size is not None else min(stated, default=_VOXEL_SIZE)
-    space, sensor = imported.benchmark.label_space, imported.benchmark.sensor
+    stated = stated_voxel_size(foreign) if voxel_size is None else None
+    size = next(each for each in (voxel_size, stated, _VOXEL_SIZE) if each is not None)
+    usual, sensor = imported.benchmark.label_space, imported.benchmark.sensor
+    biases = (w for name, w in imported.weights.items() if re.fullmatch(r"head.*bias", name))
+    outputs = sum(bias.numel() for bias in biases)
+    space = usual if kind else stated_classes(foreign, outputs, usual)
+    if outputs != space.num_classes:
+        raise DataError(
+            f"{path} has {outputs} classes, and not the {space.num_classes} of {space.benchmark}. "
+            "Save it with their names, as meta['dataset_meta']['classes']."
+        )
     options = {"variant": "unet", "voxel_size": size} | imported.options
     spec = ModelSpec(
         network={"class_path": "ringvox.models.RapidSeg", "init_args": options},
@@ -42,6 +51,9 @@ def import_checkpoint(
     ).with_every_option()
     network = spec.build()
     segmenter = network.get_submodule("ring_segmenter")
+    # A norm's count of batches changes no output, and some files leave it out.
+    counts = {n: w for n, w in segmenter.state_dict().items() if n.endswith("num_batches_tracked")}
+    imported = replace(imported, weights=counts | imported.weights)
     _require_fit(foreign, imported, segmenter)
     segmenter.load_state_dict(imported.weights)
 
@@ -62,12 +74,16 @@ def import_checkpoint(
     torch.save(contents, content := BytesIO())
     write_file(out, content.getvalue())
     origin = "as given" if voxel_size else "from its config" if stated else "as the published ones"
+    classes = f"the {outputs} classes of {usual.benchmark}"
+    if space is not usual:
+        classes = f"its own {outputs} classes: {', '.join(space.names[1:])}"
     count = sum(weight.numel() for weight in network.parameters())
     return [
         f"{path} is {imported.kind}, with {count / 1e6:.1f} M parameters. All of its "
         f"{len(foreign.tensors):,} tensors are used.",
-        f"Assumed: the {space.num_classes} classes of {space.benchmark}, and its sensor; voxels of "
-        f"{size:g} m, {origin}; each voxel's first point as its input, in metres and on 0-1.",
+        f"It has {classes}; and voxels of {size:g} m, {origin}.",
+        f"Assumed: {usual.benchmark}'s sensor, and each voxel's first point as its input, in "
+        "metres and with reflectivity on 0-1.",
     ]
 
 
@@ -90,13 +106,6 @@ def _converted(foreign: Foreign) -> Imported:
 
 
 def _require_fit(foreign: Foreign, imported: Imported, segmenter: torch.nn.Module) -> None:
-    space = imported.benchmark.label_space
-    biases = (w for name, w in imported.weights.items() if re.fullmatch(r"head.*bias", name))
-    if (classes := sum(bias.numel() for bias in biases)) != space.num_classes:
-        raise DataError(
-            f"{foreign.path} has {classes} classes, and {imported.kind} is known only with the "
-            f"{space.num_classes} of {space.benchmark}. Give one that was trained on that."
-        )
     both = segmenter.state_dict(), imported.weights
     ours, theirs = ({name: tuple(w.shape) for name, w in each.items()} for each in both)
     if different := sorted(name for name, _ in ours.items() ^ theirs.items()):

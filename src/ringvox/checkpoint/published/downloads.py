@@ -93,7 +93,7 @@ def _fetch(name: str, path: Path) -> None:
         (scratch / path.name).replace(path)
     finally:
         rmtree(scratch, ignore_errors=True)
-    print(notes[-1], f"It is kept as {path}", sep="\n", file=sys.stderr)
+    print(*notes[1:], f"It is kept as {path}", sep="\n", file=sys.stderr)
 
 
 def _mirrored(url: str) -> str:

@@ -1,33 +1,26 @@
-"""The tensors of another toolbox's checkpoint, without running anything that it pickled."""
+"""The network's tensors in another toolbox's checkpoint, however it wrapped them."""
 
-import pickle
 import re
-import zipfile
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from io import BytesIO
-from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from ringvox.checkpoint.published.inert import load_inert
 from ringvox.errors import DataError
 
 Renaming = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 """Patterns for the start of a tensor's name, each with what replaces it."""
 
-_STORAGES = {
-    "FloatStorage": torch.float32, "HalfStorage": torch.float16, "DoubleStorage": torch.float64,
-    "BFloat16Storage": torch.bfloat16, "LongStorage": torch.int64, "IntStorage": torch.int32,
-}  # fmt: skip
+_STATE_KEYS = ("state_dict", "model_state", "model_state_dict", "model", "net")
+_WRAPPERS = ("module.", "model.")  # DDP's prefix, and a LightningModule's usual one
 
 
 class Foreign(NamedTuple):
     path: Path
     tensors: dict[str, Tensor]
-    config: str  # mmengine stores its text
+    meta: Mapping[str, Any]  # what mmengine and mmcv store of the training
 
     def renamed(self, renaming: Renaming, toolbox: str) -> dict[str, Tensor]:
         """Every tensor, by the first pattern that fits it."""
@@ -47,18 +40,11 @@ def read_foreign(path: Path) -> Foreign:
     if not path.is_file():
         raise DataError(f"{path} is not a file. Check the path.")
     try:
-        with zipfile.ZipFile(path) as archive:
-            contents = _InertUnpickler(archive).load()
-        state = next(
-            (contents[k] for k in ("state_dict", "model_state") if k in contents), contents
-        )
-        wrapped = all(name.startswith("module.") for name in state)  # by DDP
-        tensors = {name[len("module.") * wrapped :]: tensor for name, tensor in state.items()}
-        meta = contents.get("meta")
+        contents = load_inert(path)
+        tensors = _without_wrappers(_state_dict(contents))
     except Exception:  # a pickle can fail in any way
         raise DataError(
-            f"{path} is not a whole checkpoint in the zip format of torch 1.6 and later. "
-            "Download it again, or save it again with torch.save."
+            f"{path} is not a whole checkpoint that torch.save wrote. Download or save it again."
         ) from None
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise DataError(f"{path} has no state_dict of tensors. Give a network's checkpoint.")
@@ -66,54 +52,21 @@ def read_foreign(path: Path) -> Foreign:
         raise DataError(
             f"{path} has NaN or infinite values in {broken[0]}. Give another checkpoint."
         )
-    config = meta.get("cfg") if isinstance(meta, Mapping) else None
-    return Foreign(path, tensors, config if isinstance(config, str) else "")
+    meta = contents.get("meta")
+    return Foreign(path, tensors, meta if isinstance(meta, Mapping) else {})
 
 
-class _Inert:
-    """Stands for any class, function or object. It takes whatever a pickle does, and keeps none."""
-
-    def __init__(self, *_: Any, **__: Any) -> None: ...
-
-    def __call__(self, *_: Any, **__: Any) -> "_Inert":
-        return _Inert()
-
-    __setstate__ = __setitem__ = append = extend = add = __init__
+def _state_dict(contents: Mapping[str, Any]) -> Mapping[str, Any]:
+    for key in _STATE_KEYS:
+        if isinstance(contents.get(key), Mapping):
+            return _state_dict(contents[key])
+    return contents
 
 
-class _InertUnpickler(pickle.Unpickler):
-    """It imports nothing. `torch.load` either refuses unknown objects or runs them, and it runs a
-    TorchScript archive, so it is not used."""
-
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        (name,) = (each for each in archive.namelist() if re.fullmatch(r"[^/]*/data\.pkl", each))
-        super().__init__(BytesIO(archive.read(name)))
-        self.archive, self.folder = archive, name.removesuffix(".pkl")
-        self.storages: dict[str, Tensor] = {}
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
-        if module == "torch" and name in _STORAGES:
-            return _STORAGES[name]
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda flat, offset, shape, strides, *_: _view(flat, offset, shape, strides)
-        if (module, name) == ("torch._utils", "_rebuild_parameter"):
-            return lambda tensor, *_: tensor
-        return type("Inert", (_Inert,), {})
-
-    def persistent_load(self, saved: tuple) -> Tensor | None:
-        _, dtype, key, _, size = saved
-        if not isinstance(dtype, torch.dtype) or not size:
-            return None
-        if key not in self.storages:
-            content = bytearray(self.archive.read(f"{self.folder}/{key}"))
-            self.storages[key] = torch.frombuffer(content, dtype=dtype)
-        return self.storages[key]
-
-
-def _view(flat: Tensor | None, offset: int, shape: Any, strides: Any) -> Tensor | None:
-    """`as_strided` checks the bounds. No weight repeats its storage."""
-    if not isinstance(flat, Tensor) or prod(shape) > len(flat):
-        return None
-    return flat.as_strided(shape, strides, offset)
+def _without_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
+    """torch.compile adds `_orig_mod.` wherever a module was compiled."""
+    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
+    for prefix in _WRAPPERS:
+        if tensors and all(name.startswith(prefix) for name in tensors):
+            return _without_wrappers({n.removeprefix(prefix): t for n, t in tensors.items()})
+    return tensors

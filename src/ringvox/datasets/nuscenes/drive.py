@@ -58,12 +58,12 @@ class NuScenesDrive(Drive[int]):
         paths = {token: self.scan_path(f.row) for token, f in frames if f.split in splits}
         return [token for token, path in paths.items() if path.name in listing(path.parent)]
 
-    def rings(self, points: Tensor) -> Tensor:
+    def rings(self, points: Tensor) -> tuple[Tensor, str | None]:
         """Some converters put zeros or times in that column."""
         rings = points[:, 4].byte()
         if len(rings) < FEW or ((rings == points[:, 4]).all() and (rings != rings[0]).any()):
-            return rings.long()
-        return recover_rings(points[:, :3], self.sensor.beams)[0]
+            return rings.long(), None
+        return recover_rings(points[:, :3], self.sensor.beams)
 
     def poses(self, keys: Sequence[int]) -> NDArray[np.float64]:
         return self.index.world_from_lidar[list(keys)]

@@ -11,13 +11,15 @@ from torch import Tensor
 from ringvox.datasets.nuscenes.classes import OCC3D
 from ringvox.datasets.nuscenes.index import KeyFrame
 from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
+from ringvox.datasets.oddities import heuristic
 from ringvox.datasets.reader import PREDICT_AGAIN
 from ringvox.errors import DataError
 from ringvox.io.files import write_file
 from ringvox.io.voxel_arrays import npz_bytes, read_grids
-from ringvox.structures import FREE, NOISE, Labels, Occupancy
+from ringvox.structures import NOISE, Labels, Occupancy
 
-_UNNAMED = "arr_0"  # numpy's name for an array that was saved without one
+_PREDICTED = "arr_0 or pred"  # the challenge's array is unnamed, and SparseOcc's is `pred`
+_MOST_OTHERS = 0.25  # of a grid; a real one is about 94% free, and under 1% others
 # By class. Noise is a thing of no listed class, which is what "others" holds.
 _FILE_IDS = np.zeros(NOISE + 1, np.uint8)
 _FILE_IDS[: len(OCC3D.raw_ids)] = [own[0] for own in OCC3D.raw_ids]
@@ -35,6 +37,11 @@ class Occ3DReader(NuScenesOccupancyReader):
         "Occupancy3D-nuScenes-mini/gts",
     )
     has_leaderboard = ray_iou = True
+    submission_folder = "results_folder"
+    leaderboard_caveat = (
+        "Occ3D's challenge ended in June 2023 and took only camera methods, so do not enter a "
+        "model that uses LiDAR."
+    )
 
     def __init__(self, *args: Any, camera_mask: bool = True, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -63,16 +70,19 @@ class Occ3DReader(NuScenesOccupancyReader):
         write_file(folder / self.prediction_path(frame_id), npz_bytes(_ids(prediction)))
 
     def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
-        path, limits = folder / self.prediction_path(frame_id), {_UNNAMED: OCC3D.num_classes}
-        return self._occupancy(*read_grids(path, limits, self.grid, PREDICT_AGAIN))
+        path, limits = folder / self.prediction_path(frame_id), {_PREDICTED: OCC3D.num_classes}
+        (ids,) = read_grids(path, limits, self.grid, PREDICT_AGAIN)
+        with heuristic():
+            if (others := (ids == 0).mean()) > _MOST_OTHERS:
+                raise DataError(
+                    f"{path} has 0 in {others:.0%} of its voxels, so that seems to mean free. "
+                    "Write free as 17, since Occ3D's 0 is others."
+                )
+        return self._occupancy(ids)
 
     def submitted(self, folder: Path, frame_id: str) -> bytes:
-        """As uint8, whatever wrote it."""
-        ids = _ids(self.read_prediction(folder, frame_id))
-        if not (ids == _FILE_IDS[FREE]).any():
-            path = folder / self.prediction_path(frame_id)
-            raise DataError(f"{path} has no free voxel. Write free as 17; Occ3D's 0 is others.")
-        return npz_bytes(ids)
+        """As one unnamed uint8 array, whatever wrote it."""
+        return npz_bytes(_ids(self.read_prediction(folder, frame_id)))
 
     def _occupancy(self, ids: NDArray[np.uint8]) -> Occupancy:
         return Occupancy.from_dense(self.grid, OCC3D.classes_of(ids.ravel()))

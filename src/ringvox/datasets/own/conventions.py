@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringvox.datasets.oddities import heuristic
 from ringvox.datasets.own.fields import find_field, intensity_of, rings_of
 from ringvox.datasets.plausibility import middle_and_spread, require_one_scan
 from ringvox.errors import ConfigError, DataError
@@ -51,7 +52,8 @@ def adapt(
     notes += ["rows without a return are left unlabelled"] * (len(rows) < len(stored))
 
     offsets = offsets.T.take(rows, 1).T
-    require_one_scan(source, offsets, conventions.units, origin)
+    with heuristic():
+        require_one_scan(source, offsets, conventions.units, origin)
     step = np.spacing(np.abs(origin).max().astype(np.float32)) * scale
     if stored.dtype.str[1:] == "f4" and step > 0.02:
         raise DataError(

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ringvox.datasets.oddities import heuristic, note_oddity
 from ringvox.datasets.plausibility import FEW, middle_and_spread, require_intensity, varies
-from ringvox.datasets.rings import are_beams, could_be_beams, recover_rings
+from ringvox.datasets.rings import APPROXIMATE, are_beams, could_be_beams, recover_rings
 from ringvox.errors import DataError
 from ringvox.io.clouds.cloud import Cloud
 from ringvox.io.widths import in_words
@@ -57,16 +58,19 @@ def intensity_of(
     usual = [name for name in usual_fields(cloud, _INTENSITY) if varies(cloud.columns[name][rows])]
     field, *others = [str(find_field(cloud, named, ()))] if named else usual or [""]
     if not field:
-        raise DataError(
-            f"{source} has no intensity that varies, among {', '.join(cloud.columns)}. Name it "
-            "with --intensity_field, or give `none` there and expect worse labels."
-        )
+        with heuristic():
+            raise DataError(
+                f"{source} has no intensity that varies, among {', '.join(cloud.columns)}. Name it "
+                "with --intensity_field, or give `none` there and expect worse labels."
+            )
+        return torch.full((len(rows),), _TYPICAL_REFLECTIVITY)
     values = np.nan_to_num(cloud.columns[field][rows].astype(np.float64), posinf=0, neginf=0)
-    if cloud.bare and not named and _are_ids(values, xyz):
-        raise DataError(
-            f"{source} has only {len(np.unique(values))} whole numbers in its fourth column, as "
-            "labels or rings do. Name the columns in order with --columns, between commas."
-        )
+    with heuristic():
+        if cloud.bare and not named and _are_ids(values, xyz):
+            raise DataError(
+                f"{source} has only {len(np.unique(values))} whole numbers in its fourth column, "
+                "as labels or rings do. Name the columns in order with --columns, between commas."
+            )
     full = conventions.intensity_max or _full_scale(values, cloud.intensity_bits)
     if full is None and cloud.bare and values.min() < 0:
         raise DataError(
@@ -79,7 +83,8 @@ def intensity_of(
             f"{source} has {field} from {values.min():g} to {values.max():g}, on a scale that "
             f"cannot be told. Give the value that is full reflectivity with --intensity_max.{other}"
         )
-    require_intensity(source, field, values, full, _MOST_CLIPPED)
+    with heuristic():
+        require_intensity(source, field, values, full, _MOST_CLIPPED)
     notes.append(f"{field} is read as 0-{full:g}")
     return torch.from_numpy((values / full).clip(0, 1)).float()
 
@@ -99,6 +104,8 @@ def rings_of(
             return rings
     rings, way = recover_rings(xyz, beams)
     notes.append(f"rings are recovered from {way}")
+    if way == APPROXIMATE and len(rows) >= FEW:
+        note_oddity("guessed rings", f"{cloud.source} has its rings guessed from {way}.")
     return rings
 
 

@@ -1,5 +1,6 @@
 """A folder of the user's own labelled scans. A frame id is a file's path under the root."""
 
+import zlib
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ringvox.datasets.oddities import screen
 from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled
 from ringvox.datasets.own.truth import Truth, classes_of, label_file, read_truth, without_labels
 from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
@@ -18,10 +20,11 @@ from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
 from ringvox.io.clouds import Cloud, find_clouds, is_bag, left_out_notes, read_cloud
 from ringvox.sensors import Conventions, Sensor
-from ringvox.structures import Frame, Labels, LabelSpace, Scan
+from ringvox.structures import Frame, Labels, LabelSpace, Oddity, Scan
 
 _OPTION = "--data.conventions.{}"
 _SCANS_FOR_IDS = 16
+_KEY_BYTES = 4096
 
 
 class FolderReader(Reader):
@@ -64,17 +67,29 @@ class FolderReader(Reader):
         require_file(path, "Take it off the list.")
         return [path, *filter(None, [label_file(path, self.root)])]
 
-    def survey(self) -> tuple[dict[str, Path], list[str]]:
-        """Read the whole split. Returns each thing that was inferred, with the first scan that
-        it holds for; and the classes that no point has."""
+    def frame_key(self, frame_id: str) -> tuple[int, int]:
+        """From the file's size and its middle, since a copy in another split has another path."""
+        size = require_file(path := self.root / frame_id, "Take it off the list.")
+        with path.open("rb") as file:
+            file.seek(size // 2)
+            return size, zlib.crc32(file.read(_KEY_BYTES))
+
+    def survey(self) -> tuple[dict[str, Path], list[str], list[Oddity]]:
+        """Screen the whole split. Returns each thing that was inferred, with the first scan that
+        it holds for; the classes that no point has; and the oddities."""
         inferred: dict[str, Path] = {}
         seen = torch.zeros(len(self.label_space.names), dtype=torch.bool)
-        for frame_id in tqdm(self.frame_ids, "Reading", leave=False, disable=None, delay=2):
+
+        def read(frame_id: str) -> None:
             scan, notes, *_ = self._read(frame_id, labelled=True)
+            self.checked(Frame(frame_id, scan))
             inferred.setdefault("; ".join(notes), self.root / frame_id)
             seen[scan.labels] = True
+
+        oddities = screen(tqdm(self.frame_ids, "Reading", leave=False, disable=None, delay=2), read)
         names = self.label_space.names
-        return inferred, [name for name, had in zip(names[1:], seen[1:], strict=True) if not had]
+        absent = [name for name, had in zip(names[1:], seen[1:], strict=True) if not had]
+        return inferred, absent, oddities
 
     def likely_ids(self) -> tuple[tuple[int, ...], ...]:
         """For each of `label_space`'s classes: its raw ids, or the id that `ringvox label` writes.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ringvox.datasets.oddities import heuristic
 from ringvox.datasets.reader import DENSIFIED_MARKER, PREDICT_AGAIN, existing_folder
 from ringvox.datasets.semantickitti.classes import (
     COMPLETION_GRID,
@@ -69,7 +70,8 @@ class SemanticKittiCompletionReader(SemanticKittiReader):
 
     def truth(self, frame_id: str) -> Occupancy:
         path = self.truth_path(frame_id)
-        self.require_unshifted(frame_id)
+        with heuristic():
+            self.require_unshifted(frame_id)
         classes = _read_classes(path, _REMEDY)
         packed = np.fromfile(_require_grid(path.with_suffix(".invalid"), 1, _REMEDY), np.uint8)
         classes[torch.from_numpy(np.unpackbits(packed)).bool()] = NOISE

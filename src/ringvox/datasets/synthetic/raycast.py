@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from ringvox.jit import cached_jit
 
 BOX, CYLINDER, ELLIPSOID = 0, 2, 3  # each value is how many of the axes x, y, z are round
 
@@ -23,7 +24,7 @@ def cast(origin: NDArray, rays: NDArray, solids: NDArray, reach: float) -> Hits:
     return Hits(*_first_hits(starts, scales, solids[:, 0].astype(np.int64), rays, float(reach)))
 
 
-@numba.njit(cache=True, error_model="numpy")
+@cached_jit(error_model="numpy")
 def _first_hits(
     starts: NDArray, scales: NDArray, round_axes: NDArray, rays: NDArray, reach: float
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:

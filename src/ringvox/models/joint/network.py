@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, distributed, nn
@@ -16,6 +16,7 @@ from ringvox.models.network import Network, Predictions, point_predictions
 from ringvox.models.pvp.network import PVP
 from ringvox.models.rapid_seg.network import RapidSeg
 from ringvox.models.rapid_seg.segmenter import Segmented
+from ringvox.option_rules import Needs, OnlyIn, Within
 from ringvox.options import plain, with_args
 from ringvox.structures import NOISE, Batch, LabelSpace, Occupancy, TaskName
 
@@ -33,6 +34,16 @@ class Joint(Network):
             its norm statistics, and then it has no loss and no stages.
     """
 
+    option_rules: ClassVar = (
+        OnlyIn("fit", "seg_weight", "occ_weight", "backbone_rate"),
+        Needs(
+            "a backbone that trains, with a backbone_rate above 0",
+            lambda options: options["backbone_rate"],
+            "seg_weight",
+        ),
+        Within("seg_weight", "occ_weight", "backbone_rate", least=0),
+    )
+
     def __init__(
         self,
         label_space: Sequence[LabelSpace],
@@ -46,12 +57,8 @@ class Joint(Network):
             raise ConfigError(
                 'Joint needs both tasks\' classes. Take them from a data module with task="joint".'
             )
-        if not all(value >= 0 for value in (seg_weight, occ_weight, backbone_rate)):
-            raise ConfigError("Give seg_weight, occ_weight and backbone_rate as 0 or more.")
         if not occ_weight and not (seg_weight and backbone_rate):
             raise ConfigError("Nothing would be learnt. Give an occ_weight above 0.")
-        if not backbone_rate and seg_weight != 1:
-            raise ConfigError("A frozen backbone has no loss. Leave out seg_weight.")
         points, voxels = label_space
         segmentation = seg(points)
         super().__init__(label_space, segmentation.stages if backbone_rate else None)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ from ringvox.models.pvp.lidar_encoder import (
 from ringvox.models.pvp.painting import Painting
 from ringvox.models.pvp.pd_conv import Stacking
 from ringvox.models.pvp.polar_grid import PolarGrid
+from ringvox.models.pvp.rules import RULES
 from ringvox.models.pvp.targets import coarse_labels, draw, occupancy_losses
 from ringvox.sparse import Shape
 from ringvox.structures import FREE, NOISE, Batch, LabelSpace, Occupancy
@@ -75,6 +76,8 @@ class PVP(OccupancyNetwork):
         line_of_travel: Ours: the head sees where it is by the vehicle's line of travel.
     """
 
+    option_rules: ClassVar = RULES
+
     def __init__(
         self,
         label_space: LabelSpace,
@@ -119,10 +122,6 @@ class PVP(OccupancyNetwork):
                 f"The sides of the grid, {list(label_space.grid.shape)}, must be multiples of "
                 f"{block_size}. Give a block_size that divides them."
             )
-        if min(point_widths, default=1) < 1:
-            raise ConfigError(f"point_widths is {list(point_widths)}. Give widths of 1 or more.")
-        if not 0 <= drop_path < 1:
-            raise ConfigError(f"drop_path is {drop_path}. Give a probability from 0 to below 1.")
         self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
         self.cross_entropy_weight = cross_entropy_weight
         tile = _tile(polar_shape, z_strides, dense_widths, grp_window if grp_blocks else (1, 1, 1))

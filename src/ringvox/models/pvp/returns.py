@@ -5,13 +5,13 @@ Polar cells straddle the label grid's voxels, so their features alone blur what 
 
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.devices import constant, in_threads, on_host, uncompiled
+from ringvox.jit import cached_jit
 from ringvox.sparse.simd import copy
 from ringvox.structures import Grid
 
@@ -94,7 +94,7 @@ class Returns:
         return shares.new_zeros(squares.size).index_add_(0, offsets, shares).view(squares.shape)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_jit(nogil=True)
 def _look_around(
     counts: NDArray, corners: NDArray, steps: NDArray, result: NDArray, thread: int, threads: int
 ) -> None:
@@ -106,7 +106,7 @@ def _look_around(
                 result[np.uint64(row), column + z] = roots[counts[np.uint64(lowest + z)]]
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def _interpolate(
     density: NDArray, position: NDArray, lowest: NDArray, result: NDArray,
     spread: int, index: int, thread: int, threads: int,

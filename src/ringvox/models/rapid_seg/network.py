@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from math import inf
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,11 @@ from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.models.network import SegmentationNetwork
 from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
+from ringvox.models.rapid_seg.rules import RULES
 from ringvox.models.rapid_seg.segmenter import Segmented, Segmenter
 from ringvox.models.rapid_seg.voxelised import RawInput, Voxelised
 from ringvox.nn.pooling import group_majority
 from ringvox.structures import Batch, LabelSpace
-
-_VOXEL_OFFSET = 0.0005
 
 
 class RapidSeg(SegmentationNetwork):
@@ -55,6 +54,8 @@ class RapidSeg(SegmentationNetwork):
         time_lag: Also give it the mean age of each voxel's points, to tell sweeps apart.
     """
 
+    option_rules: ClassVar = RULES
+
     def __init__(
         self,
         label_space: LabelSpace,
@@ -71,7 +72,7 @@ class RapidSeg(SegmentationNetwork):
         descriptor: Descriptor = Descriptor(),
         autoencoder: AutoencoderOptions = AutoencoderOptions(),
         unet: UNetOptions = UNetOptions(),
-        voxel_offset: float = _VOXEL_OFFSET,
+        voxel_offset: float = 0.0005,
         backbone: Callable[[int], Backbone] | None = None,
         interpolate: bool = True,
         raw_input: RawInput | None = None,
@@ -84,8 +85,6 @@ class RapidSeg(SegmentationNetwork):
             raise ConfigError("autoencoder.share and class_share must be above 0 and sum below 1.")
         if not 0 < voxel_size < inf:
             raise ConfigError(f"voxel_size is {voxel_size}; give a length in metres above 0.")
-        if raw_input and voxel_offset != _VOXEL_OFFSET:
-            raise ConfigError("raw_input places the voxels itself. Leave out voxel_offset.")
         shares = {"autoencoder": first, "ring": 1 - first - last, "class": last}
         super().__init__(label_space, {name: share for name, share in shares.items() if share})
 

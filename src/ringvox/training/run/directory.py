@@ -32,7 +32,10 @@ class RunDirectory:
     @classmethod
     def fresh(cls, parent: Path, name: str) -> Self:
         """A path that no other run has, not yet created."""
-        return cls(parent / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{os.getpid()}")
+        usual = parent / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{os.getpid()}"
+        # One process may start two runs within a second, and the second must not resume the first.
+        paths = chain([usual], (Path(f"{usual}-{number}") for number in count(2)))
+        return cls(next(path for path in paths if not path.exists()))
 
     @classmethod
     def of(cls, checkpoint: str | Path | None) -> Self | None:
@@ -62,6 +65,10 @@ class RunDirectory:
     @property
     def predictions(self) -> Path:
         return self.path / "predictions"
+
+    @property
+    def odd_frames(self) -> Path:
+        return self.path / "odd_frames.txt"
 
     def holds(self, checkpoint: str | None) -> bool:
         return bool(checkpoint and Path(checkpoint).parent.resolve() == self.last.parent.resolve())
@@ -119,20 +126,25 @@ class RunDirectory:
                 text = yaml.safe_dump(config, sort_keys=False)
                 return write_file(path, _signed(command, text.encode()))
 
-    def claim_predictions(self, source: Config) -> None:
-        """Record what makes them, unless the folder has some that were made otherwise."""
+    def claim_predictions(self, source: Config, seen_in_training: dict[str, bool | None]) -> None:
+        """Record what makes them, unless the folder has some that were made otherwise; and for
+        `score`, whether the model was trained on each split that is predicted."""
         path, source = self.path / "predictions.json", {"format": FORMAT} | source
         recorded = None
         with suppress(OSError, ValueError, LookupError, AttributeError):
             recorded = upgrade_predictions(read_json(path), path)
         if path.exists() and recorded is None:
             raise ConfigError(f"{path} is not ringvox's. Move it, or choose another --run_dir.")
-        if any(self.predictions.glob("[!.]*")) and differences(recorded or {}, source):
+        earlier = (recorded or {}).pop("seen_in_training", {})
+        if not any(self.predictions.glob("[!.]*")):
+            earlier = {}
+        elif differences(recorded or {}, source):
             raise ConfigError(
                 f"{self.predictions} came from another checkpoint or other options. "
                 "Choose another --run_dir, or delete that folder."
             )
-        write_file(path, json.dumps(source, indent=2) + "\n")
+        record = source | {"seen_in_training": earlier | seen_in_training}
+        write_file(path, json.dumps(record, indent=2) + "\n")
 
     def _open_to(self, command: str) -> bool:
         own = any(_is_signed(command, path) for path in self.path.glob("*.yaml") if path.is_file())

@@ -50,14 +50,17 @@ class Guard(Callback):
         batch: Batch,
         batch_idx: int,
     ) -> None:
-        finite = bool(outputs["loss"].isfinite())
+        loss = (outputs or {}).get("loss")  # `training_step` may skip a batch by returning None
+        finite = loss is None or bool(loss.isfinite())
         due = time.monotonic() - self.saved_at >= 60 * self.save_minutes
         diverged, stop, due = _on_any_rank(trainer, not finite, self.signalled, due)
         if diverged:
             frames = _gathered(trainer, () if finite else batch.frame_ids)
+            overflow = " float16 may have overflowed, which --trainer.precision 32 avoids."
             raise Diverged(
                 f"The loss is not finite at step {trainer.global_step}, on the frames "
                 f"{', '.join(frames)}. Check them, or lower the learning rate."
+                + (overflow if trainer.precision == "16-mixed" else "")
             )
         if (stop or due) and not is_accumulating(trainer):
             if self.checkpoints is not None:

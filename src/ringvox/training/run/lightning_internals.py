@@ -1,6 +1,7 @@
 """Every use of Lightning's private state. pyproject.toml bounds its version for this file."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from lightning import Trainer
@@ -20,9 +21,18 @@ def steps_in_epoch(trainer: Trainer) -> int:
     return -(-int(batches) // trainer.accumulate_grad_batches)
 
 
-def log_at_global_step(trainer: Trainer) -> None:
-    """The loggers' step is a counter of its own, which slips by one on some resumes."""
-    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+def log_at_step(trainer: Trainer, step: int) -> None:
+    """The loggers' step is a counter of its own, which slips by one on some resumes and is 0 in
+    an evaluation."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def stop_logging(trainer: Trainer, keys: Iterable[str]) -> None:
+    """Lightning logs the last value of each key of `training_step` again at every later step."""
+    for key in keys:
+        trainer.fit_loop._results.pop(f"training_step.{key}", None)
+        trainer.callback_metrics.pop(key, None)
+        trainer.logged_metrics.pop(key, None)
 
 
 def averaged_copies(trainer: Trainer) -> list[Any]:

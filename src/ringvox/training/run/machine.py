@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ringvox.errors import ConfigError
-from ringvox.hardware import keep_freed_memory, require_usable_gpu
+from ringvox.hardware import gpu_emulates_bf16, keep_freed_memory, require_usable_gpu
 from ringvox.sparse.norm import SummedNorm
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the interactive shell
@@ -61,10 +61,14 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
         changes["max_epochs"] = -1  # else the recipe's epochs could end the run first
     given = options["plugins"] or []
     plugins = changes["plugins"] = list(given) if isinstance(given, list) else [given]
+    wants_bf16 = options["precision"] in ("bf16-mixed", "bf16")
+    if wants_bf16 and accelerator in ("cuda", "gpu") and gpu_emulates_bf16():
+        rank_zero_info("This GPU only emulates bf16, so the run uses 16-mixed, which it has.")
+        changes["precision"] = "16-mixed"
     if accelerator == "cpu":
         changes["sync_batchnorm"] = False  # it raises on a CPU
         keep_freed_memory()
-        if options["precision"] == "bf16-mixed" and not cpu_has_bf16():
+        if wants_bf16 and not cpu_has_bf16():
             rank_zero_info("This CPU lacks bf16, so the run uses float32, which is faster here.")
             changes["precision"] = "32-true"
     elif options["sync_batchnorm"]:

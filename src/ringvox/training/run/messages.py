@@ -40,7 +40,7 @@ def after_fit(run: RunDirectory, network: Network, reader: Reader, trust: bool) 
     lines.append(f"Checkpoint: {run.last}" + f" (the best: {run.best})" * run.best.exists())
     trusting = ["--trust_checkpoint"] * trust
     if reader.subset:
-        whole = _command("validate", "--ckpt_path", run.last, *trusting, *["true"] * trust)
+        whole = _command("validate", "--ckpt_path", run.last, *trusting)
         lines.append(f"Next, to score the whole split: {whole}")
     own = _command("label", run.last, "SCANS", "--out", "labelled", *trusting)
     if (inputs := reader.provenance.inputs).cameras:
@@ -59,7 +59,7 @@ def after_predict(run: RunDirectory, reader: Reader, root: str, labels: str | No
         if own.split != "test":
             voxels = ["--occupancy_root", labels] if labels and task == "occ" else []
             lines.append(f"Next: {_command('score', *places, '--split', own.split, *voxels)}")
-        elif own.has_leaderboard:
+        elif own.has_leaderboard and not own.leaderboard_caveat:
             lines.append(f"Next: {_command('submit', *places, '--out', f'{benchmark}.zip')}")
     return lines
 

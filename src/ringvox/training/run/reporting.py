@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 
 from ringvox.datasets import Reader
 from ringvox.metrics import Report
+from ringvox.options import Config
 from ringvox.structures import Batch
 from ringvox.task_names import TaskName, subfolder
 from ringvox.training.loading import PADDING
@@ -21,11 +22,15 @@ from ringvox.viz.scene import heading_of, labelled_scene
 class Reporter(Callback):
     """Writes metrics.json and charts after each evaluation; logs them, and its first frame.
 
-    `facts` go into metrics.json. Without a `run`, the reports are only kept.
+    The `checkpoint`'s path and the `data` module's options go into metrics.json. Without a `run`,
+    the reports are only kept.
     """
 
-    def __init__(self, run: RunDirectory | None, reader: Reader, **facts: Any) -> None:
-        self.run, self.reader, self.facts = run, reader, facts
+    def __init__(
+        self, run: RunDirectory | None, reader: Reader, checkpoint: str, data: Config
+    ) -> None:
+        self.run, self.reader, self.checkpoint, self.data = run, reader, checkpoint, data
+        self.seen_in_training: bool | None = None
         self.tracker: Tracker | None = None
         self.reports: dict[TaskName, Report] = {}
         self.drawn: set[TaskName] = set()  # in this evaluation
@@ -48,7 +53,7 @@ class Reporter(Callback):
         benchmarks = self.reader.benchmarks
         if trainer.sanity_checking or self.tracker is None or len(self.drawn) == len(benchmarks):
             return
-        frame = batch.frames()[0]
+        frame, step = batch.frames()[0], cast(Task, pl_module).trained_steps
         frame = replace(frame, scan=frame.scan.key_frame())
         for task in sorted(frame.labels.keys() - self.drawn):
             labels = outputs["predictions"][task][0], frame.labels[task]
@@ -56,7 +61,7 @@ class Reporter(Callback):
             space = benchmarks[task].label_space
             heading = heading_of(space, self.reader.sensor)
             scene = labelled_scene(caption, frame.scan.xyz, *labels, space, heading)
-            self.tracker.log_scene(self._prefix(trainer, task), scene, trainer.global_step)
+            self.tracker.log_scene(self._prefix(trainer, task), scene, step)
             self.drawn.add(task)
 
     on_test_batch_end = on_validation_batch_end
@@ -64,7 +69,8 @@ class Reporter(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero or trainer.sanity_checking:
             return
-        module, step, self.drawn = cast(Task, pl_module), trainer.global_step, set()
+        module = cast(Task, pl_module)
+        step, self.drawn = module.trained_steps, set()
         network, inputs = module.network, self.reader.inputs
         for task, reader in self.reader.benchmarks.items():
             self.reports[task] = reader.report(
@@ -72,10 +78,13 @@ class Reporter(Callback):
                 stage=network.predicting_stage if len(network.stages) > 1 else None,
                 tta=module.tta if task == "seg" else None,
                 inputs=inputs and str(inputs),
+                seen_in_training=self.seen_in_training,
+                data=self.data,
             )
         if self.run is None:
             return
-        metrics = {t: r.as_dict() | {"step": step} | self.facts for t, r in self.reports.items()}
+        facts = {"step": step, "checkpoint": self.checkpoint}
+        metrics = {task: report.as_dict() | facts for task, report in self.reports.items()}
         for task, own in metrics.items():
             folder = self.run.path / subfolder(task, metrics)
             charts = write_charts({self.run.path.absolute().name: own}, folder)

@@ -1,7 +1,6 @@
 """What a checkpoint records of its run, and whether another run may go on from it."""
 
 import hashlib
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import fields
@@ -11,12 +10,14 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from ringvox.checkpoint.file import Checkpoint
 from ringvox.datasets import Reader
+from ringvox.datasets.oddities import collecting_oddities
 from ringvox.errors import ConfigError
 from ringvox.io.files import file_digest
 from ringvox.options import Config, differences, flatten, free_options, plain, with_args
 from ringvox.sensors import Inputs
 from ringvox.structures import Occupancy
 from ringvox.training.data import LidarData
+from ringvox.training.run.held_out import ids_digest
 from ringvox.training.run.starting import listed
 from ringvox.training.tasks import Task
 
@@ -31,13 +32,12 @@ _SAMPLED_BYTES, _SAMPLED_FRAMES = 2**28, 64
 
 def run_record(config: Config, data: LidarData) -> Config:
     readers = {"fit": data.reader("fit"), "validate": data.reader("monitor")}
-    names = {key: os.fsencode(" ".join(reader.frame_ids)) for key, reader in readers.items()}
     sources = [Path(name) for name in listed(config["init_from"])]
     digests = sorted(map(file_digest, sources)) if all(map(Path.is_file, sources)) else []
     return {
         "options": _run_options(config),
         "init_digest": " ".join(digests) or None,
-        "frames": {key: hashlib.sha256(ids).hexdigest() for key, ids in names.items()},
+        "frames": {key: ids_digest(reader) for key, reader in readers.items()},
         "contents": {key: _contents_digest(reader) for key, reader in readers.items()},
     }
 
@@ -115,9 +115,10 @@ def _contents_digest(reader: Reader) -> str:
     size = sum(path.stat().st_size for path in reader.check_files(reader.frame_ids[0], True) or ())
     frame_ids = reader.spread(_SAMPLED_BYTES // size + 1 if size else _SAMPLED_FRAMES).frame_ids
     digest = hashlib.sha256()
-    for frame_id in frame_ids:
-        for part in _contents(reader, frame_id):
-            digest.update(part)
+    with collecting_oddities():  # which the run reports when it comes to them
+        for frame_id in frame_ids:
+            for part in _contents(reader, frame_id):
+                digest.update(part)
     return digest.hexdigest()
 
 
@@ -125,6 +126,7 @@ def _contents(reader: Reader, frame_id: str) -> Iterator[bytes]:
     if paths := reader.check_files(frame_id, True):
         yield from (path.read_bytes() for path in paths)
         return
+    reader.checked(reader.frame(frame_id))  # so that what follows can rely on its types
     truth = reader.truth(frame_id)  # a user's reader need not name its files
     labels = [truth.voxels, truth.labels] if isinstance(truth, Occupancy) else [truth]
     yield from (values.numpy().tobytes() for values in (reader.scan(frame_id).xyz, *labels))

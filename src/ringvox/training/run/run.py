@@ -17,13 +17,15 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from ringvox.checkpoint.file import read_checkpoint
+from ringvox.datasets.predictions import split_key
 from ringvox.errors import ConfigError
 from ringvox.io.files import file_digest
 from ringvox.options import Config, plain, with_args
 from ringvox.sparse import Backend, use_backend
 from ringvox.training.callbacks import ProgressLines, StageProgressBar, Throughput
 from ringvox.training.data import LidarData
-from ringvox.training.run import messages, resuming, starting, tracking
+from ringvox.training.odd_frames import OddFrames
+from ringvox.training.run import held_out, messages, resuming, starting, tracking
 from ringvox.training.run.checkpoints import Checkpoints, WholeFiles
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.failure import Lifeline
@@ -107,7 +109,8 @@ class Run:
         """Choose the checkpoint, and refuse one that does not suit."""
         options, task, last = self.options, self.task, self.directory.last
         self.checkpoint = options.ckpt_path
-        self.facts: dict[str, Any] = {"checkpoint": str(last.absolute())}
+        self.scored_checkpoint = str(last.absolute() if self.fitting else self.checkpoint)
+        self.evaluated = None  # the checkpoint, unless this is a training
         if self.fitting and self.trial:
             self.checkpoint = None
         elif self.fitting and not self.checkpoint and last.exists():
@@ -117,8 +120,9 @@ class Run:
         self.checked: list[str] = []  # the splits whose files an earlier part of the run looked at
         if self.checkpoint:
             saved = read_checkpoint(self.checkpoint, options.trust_checkpoint)
+            self.earlier_splits = held_out.earlier_splits(saved)
             if not self.fitting:
-                self.facts = {"checkpoint": self.checkpoint, "step": saved.step}
+                self.evaluated = saved
                 self.checkpoint = str(saved.path)  # for a published model's name
             else:
                 home = RunDirectory.of(self.checkpoint)
@@ -136,6 +140,14 @@ class Run:
             sources = [read_checkpoint(name, options.trust_checkpoint) for name in names]
             inputs = self.data.reader("fit").provenance.inputs
             self.new_classes, self.beginnings = starting.start_from(sources, task.network, inputs)
+            self.earlier_splits = [
+                split
+                for source in sources
+                for split in filter(
+                    None, [held_out.own_split(source), *held_out.earlier_splits(source)]
+                )
+            ]
+        self.record["earlier_splits"] = plain(self.earlier_splits)
 
     def _build_trainer(self, options: dict[str, Any]) -> None:
         given = options["callbacks"] or []
@@ -148,14 +160,17 @@ class Run:
         if self.fitting:  # before ours, so that a checkpoint has the step's average
             callbacks += self.task.optimiser.averaging(callbacks)
         directory = None if self.trial else self.directory
-        self.reporter, self.saving = Reporter(directory, self.reader, **self.facts), None
+        data = self.data.recorded_config
+        self.reporter = Reporter(directory, self.reader, self.scored_checkpoint, data)
+        self.odd_frames = OddFrames(directory.odd_frames if directory else None)
+        self.saving = None
         if directory and self.fitting and options["enable_checkpointing"] is not False:
             self.saving = Checkpoints(directory, self.record)
             callbacks.append(self.saving)
         if directory and self.command == "predict":
             callbacks.append(PredictionWriter(directory, self.reader))
         self.guard = Guard(self.saving, self.options.save_minutes)
-        callbacks += [self.guard, self.reporter]
+        callbacks += [self.guard, self.reporter, self.odd_frames]
         self.lifeline = Lifeline()
         callbacks += [Throughput(), messages.StagePlan(), self.lifeline]
         if options["enable_progress_bar"] is not False and not _any(callbacks, ProgressBar):
@@ -173,26 +188,35 @@ class Run:
     @contextmanager
     def _recorded(self) -> Iterator[None]:
         """What the first rank alone does: check the data, keep the files, and speak."""
-        self.data.check(self.command, self.trainer.world_size, self.new_classes, self.checked)
+        ranks = self.trainer.world_size
+        oddities = self.data.check(self.command, ranks, self.new_classes, self.checked)
+        self.reporter.seen_in_training = held_out.seen_in_training(
+            self.reader, self.data, self.evaluated, self.earlier_splits
+        )
         print(messages.describe_model(self.task.network), *self.beginnings, sep="\n")
+        self.odd_frames.note(oddities)
         with nullcontext() if self.trial else self._kept():
             yield
             for report in self.reporter.reports.values():
                 report.print()
             if self.fitting and not self.reporter.reports:
                 print("Nothing was validated: the run had already finished, or validation is off.")
-        print(*self._last_words(), sep="\n")
+        print(*self.odd_frames.summary(), *self._last_words(), sep="\n")
 
     @contextmanager
     def _kept(self) -> Iterator[None]:
         """In the directory, and in W&B."""
         command, directory, loggers = self.command, self.directory, self.trainer.loggers
         own = next((logger for logger in loggers if isinstance(logger, WandbLogger)), None)
-        marks = [mark for mark in tracking.MARKS if getattr(self.reader, mark)]
+        seen = self.reporter.seen_in_training
+        marks = [mark for mark in tracking.MARKS if getattr(self.reader, mark, False)]
+        if seen:
+            marks.append("seen_in_training")
         config, resumed = self.config | {"task": self.data.task}, self.record.get("wandb_id")
         with directory.claimed(command, self.checkpoint):
             if command == "predict":
-                directory.claim_predictions(self._prediction_source())
+                splits = {split_key(each): seen for each in self.reader.benchmarks.values()}
+                directory.claim_predictions(self._prediction_source(), splits)
             directory.write_config(command, self.config)
             with tracking.wandb_run(
                 directory.path, command, config, marks, resumed, own
@@ -204,7 +228,12 @@ class Run:
                 if tracker is not None:
                     self.trainer.loggers.insert(0, tracker.logger)
                     self.reporter.tracker, self.record["wandb_id"] = tracker, tracker.run.id
-                yield
+                try:
+                    yield
+                except (Terminated, SIGTERMException):
+                    if tracker is not None:
+                        tracker.mark_preempted()
+                    raise
 
     def _prediction_source(self) -> Config:
         return {

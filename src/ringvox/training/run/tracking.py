@@ -1,10 +1,11 @@
 """Weights & Biases: online when logged in, else offline, and never a prompt."""
 
+import os
 import shlex
 import subprocess
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any, Literal
@@ -20,8 +21,9 @@ from ringvox.viz import picture
 from ringvox.viz.scene import Scene
 
 _VIEW_POINTS = 50_000  # W&B stores them as JSON
+_START_PATIENCE, _FINISH_PATIENCE = 8.0, 30.0  # seconds for which a run waits for the server
 
-MARKS = ("synthetic", "densified", "subset", "model_labelled")
+MARKS = ("synthetic", "densified", "subset", "model_labelled", "seen_in_training")
 """What sets a run's scores apart from a benchmark's. Each is a tag, and a flag in the config."""
 
 
@@ -73,6 +75,19 @@ class Tracker:
                 print(f"W&B failed, so the rest of this run is not logged: {error!r}")
             self.failed = True
 
+    def mark_preempted(self) -> None:
+        """So that W&B shows a run that a scheduler stopped as pre-empted, and not as failed."""
+        with self.forgiving():
+            self.run.mark_preempting()
+
+    def finish(self, exit_code: int) -> bool:
+        """Whether the server has all of the run."""
+        uploaded, online = False, not self.run.offline
+        with self.forgiving(), suppress(TimeoutError):
+            self.run.finish(exit_code)
+            uploaded = online
+        return uploaded
+
     def log_charts(self, prefix: str, charts: Mapping[str, Path], step: int | None = None) -> None:
         with self.forgiving():
             for name, path in charts.items():
@@ -113,19 +128,32 @@ def wandb_run(
         yield None
         return
     tracker = Tracker(run, logger or WandbLogger(experiment=run, save_dir=folder))
-    # A part that starts in the same second as the one before has a number after its id.
-    parts = sorted(Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}*"))
-    offline, exit_code = run.offline, 1
+    this_part, run_id, exit_code = Path(run.dir).parent, run.id, 1
     try:
         with warnings.catch_warnings(action="ignore"):
             _ = tracker.logger.experiment  # a user's logger joins the run in progress
         yield tracker
         exit_code = 0
     finally:
-        with tracker.forgiving():
-            run.finish(exit_code)
-        if offline:
-            print(f"W&B ran offline. To upload the run: wandb sync {shlex.join(map(str, parts))}")
+        disabled, offline = run.disabled, run.offline
+        uploaded = tracker.finish(exit_code)
+        if not disabled:
+            _advise_sync(this_part, run_id, offline, uploaded)
+
+
+def _advise_sync(this_part: Path, run_id: str, offline: bool, uploaded: bool) -> None:
+    """Print the command that uploads each part of the run that the server lacks."""
+    # A part that starts in the same second as the one before has a number after its id.
+    parts = set(this_part.parent.glob(f"offline-run-*-{run_id}*"))
+    parts = {part for part in parts if not any(part.glob("*.synced"))}
+    cause = "Earlier parts of this run were offline"
+    if not uploaded:
+        parts.add(this_part)
+        cause = "W&B ran offline" if offline else "W&B did not get all of this run"
+    if parts:
+        flags = [] if offline or uploaded else ["--no-skip-online"]
+        command = shlex.join(["wandb", "sync", *flags, *map(str, sorted(parts))])
+        print(f"{cause}. To upload the run: {command}")
 
 
 def _start(
@@ -138,8 +166,13 @@ def _start(
         "project": settings.project or "ringvox",
         "name": settings.run_name or folder.name,
         "job_type": settings.run_job_type or command,
-        "resume": "allow" if given["id"] else None,  # offline too: `wandb sync` then appends
-        "settings": wandb.Settings(quiet=True),
+        "resume": "allow",  # offline too: `wandb sync` then appends, whichever part arrives first
+        "settings": wandb.Settings(
+            quiet=True,
+            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", _START_PATIENCE)),
+            finish_timeout=settings.finish_timeout or _FINISH_PATIENCE,
+            finish_timeout_raises=True,
+        ),
     } | given
     options |= {
         "dir": Path(options["dir"]).absolute(),  # its service may have started in another folder
@@ -151,6 +184,7 @@ def _start(
         run = wandb.init(mode=choose_mode() if mode == "online" else mode, **options)
     except wandb.Error as error:
         print(f"W&B cannot be reached, so this run is offline: {error}")
+        wandb.teardown()  # its service still holds the run's id
         run = wandb.init(mode="offline", **options)
     run.define_metric("*", step_metric="trainer/global_step")
     return run

@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ringvox.jit import cached_jit
 from ringvox.models.rapid_seg.descriptor.lanes import (
     LANES,
     buffers,
@@ -33,7 +34,7 @@ def walk_by_azimuth(
     _walk(*_sorted_ring(xyz, intensity, rows), reach, squared, contrast, at, LANES)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def _sorted_ring(xyz: NDArray, intensity: NDArray, rows: NDArray) -> tuple[NDArray, NDArray]:
     """The `points` and `levels` by azimuth."""
     count, unsorted = len(rows), rows.copy()
@@ -59,7 +60,7 @@ def _sorted_ring(xyz: NDArray, intensity: NDArray, rows: NDArray) -> tuple[NDArr
     return gather(xyz, intensity, rows)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def _walk(
     ring: NDArray,
     levels: NDArray,

@@ -2,11 +2,12 @@
 
 import math
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from ringvox.jit import cached_jit
 
 _COLUMNS = 256  # points at once, in loops that the compiler vectorises
 
@@ -43,7 +44,7 @@ def rows_on_device(
     return rho.gather(1, slots.minimum(counts[:, None] - 1))
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def rows_on_host(
     order: NDArray,
     squared: NDArray,

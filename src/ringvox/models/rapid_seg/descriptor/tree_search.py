@@ -7,6 +7,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ringvox.jit import cached_jit
 from ringvox.models.rapid_seg.descriptor.lanes import (
     LANES,
     buffers,
@@ -19,7 +20,7 @@ from ringvox.models.rapid_seg.descriptor.lanes import (
 _SHARE = 1024  # points that one thread takes in turn
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def build_tree(
     xyz: NDArray, intensity: NDArray, rows: NDArray
 ) -> tuple[NDArray, NDArray, NDArray, NDArray]:
@@ -72,7 +73,7 @@ def _select(keys: NDArray, start: int, middle: int, stop: int) -> None:
         start, stop = (lesser + 1, stop) if lesser < middle else (start, lesser)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@cached_jit(nogil=True, error_model="numpy")
 def search_tree(
     points: NDArray, levels: NDArray, spans: NDArray, boxes: NDArray, reach: float,
     squared: NDArray, contrast: NDArray, at: int, lanes: int, thread: int, threads: int,
