@@ -189,7 +189,7 @@ TOOLBOX_S_NAMES = [
     {"other-vehicle": "bus", "trunk": "trunck", "terrain": "terrian"}.get(name, name)
     for name in SemanticKittiReader.label_space.names[1:]
 ]
-OWN_NAMES = [f"thing {number}" for number in range(19)]
+OWN_NAMES = [f"thing ({number})" for number in range(19)]
 
 
 def prefixed(prefix):
@@ -231,7 +231,7 @@ def test_a_legacy_file_that_is_cut_short_is_refused(length, ringvox):
         "voxel_layer=dict(voxel_size=(0.1, 0.1, 0.1))",
         "voxel_layer=dict(\n  voxel_size=(\n    0.1,\n    0.1,\n    0.1,\n  ))",
         "voxel_layer=dict(voxel_size=[1e-1, 1e-1, .1])",
-        "voxel_size = 0.1\n",
+        "# voxel_size = 0.2\nvoxel_size = 0.1\n",
         "voxel_size = [0.05, 0.05, 0.05]\nmodel = dict(voxel_layer=dict(voxel_size=[0.1, 0.1]))",
         {"model": {"voxel_layer": {"voxel_size": (0.1, 0.1, 0.1)}}},
     ],
@@ -255,6 +255,8 @@ def test_the_classes_are_the_file_s(meta, own, ringvox):
     ringvox("import", save("spconv", "a.pth", meta=meta), "--out=a.ckpt")
     space = package.load("a.ckpt").label_space
     assert list(space.names[1:]) == OWN_NAMES if own else space == SemanticKittiReader.label_space
+    ringvox("import", "a.pth", "--out=b.ckpt", "--benchmark_classes")
+    assert package.load("b.ckpt").label_space == SemanticKittiReader.label_space
 
 
 def test_a_network_with_another_number_of_classes_needs_their_names(ringvox):

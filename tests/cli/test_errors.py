@@ -37,7 +37,7 @@ def refused(ringvox):
         ("--data.sweeps=-1", "sweeps"),
         ("--data.random_sweeps=true", "only for sweeps"),
         ("--data.occupancy_root=labels", "occupancy_root is only for occupancy"),
-        ("--data.augment.backwards=0.5", "backwards is only for 'occ'"),
+        ("--data.augment.backwards=0.5", "backwards is only for the task 'occ'"),
         ("--trainer.max_epoch=2", r"Did you mean max_epochs\?"),
         ("--model.network.voxelsize=1", r"voxelsize.*Did you mean voxel_size\?"),
         ("--model.network.unet.widht=2", r"Did you mean width\?"),

@@ -81,7 +81,8 @@ def test_a_stock_trainer_s_checkpoint_knows_and_an_imported_one_does_not(seen, k
 
 def test_a_folder_s_scans_are_known_by_their_contents(ringvox, capsys):
     shutil.copytree(RELEASED / "finetune/data", "mine")  # train/a.bin is not val/a.bin
-    start = "--init_from", RELEASED / "finetune/checkpoints/last.ckpt", "--trainer.max_steps=1"
+    start = "--init_from", RELEASED / "stock/checkpoints/last.ckpt", "--trainer.max_steps=1"
+    start += "--data.classes=[ground, things]", "--data.conventions.units=mm"
     ringvox("fit", "-c", "seg/finetune", *start, "--data.root=mine", "--run_dir=run")
     assert metrics()["seen_in_training"] is False and not metrics()["absent_scores_zero"]
     printed = capsys.readouterr().out
@@ -98,3 +99,21 @@ def test_the_data_module_and_the_rule_for_absent_classes_are_recorded(trained, r
     assert recorded["data"]["init_args"]["root"] == str(kitti_root)
     ringvox("report", trained("seg"), "--out=report")
     assert "data: SemanticKittiData; absent classes score 0" in Path("report/table.md").read_text()
+
+
+def test_training_frames_that_are_gone_leave_it_unknown_down_the_line(fit, seen, ringvox):
+    Path("list.txt").write_text("08/000000")
+    fit("--data.train_split=list.txt")
+    Path("list.txt").unlink()
+    fit("--init_from", LAST, "--run_dir=second")
+    assert metrics("second")["seen_in_training"] is None
+    ringvox("report", "second", "--out=report")
+    assert "not known to be held out" in Path("report/table.md").read_text()
+
+    shutil.copytree(RELEASED / "finetune/data", "mine")
+    Path("mine/list.txt").write_text("train/a.bin")
+    start = "--init_from", RELEASED / "finetune/checkpoints/last.ckpt", "--trainer.max_steps=1"
+    data = "--data.root=mine", "--data.train_split=mine/list.txt"
+    ringvox("fit", "-c", "seg/finetune", *start, *data, "--run_dir=tuned")
+    shutil.rmtree("mine/train")
+    assert seen(checkpoint="tuned/checkpoints/last.ckpt") is None

@@ -209,7 +209,7 @@ def test_a_joint_checkpoint_starts_a_joint_run_or_either_task_s(trained, options
         ("joint", ["seg"], "--model.network.backbone_rate=0 --data.sweeps=2", "--data.sweeps 0"),
         ("joint", ["seg", "joint"], "--run_dir=a", "both for the task 'seg'"),
         ("seg", ["seg", "joint"], "--run_dir=a", "Only a joint network"),
-        ("seg", [], "--data.augment.points_only=0.5", "only for 'joint'"),
+        ("seg", [], "--data.augment.points_only=0.5", "only for the task 'joint'"),
         ("joint", [], "--data=NuScenesData", "no labels for the task 'joint'"),
     ],
 )

@@ -1,6 +1,7 @@
 """A few odd frames are reported, and do not end a run; many are refused at its start."""
 
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +107,8 @@ def test_a_stock_trainer_and_a_loader_of_one_s_own_do_the_same(linked, capsys):
     task = SegmentationTask(small_rapid_seg(variant="unet"))
     linked("one/08", 20, {3: dim})
     trainer.validate(task, DataLoader(SemanticKittiReader("one"), collate_fn=Batch.collate))
-    assert "000003.bin has remission" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "000003.bin has remission" in printed and "Odd frames (implausible: 1)" in printed
     linked("all/08", 20, dict.fromkeys(range(20), dim))
     with pytest.raises(DataError, match="too dim"):
         trainer.validate(task, SemanticKittiData("all"))
@@ -120,3 +122,20 @@ def test_one_frame_whose_voxels_seem_shifted_is_noted(kitti_copy):
     reader.frame_ids = reader.frame_ids[:1] + reader.frame_ids[1:2] * 31
     (oddity,) = reader[0].oddities
     assert "shifted up by one voxel" in oddity.description
+
+
+def test_a_file_of_another_width_is_no_oddity(linked, ringvox):
+    linked("root/08", 32, {2: lambda p, labels: (np.tile(p[:4000], 2)[:, :5].copy(), labels)})
+    with pytest.raises(SystemExit, match="five floats a point"):
+        ringvox("predict", "--ckpt_path", CHECKPOINT, "--data.root=root", "--run_dir=run")
+
+
+def test_a_run_that_is_stopped_has_listed_what_it_met(linked, ringvox, options, monkeypatch):
+    linked("root/00", 2, {0: nearly_empty})
+    linked("root/08", 1, {})
+    monkeypatch.setattr(
+        SegmentationTask, "on_train_batch_end", lambda *_: signal.raise_signal(signal.SIGUSR1)
+    )
+    with pytest.raises(SystemExit, match="143"):
+        ringvox("fit", *options["seg"], "--data.root=root", "--run_dir=run")
+    assert len(listed()) == 1

@@ -1,6 +1,7 @@
 """An option that is accepted takes effect."""
 
 import shlex
+import shutil
 from fnmatch import filter as matching
 from pathlib import Path
 
@@ -85,6 +86,7 @@ def test_so_is_a_number_outside_its_range(words, fit):
         "--model.optimiser.learning_rate=1",
         "--data.batch_size=4",
         "--data.val_frames=1",
+        "--trainer.max_epochs=4",
         "--data.predict_split=test",
         "--model.network.class_balance=0",
     ],
@@ -98,7 +100,7 @@ def test_the_command_line_may_switch_off_a_part_that_the_recipe_sizes(fit, capsy
     fit("seg", "--N.variant ring")
     assert "no effect in this run: model.network.class_share." in capsys.readouterr().out
     fit("occ", "--data.sweeps 0 --N.grp_blocks 0 --N.drop_path 0")
-    assert "model.network.grp_window, data.random_sweeps" in capsys.readouterr().out
+    assert "data.random_sweeps, model.network.grp_window" in capsys.readouterr().out
 
 
 def test_a_recipe_that_contradicts_itself_is_refused_unless_a_later_source_mends_it(fit):
@@ -149,3 +151,13 @@ def test_a_model_that_never_had_sweeps_is_not_given_any(ringvox):
     with pytest.raises(ConfigError, match="never trained with sweeps"):
         package.load(checkpoint).drive(sweeps=2)
     assert len(package.load(checkpoint)(np.random.default_rng(0).random((9, 4)), sweeps=0)) == 9
+
+
+def test_an_edited_config_and_a_resumed_run_keep_to_the_ranges(ringvox, fit):
+    shutil.copytree(RELEASED / "occ", "run")
+    edited = Path("run/config.yaml").read_text().replace("threshold: 0.3", "threshold: 20")
+    Path("mine.yaml").write_text(edited)
+    with pytest.raises(SystemExit, match="occupied_threshold is 20"):
+        ringvox("fit", "-c", "mine.yaml")
+    with pytest.raises(SystemExit, match="device_batch_size is 0"):
+        ringvox("fit", "-c", "run/config.yaml", "--run_dir=run", "--data.device_batch_size=0")

@@ -142,7 +142,7 @@ def test_inputs_that_segmentation_would_ignore_are_refused(option, fit, nuscenes
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--data.augment.sector=90", "only for 'seg'"),
+        ("--data.augment.sector=90", "only for the task 'seg'"),
         ("--data.cameras=[CAM_FRONT]", "a network with a camera.backbone"),
     ],
 )

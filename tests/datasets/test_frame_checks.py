@@ -40,6 +40,7 @@ def cropped(scan):
     [
         ("scan", cropped, "labels, but Mine.scan"),
         ("scan", lambda s: s.map(lambda column: column.flip(0)), "order, but Mine.scan another"),
+        ("scan", lambda s: s.from_sensor(s.xyz.flip(0), s.reflectivity, s.ring), "file's order"),
         ("scan", lambda s: replace(s, reflectivity=s.reflectivity * 255), "Mine.scan gave reflec"),
         ("scan", lambda s: replace(s, reflectivity=s.reflectivity * torch.nan), "from nan"),
         ("scan", lambda s: replace(s, xyz=s.xyz / s.lag[:, None]), "NaN or infinite"),
@@ -107,3 +108,10 @@ def test_other_widths_give_the_same_frame(kitti_root):
     )
     frames = (vars(each(kitti_root)[0].scan) for each in (reader, SemanticKittiReader))
     torch.testing.assert_close(*frames, rtol=0, atol=0)
+
+
+def test_a_reader_in_millimetres_is_told_so_and_may_move_its_points(kitti_root):
+    reader = overriding(SemanticKittiReader, "scan", lambda s: s.moved(lambda xyz: xyz * 1000))
+    assert ["spreads over" in each.description for each in reader(kitti_root).screen()] == [
+        True
+    ] * 3

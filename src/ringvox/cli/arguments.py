@@ -22,7 +22,7 @@ from ringvox.option_rules import by_name
 from ringvox.options import Config, flatten, option_types
 from ringvox.task_names import tasks_of
 from ringvox.training import OpenOccupancyData
-from ringvox.training.run.directory import RunDirectory
+from ringvox.training.run.directory import RunDirectory, is_unedited_config
 from ringvox.training.run.starting import by_task, listed, only_one
 from ringvox.training.run.stored_options import (
     as_trained,
@@ -34,6 +34,7 @@ from ringvox.training.run.stored_options import (
     task_asked,
     unchangeable,
 )
+from ringvox.training.run.vetting import GivenOptions
 
 
 class Arguments(NamedTuple):
@@ -41,8 +42,7 @@ class Arguments(NamedTuple):
 
     words: list[str]
     saved: Checkpoint | None  # that is evaluated, resumed or started from
-    recipes: list[Config]  # that the user chose, without configs that a run saved
-    typed: set[str]  # the names of the options on the command line
+    given: GivenOptions
 
 
 def expand_arguments(command: str, args: list[str]) -> Arguments:
@@ -81,8 +81,11 @@ def expand_arguments(command: str, args: list[str]) -> Arguments:
         sources = listed([None, *filter(None, written)][-1])
     saved, last = None, RunDirectory(Path(given("run_dir")).expanduser()).last
     resumes = fitting and bool(given("run_dir")) and last.exists()
+    resumed_options: Config = {}
     if fitting and (resumed := given("ckpt_path") or (resumes and last)):
-        typed = kept_on_resuming(read_checkpoint(resumed, trusted), asked) + typed
+        so_far = read_checkpoint(resumed, trusted)
+        typed = kept_on_resuming(so_far, asked) + typed
+        resumed_options = by_name(so_far.config) | by_name({"model.network": so_far.spec.network})
     if checkpoint := given("ckpt_path"):
         if fitting and not recipes:
             raise ConfigError("To resume, give the run's config.yaml with -c as well.")
@@ -111,10 +114,13 @@ def expand_arguments(command: str, args: list[str]) -> Arguments:
             if changed := overruled(start, asked):
                 rank_zero_only(print)(f"Unlike {saved.path}, this run has the recipe's {changed}.")
     words = [*(word for config in configs for word in ("--config", config)), *typed]
-    if fitting and (resumes or checkpoint):  # a resumed run's options are all stored ones
-        return Arguments(words, saved, [], set())
-    chosen = [recipe for _, recipe in recipes if "format" not in recipe]
-    return Arguments(words, saved, chosen, _option_names(typed))
+    chosen = [recipe for source, recipe in recipes if not _is_stored(source, recipe)]
+    return Arguments(words, saved, GivenOptions(chosen, _option_names(typed), resumed_options))
+
+
+def _is_stored(source: str, recipe: Config) -> bool:
+    """Whether a run saved it, in an older format or without an edit since."""
+    return "format" in recipe and (source.startswith("{") or is_unedited_config(Path(source)))
 
 
 def _option_names(words: list[str]) -> set[str]:

@@ -101,8 +101,8 @@ class RingvoxCLI(LightningCLI):
         for name in ("run_dir", "trust_checkpoint", *["ckpt_path"] * (self.command == "fit")):
             del config[name]
         self.plain_config = config
-        task, given = _task_of(config["model"]["class_path"]), self.arguments
-        for note in vet_options(self.command, task, config, given.recipes, given.typed):
+        task = _task_of(config["model"]["class_path"])
+        for note in vet_options(self.command, task, config, self.arguments.given):
             rank_zero_only(print)(note)
         try:
             with already_vetted():

@@ -1,4 +1,4 @@
-"""`--trust_checkpoint`, which every command takes both bare and with `true` or `false`."""
+"""`--trust_checkpoint`, which is taken both bare and with `true` or `false`."""
 
 TRUST = "--trust_checkpoint"
 

@@ -66,8 +66,7 @@ class Drive(ABC, Generic[Key]):
     def scan(self, key: Key) -> Scan:
         path, full = self.scan_path(key), self.sensor.max_intensity
         rows = read_points(path, len(self.fields))
-        with heuristic():
-            self._require_plausible(path, rows)
+        self._require_plausible(path, rows)
         points = torch.from_numpy(rows)
         reflectivity = (points[:, 3] / full).clamp_(0, 1)
         rings, guessed_from = self.rings(points)
@@ -77,19 +76,17 @@ class Drive(ABC, Generic[Key]):
 
     def _require_plausible(self, path: Path, rows: NDArray[np.float32]) -> None:
         full = self.sensor.max_intensity
-        if not self._width_checked:  # until one passes, since a dataset's files are written alike
-            require_width(path, len(self.fields))
-            self._width_checked = True
-        try:
+        with heuristic():
+            if not self._width_checked:  # until one passes, since the files are written alike
+                require_width(path, len(self.fields))
+                self._width_checked = True
+        with heuristic(true_cause=lambda: require_width(path, len(self.fields))):
             remedy = "Save it in metres, around its sensor."
             require_one_scan(path, rows[:, :3], remedy=remedy)
             if not varies(rows[:, 3]):
                 raise DataError(f"{path} has no {self.fields[3]} that varies. {_WITHOUT_INTENSITY}")
             remedy = f"Rescale it to 0-{full:g}."
             require_intensity(path, self.fields[3], rows[:, 3], full, _MOST_CLIPPED, remedy)
-        except DataError:
-            require_width(path, len(self.fields))  # which would be the true cause
-            raise
 
     def relative_poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:
         """The same, into the first scan's frame."""

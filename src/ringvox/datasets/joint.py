@@ -1,7 +1,6 @@
 """A segmentation and an occupancy benchmark on one drive, read together."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -87,8 +86,9 @@ class JointReader(Reader):
             tasks = [task for task, frame_ids in self._listed.items() if frame_id in frame_ids]
         return replace(frame, skipped=frozenset(_KINDS).difference(tasks))
 
-    def source_of(self, method: str, task: TaskName | None) -> Callable:
-        return getattr(type(self.benchmarks[task] if task else self.voxels), method)
+    @property
+    def scan_reader(self) -> Reader:
+        return self.voxels
 
     def for_training(self, rng: Generator, backwards: bool) -> Self:
         reader = copy.copy(self)

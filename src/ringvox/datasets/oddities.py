@@ -35,15 +35,23 @@ def note_oddity(kind: OddityKind, description: str) -> None:
 
 
 @contextmanager
-def heuristic() -> Iterator[None]:
-    """While oddities are collected, a `DataError` in here becomes one."""
+def heuristic(true_cause: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """While oddities are collected, a `DataError` in here becomes one.
+
+    `true_cause` is called first, and may raise a fault that is certain once a rule has failed.
+    """
     try:
         yield
     except DataError as error:
+        true_cause()
         if _collected.get() is None:
             raise
-        # Its last sentence is a remedy for a whole dataset, which would mislead about one frame.
-        note_oddity("implausible", f"{str(error).rpartition('. ')[0]}.")
+        note_oddity("implausible", without_remedy(error))
+
+
+def without_remedy(error: DataError) -> str:
+    """Its last sentence is a remedy for a whole dataset, which would mislead about one frame."""
+    return f"{str(error).rpartition('. ')[0]}."
 
 
 def any_implausible(oddities: Sequence[Oddity]) -> bool:

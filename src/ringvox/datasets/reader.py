@@ -20,7 +20,9 @@ from ringvox.datasets.oddities import (
     collecting_oddities,
     note_oddity,
     screen,
+    without_remedy,
 )
+from ringvox.datasets.plausibility import require_intensity, require_one_scan
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import map_npy
 from ringvox.io.files import npy_bytes, write_file
@@ -73,7 +75,7 @@ class Reader(ABC):
     leaderboard_caveat = ""  # why a ringvox model should not be entered
     voxel_axes: Axes = "zyx"  # of the rows in an occupancy's .npy
     notes: Sequence[str] = ()  # what the split leaves out of the root
-    _screened = False
+    _screened = _order_checked = False
 
     def __init__(
         self, split: str, frame_ids: list[str], expected_frames: int, folder: Path
@@ -147,34 +149,59 @@ class Reader(ABC):
             truth = frame.labels.get(task)
             require("truth", task, truth_fault(truth, self.benchmarks[task].label_space))
             if isinstance(truth, Tensor):
-                require("truth", task, self._pairing_fault(scan, points, len(truth) - in_sweeps))
+                require("truth", task, self._pairing_fault(frame, points, len(truth) - in_sweeps))
         if points < _FEWEST_POINTS_A_BEAM * self.sensor.beams:
-            note_oddity("nearly empty", f"The frame {frame.id} has only {points:,} points.")
+            note_oddity(
+                "nearly empty",
+                f"The frame {frame.id} has only {points:,} point{'s' * (points != 1)}.",
+            )
         return frame
 
-    def _pairing_fault(self, scan: Scan, points: int, labels: int) -> str | None:
+    def _pairing_fault(self, frame: Frame, points: int, labels: int) -> str | None:
         """Whether the labels cannot be those of the key frame's points, one for one."""
         scan_method, truth_method = self.source_of("scan", None), self.source_of("truth", "seg")
         remedy = "Give one label for each point, in the same order"
         if labels != points:
             return f"{labels:,} labels, but {scan_method.__qualname__} {points:,} points. {remedy}"
-        inherits_truth = _is_ours(truth_method) and not _is_ours(scan_method)
-        if inherits_truth and (scan.source_index[:points].diff() < 0).any():
-            return f"the file's order, but {scan_method.__qualname__} another. {remedy}"
+        if _is_ours(truth_method) and not _is_ours(scan_method) and not self._order_checked:
+            if self._reorders_points(frame):
+                return f"the file's order, but {scan_method.__qualname__} another. {remedy}"
+            self._order_checked = True
         return None
+
+    def _reorders_points(self, frame: Frame) -> bool:
+        """Whether a user's `scan` gave the points of the one that it overrides in another order."""
+        reader = self.scan_reader
+        methods = (vars(base).get("scan") for base in type(reader).__mro__)
+        original = next(each for each in methods if each and _is_ours(each))(reader, frame.id)
+        if original is None:  # it is the abstract one
+            return False
+        given, stored = frame.scan.key_frame(), original.key_frame()
+        pairs = (given.xyz[:, 2], stored.xyz[:, 2]), (given.reflectivity, stored.reflectivity)
+        return any(not a.equal(b) and a.sort()[0].equal(b.sort()[0]) for a, b in pairs)
+
+    @property
+    def scan_reader(self) -> "Reader":
+        """What reads its scans."""
+        return self
 
     def source_of(self, method: str, task: TaskName | None) -> Callable:
         """The method that makes a frame's `scan`, or its `truth` for a task."""
-        frame = type(self).frame
-        return getattr(type(self), method) if frame is Reader.frame else frame
+        reader = type(self.benchmarks[task] if task else self.scan_reader)
+        return getattr(reader, method) if reader.frame is Reader.frame else reader.frame
 
     def screen(self, labelled: bool = True) -> list[Oddity]:
         """Read frames from all over the split, so that a fault shows before a run starts.
 
         It raises if one is certainly wrong or several are implausible, and returns their oddities.
         """
-        sample = self.spread(SAMPLED_FRAMES).frame_ids
-        found = screen(sample, lambda each: self.checked(self.frame(each, labelled), labelled))
+
+        def read(frame_id: str) -> None:
+            scan = self.checked(self.frame(frame_id, labelled), labelled).scan
+            if not _is_ours(self.source_of("scan", None)):
+                _note_if_implausible(f"The frame {frame_id}", scan)
+
+        found = screen(self.spread(SAMPLED_FRAMES).frame_ids, read)
         self._screened = True
         return found
 
@@ -254,6 +281,15 @@ class Reader(ABC):
         marks = self.synthetic, self.densified, self.subset, self.model_labelled
         rule = self.label_space.absent_scores_zero
         return Report(scores, *split, *marks, absent_scores_zero=rule, **facts)
+
+
+def _note_if_implausible(source: str, scan: Scan) -> None:
+    """A user's reader is only told, since its scans need not be a vehicle's."""
+    try:
+        require_one_scan(source, scan.xyz.numpy())
+        require_intensity(source, "reflectivity", scan.reflectivity.numpy(), 1, 0)
+    except DataError as error:
+        note_oddity("implausible", without_remedy(error))
 
 
 def _is_ours(method: Callable) -> bool:

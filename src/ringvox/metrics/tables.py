@@ -45,6 +45,8 @@ def write_tables(runs: Runs, folder: Path) -> list[Path]:
 
 def _marks(run: Mapping[str, Any]) -> list[str]:
     marks = caveats(run) + [f"{key}: {run[key]}" for key in ("stage", "inputs") if key in run]
+    if run.get("seen_in_training", False) is None:
+        marks.append("not known to be held out")
     if "data" in run:
         marks.append(f"data: {data_module_name(run['data'])}")
     if run.get("absent") and "absent_scores_zero" in run:

@@ -89,7 +89,10 @@ class LidarData(LightningDataModule, Configurable):
     ) -> None:
         super().__init__()
         if not self.readers:
-            raise ConfigError("Name the data module, as in --data SemanticKittiData.")
+            raise ConfigError(
+                "Name the data module, as in --data SemanticKittiData; or for classes of your own, "
+                "--data FolderData."
+            )
         task = task or next(iter(self.readers))
         tasks = tasks_of(task)
         if not all(each in self.readers for each in tasks):

@@ -27,9 +27,11 @@ EVERY_MODULE = (
     # A training's are stored, as the defaults of its evaluations.
     OnlyIn("fit or test", "test_split"),
     OnlyIn("fit or predict", "predict_split"),
-    Needs("'seg'", lambda o: o["task"] != "occ", *_FOR_POINTS),
-    Needs("'occ'", lambda o: o["task"] != "seg", *_FOR_VOXELS),
-    Needs("'joint'", lambda o: o["task"] == "joint", *_augment("points_only", "crop_to_grid")),
+    Needs("the task 'seg'", lambda o: o["task"] != "occ", *_FOR_POINTS),
+    Needs("the task 'occ'", lambda o: o["task"] != "seg", *_FOR_VOXELS),
+    Needs(
+        "the task 'joint'", lambda o: o["task"] == "joint", *_augment("points_only", "crop_to_grid")
+    ),
     Needs("PolarMix, with polar_mix above 0", lambda o: o["augment.polar_mix"], "*.paste_cars"),
     Within("batch_size", "device_batch_size", "epoch_size", "val_frames", least=1),
     Within("num_workers", "min_distance", least=0),
@@ -53,5 +55,5 @@ NUSCENES_VOXELS = (
         lambda o: o["cameras"],
         *("image_size", "blank_images", *_FOR_IMAGES),
     ),
-    OnlyIn("fit or validate or test", "ray_iou"),
+    Needs("commands that score", lambda o: o["command"] != "predict", "ray_iou"),
 )

@@ -16,7 +16,7 @@ _PRINTED = 10  # of each kind, by each rank
 class OddFrames(Callback):
     """Prints each oddity when it is first met, and lists them all in the file `path`, if given.
 
-    The ranks pool theirs after each evaluation, and when training ends.
+    The ranks pool theirs at each checkpoint, and when training or an evaluation ends.
     """
 
     def __init__(self, path: Path | None = None) -> None:
@@ -61,6 +61,15 @@ class OddFrames(Callback):
                 logger.log_metrics(dict(counts), getattr(pl_module, "trained_steps", 0))
 
     on_validation_end = on_test_end = on_predict_end = on_train_end
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.path is None and self.known:  # a run with a directory counts them after its table
+            trainer.print(*self.summary())
 
     def _write(self, oddities: list[Oddity]) -> None:
         """With those that an earlier part of the run listed."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -282,7 +283,7 @@ class Task(LightningModule, Configurable):
         others = option_types(cls).keys() - options.keys()
         parser.add_class_arguments(cls, skip={*others}, fail_untyped=False)
         options = parser.instantiate(parser.parse_object(options)).as_dict()
-        with already_vetted():
+        with nullcontext() if "optimiser" in kwargs else already_vetted():
             return super().load_from_checkpoint(saved.path, *args, **options | kwargs)
 
     @property

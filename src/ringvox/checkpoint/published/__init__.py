@@ -22,7 +22,11 @@ _VOXEL_SIZE = 0.05  # of every published one
 
 
 def import_checkpoint(
-    path: Path, out: Path, voxel_size: float | None = None, kind: str = ""
+    path: Path,
+    out: Path,
+    voxel_size: float | None = None,
+    kind: str = "",
+    benchmark_classes: bool = False,
 ) -> list[str]:
     """Returns what it is, and what was assumed.
 
@@ -37,7 +41,7 @@ def import_checkpoint(
     usual, sensor = imported.benchmark.label_space, imported.benchmark.sensor
     biases = (w for name, w in imported.weights.items() if re.fullmatch(r"head.*bias", name))
     outputs = sum(bias.numel() for bias in biases)
-    space = usual if kind else stated_classes(foreign, outputs, usual)
+    space = usual if kind or benchmark_classes else stated_classes(foreign, outputs, usual)
     if outputs != space.num_classes:
         raise DataError(
             f"{path} has {outputs} classes, and not the {space.num_classes} of {space.benchmark}. "
@@ -77,6 +81,8 @@ def import_checkpoint(
     classes = f"the {outputs} classes of {usual.benchmark}"
     if space is not usual:
         classes = f"its own {outputs} classes: {', '.join(space.names[1:])}"
+        if outputs == usual.num_classes:
+            classes += f" (if those are {usual.benchmark}'s, import it with --benchmark_classes)"
     count = sum(weight.numel() for weight in network.parameters())
     return [
         f"{path} is {imported.kind}, with {count / 1e6:.1f} M parameters. All of its "

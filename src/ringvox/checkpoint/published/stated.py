@@ -76,10 +76,12 @@ def _same_classes(names: list[str], label_space: LabelSpace) -> bool:
 
 
 def _config(foreign: Foreign) -> str:
-    return str(foreign.meta.get("cfg") or foreign.meta.get("config") or "")
+    text = str(foreign.meta.get("cfg") or foreign.meta.get("config") or "")
+    return re.sub(r"(?m)(^|\s)#.*", "", text)
 
 
 def _value(config: str, key: str) -> str | None:
     """The first list, tuple or number that is assigned to `key`, as it is written."""
-    found = re.search(rf"""\b{key}['"]?\s*[=:]\s*([\[(][^\])]*[\])]|[\d.][\w.+-]*)""", config)
+    listed = r"""[\[(](?:'[^']*'|"[^"]*"|[^\])'"])*[\])]"""
+    found = re.search(rf"""\b{key}['"]?\s*[=:]\s*({listed}|[\d.][\w.+-]*)""", config)
     return found[1] if found else None

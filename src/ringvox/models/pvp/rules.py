@@ -5,7 +5,14 @@ from ringvox.option_rules import Needs, OnlyIn, Within
 _CAMERA_TRAINING = ("camera.weights", "camera.backbone_rate", "camera.checkpointing")
 
 RULES = (
-    OnlyIn("fit", "trained_*", "cross_entropy_weight", "drop_path", *_CAMERA_TRAINING),
+    OnlyIn(
+        "fit",
+        "trained_blocks",
+        "trained_voxels",
+        "cross_entropy_weight",
+        "drop_path",
+        *_CAMERA_TRAINING,
+    ),
     Needs(
         "a camera branch, which camera.backbone names",
         lambda o: str(o["camera.backbone"]).lower() != "none",
@@ -27,7 +34,8 @@ RULES = (
     Within("trained_blocks", above=0, most=1),
     Within("grp_blocks", "cross_entropy_weight", "camera.backbone_rate", least=0),
     Within(
-        *("*_width", "*_widths", "polar_shape", "z_strides", "grp_window", "block_depth"),
+        *("lidar_widths", "dense_widths", "point_widths", "head_width", "camera.*_width"),
+        *("polar_shape", "z_strides", "grp_window", "block_depth"),
         *("trained_voxels", "return_spreads"),
         least=1,
     ),

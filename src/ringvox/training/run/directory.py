@@ -158,6 +158,10 @@ class RunDirectory:
         remove_drafts(self.last.parent)
 
 
+def is_unedited_config(path: Path) -> bool:
+    return any(_is_signed(command, path) for command in ("fit", "validate", "test", "predict"))
+
+
 def _is_signed(command: str, path: Path) -> bool:
     text = path.read_bytes()
     return text == _signed(command, text.partition(b"\n")[2])

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,6 @@ from ringvox.checkpoint.file import Checkpoint
 from ringvox.datasets import READERS, Reader
 from ringvox.datasets.oddities import collecting_oddities
 from ringvox.datasets.reader import at_even_steps
-from ringvox.errors import RingvoxError
 from ringvox.training.data import LidarData
 
 _COMPARED = 4  # scans, of those that two splits seem to share
@@ -51,33 +51,39 @@ def seen_in_training(
 ) -> bool | None:
     """For the checkpoint `saved`, or without one for the model that `data` is training.
 
-    None means that its training split can no longer be read as it was.
+    None means that a training split of this benchmark can no longer be read as it was.
     """
-    if any(_seen(scored, data, split) for split in earlier):
-        return True
     if saved is None:
-        return _share_a_frame(data.reader("fit"), scored)
-    return _seen(scored, data, own) if (own := own_split(saved)) else None
+        verdicts: list[bool | None] = [_share_a_frame(data.reader("fit"), scored)]
+    else:
+        verdicts = [_seen(scored, data, own) if (own := own_split(saved)) else None]
+    for split in earlier:
+        # Another dataset's split cannot be read by this data module, which is no cause for doubt.
+        if (verdict := _seen(scored, data, split)) or _shared_benchmarks(scored, split):
+            verdicts.append(verdict)
+    return True if any(verdicts) else None if None in verdicts else False
+
+
+def _shared_benchmarks(scored: Reader, training: TrainingSplit) -> set[str]:
+    own = {reader.label_space.benchmark for reader in scored.benchmarks.values()}
+    return own & set(training.benchmarks)
 
 
 def _seen(scored: Reader, data: LidarData, training: TrainingSplit) -> bool | None:
     """The split is looked for where it was, and then under today's root, in case it has moved."""
-    alike = {reader.label_space.benchmark for reader in scored.benchmarks.values()}
-    alike &= set(training.benchmarks)
+    alike = _shared_benchmarks(scored, training)
     for root in dict.fromkeys([training.root, str(data.root)]):
-        try:
+        with suppress(Exception):  # a user's reader may fail in any way, and the score is not lost
             trained = data.open_split(training.split, root)
-        except (RingvoxError, OSError):
-            continue
-        if training.digest is None:
-            unchanged = len(trained) > 0 and (root == training.root or bool(alike))
-        else:
-            unchanged = ids_digest(trained) == training.digest
-        # A part of an official download has the same frames under the same ids.
-        if (unchanged or alike & READERS.keys()) and _share_a_frame(trained, scored):
-            return True
-        if unchanged:
-            return False
+            if training.digest is None:
+                unchanged = len(trained) > 0 and (root == training.root or bool(alike))
+            else:
+                unchanged = ids_digest(trained) == training.digest
+            # A part of an official download has the same frames under the same ids.
+            if (unchanged or alike & READERS.keys()) and _share_a_frame(trained, scored):
+                return True
+            if unchanged:
+                return False
     return None
 
 

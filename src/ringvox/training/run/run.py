@@ -201,7 +201,8 @@ class Run:
                 report.print()
             if self.fitting and not self.reporter.reports:
                 print("Nothing was validated: the run had already finished, or validation is off.")
-        print(*self.odd_frames.summary(), *self._last_words(), sep="\n")
+        odd = [] if self.trial else self.odd_frames.summary()
+        print(*odd, *self._last_words(), sep="\n")
 
     @contextmanager
     def _kept(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Applies the option rules to a command, by where each option came from."""
 
-from collections.abc import Collection, Sequence
 from pkgutil import resolve_name
+from typing import NamedTuple
 
 from ringvox.errors import ConfigError
 from ringvox.models.rapid_seg.rules import FOR_TRAINING
@@ -23,9 +23,12 @@ def _has_camera_branch(options: Config) -> bool:
     return str(options[f"{network}.camera.backbone"]).lower() != "none"
 
 
+# Training cannot pass over these, wherever they were set.
+_CAMERAS = Needs("a network with a camera.backbone", _has_camera_branch, "data.cameras")
+_TRAINING = ("max_epochs", "max_steps", "*_train_batches", "accumulate_*", "gradient_clip_*")
 _ACROSS_CLASSES = (
     Needs("sweeps, which --data.sweeps adds", _has_sweeps, "model.network*.time_lag"),
-    Needs("a network with a camera.backbone", _has_camera_branch, "data.cameras"),
+    _CAMERAS,
     Needs(
         "the built-in schedule, and not a scheduler",
         lambda options: not options["model.optimiser.scheduler"],
@@ -36,25 +39,25 @@ _ACROSS_CLASSES = (
         lambda options: options["model.network.backbone_rate"],
         *(f"model.network.seg.{name}" for name in FOR_TRAINING),
     ),
-    OnlyIn("fit", "save_minutes"),
+    OnlyIn("fit", "save_minutes", *(f"trainer.{name}" for name in _TRAINING)),
     Within("save_minutes", least=0),
 )
 
 
-def vet_options(
-    command: str, task: str, config: Config, recipes: Sequence[Config], typed: Collection[str]
-) -> list[str]:
-    """Refuse an option that the user gave and that breaks a rule. Returns notes on any others.
+class GivenOptions(NamedTuple):
+    """What the user gave a command."""
 
-    An option in a recipe is refused only if it is at fault in the recipes up to that one. So
-    `--model.network.variant ring` works with a recipe that sets `class_share`.
+    recipes: list[Config]  # in order, without any config that a run saved and nobody has edited
+    typed: set[str]  # the names of the options on the command line
+    resumed: Config  # by name, the options of the run that is being resumed
 
-    Args:
-        command: `fit`, `validate`, `test` or `predict`.
-        task: `seg`, `occ` or `joint`.
-        config: Every option, as it was resolved.
-        recipes: The options of each recipe, in order, without any config that a run saved.
-        typed: The names of the options on the command line.
+
+def vet_options(command: str, task: str, config: Config, given: GivenOptions) -> list[str]:
+    """Refuse an option of the resolved `config` that the user gave and that breaks a rule.
+
+    An idle option in a recipe is refused only if it is idle in the recipes up to that one. So
+    `--model.network.variant ring` works with a recipe that sets `class_share`. The result has a
+    note that lists such options, if there are any.
     """
     classes = _classes_by_prefix(config)
     defaults = defaults_of(RunOptions) | {
@@ -72,27 +75,30 @@ def vet_options(
         return faults(_ACROSS_CLASSES, options | run) | found
 
     resolved = by_name(config)
-    at_fault = broken(resolved)
-    for name in sorted(at_fault.keys() & typed):
-        raise ConfigError(f"--{name} {at_fault[name][1]}.")
-    if command != "fit":  # an evaluation takes from a training's recipe only what applies
-        return []
-
     at_fault = {
-        name: each for name, each in at_fault.items() if resolved[name] != defaults.get(name)
+        name: each
+        for name, each in broken(resolved).items()
+        if name not in given.resumed or given.resumed[name] != resolved[name]
     }
-    so_far = defaults
-    for recipe in map(by_name, recipes):
-        so_far = so_far | recipe
-        for name in sorted(recipe.keys() & at_fault.keys()):
-            if name in broken(so_far | {"data": resolved["data"]}):
-                raise ConfigError(f"The recipe's {name} {at_fault[name][1]}.")
+    if command == "fit" and at_fault.get("data.cameras", [None])[0] is _CAMERAS:
+        raise ConfigError(f'--data.cameras is only for {_CAMERAS.what}. Give it as "[]".')
+    for name in sorted(at_fault.keys() & given.typed):
+        raise ConfigError(f"--{name} {at_fault[name][1]}.")
 
-    idle = [name for name, (rule, _) in at_fault.items() if isinstance(rule, Needs)]
-    notes = [f"The stored {name} {at_fault[name][1]}." for name in at_fault if name not in idle]
-    if idle:
-        notes.append(f"These options have no effect in this run: {', '.join(idle)}.")
-    return notes
+    so_far, idle = defaults, []
+    for recipe in map(by_name, given.recipes):
+        so_far = so_far | recipe | {"data": resolved["data"]}
+        for name in sorted(recipe.keys() & at_fault.keys()):
+            rule, fault = at_fault[name]
+            # An evaluation takes from a training's recipe only what applies.
+            asked = command == "fit" and resolved[name] != defaults.get(name)
+            # An edited config.yaml has every option, and nothing tells which the user chose.
+            chosen = asked and "format" not in recipe and name in broken(so_far)
+            if chosen or (isinstance(rule, Within) and recipe[name] == resolved[name]):
+                raise ConfigError(f"The recipe's {name} {fault}.")
+            if asked and name not in idle:
+                idle.append(name)
+    return [f"These options have no effect in this run: {', '.join(idle)}."] if idle else []
 
 
 def _classes_by_prefix(config: Config) -> dict[str, type]:
