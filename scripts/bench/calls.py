@@ -22,11 +22,11 @@ from measure import Bench, Row, count_flops, in_new_process
 from ringvox.cli import main
 from ringvox.cli.recipes import find_recipe
 from ringvox.datasets import Reader
-from ringvox.datasets.own.mount import Mount
-from ringvox.datasets.own.playback import Playback
-from ringvox.datasets.own.recording import Recording
+from ringvox.drives.recorded import RecordedDrive
+from ringvox.drives.recording import Recording
 from ringvox.inference.drive_labeller import DriveLabeller
 from ringvox.inference.labelling import Copies
+from ringvox.io.manifest import Manifest
 from ringvox.structures import Batch
 from ringvox.training.loading import Draws
 
@@ -115,13 +115,13 @@ def _time_model(bench: Bench, name: str) -> dict[str, float]:
         figures["forward FLOPs"] = count_flops(forward)
 
         def label() -> None:
-            copies = Copies(predictor.label_spaces, {source: folder / "out"}, folder / "out", True)
-            playback = Playback(Recording([source], source.parent), None, predictor.conventions)
-            labeller = DriveLabeller(predictor, Mount(predictor.conventions), 0)
-            copies.start(playback)
-            for step in playback:
-                copies.expect(step)
-                copies.write(step, labeller.predict(step, labeller.take(step)))
+            out, job = Manifest(folder / "out"), {"checkpoint": predictor.digest}
+            copies = Copies(predictor.label_spaces, {source: out.folder}, out, job, True)
+            conventions, recording = predictor.conventions, Recording([source], source.parent)
+            drive = RecordedDrive(recording, predictor.sensor(conventions), conventions)
+            labeller, step = DriveLabeller(predictor, drive.mount, 0), next(drive.steps())[1]()
+            copies.start(drive)
+            copies.write(step, labeller.predict(step, labeller.take(step)))
 
         forward(), label()  # which compiles their kernels
         figures |= bench.race({"forward": forward, "label": label})

@@ -9,6 +9,7 @@ from ringvox.errors import ConfigError
 Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
 
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048}
+MOUNT_FIELDS = "height", "forward", "up", "tilt"  # of `Conventions`
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Conventions:
         intensity_field: Its name, if it is not a usual one; or `none`.
         ring_field: The same. With `none`, rings are recovered.
         columns: The names of a bare array's columns, in order, such as `x,y,z,_,intensity`.
+        tilt: Roll, pitch and yaw of those axes from level, in degrees, as in ROS: a positive pitch
+            points down.
     """
 
     height: float | None = None
@@ -73,6 +76,7 @@ class Conventions:
     intensity_field: str | None = None
     ring_field: str | None = None
     columns: str | None = None
+    tilt: tuple[float, float, float] | None = None
 
     def __post_init__(self) -> None:
         if not {self.up, self.forward or "x"} <= set(get_args(Axis)):
@@ -85,9 +89,12 @@ class Conventions:
             raise ConfigError(
                 f'columns is {self.columns}. Give one string, like "x,y,z,intensity".'
             )
-        origin = (0, 0, 0) if self.origin is None else self.origin
-        if not all(map(isfinite, [self.height or 0, *origin])) or len(origin) != 3:
-            raise ConfigError("Give one number for the height, and three for the origin.")
+        origin, tilt = ((0, 0, 0) if each is None else each for each in (self.origin, self.tilt))
+        if not all(map(isfinite, [self.height or 0, *origin, *tilt])) or {
+            len(origin),
+            len(tilt),
+        } != {3}:
+            raise ConfigError("Give one number for the height, and three for the origin or tilt.")
 
 
 @dataclass(frozen=True, kw_only=True)

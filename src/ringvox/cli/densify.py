@@ -10,13 +10,14 @@ from ringvox.cli.densify_drives import Densifying, add_label_options, densify_dr
 from ringvox.cli.drives import add_drive_options, with_axes_joined
 from ringvox.datasets import DATASETS, READERS, recognise
 from ringvox.errors import ConfigError, DataError
+from ringvox.io.manifest import Manifest
 
 _FOR_DATASETS = ("root", "out", "split", "benchmark")
 
 
 def run(command: str, args: list[str]) -> None:
     parser = ArgumentParser(
-        f"ringvox {command}", description="Make occupancy labels from labelled scans and poses."
+        f"ringvox {command}", description="Make occupancy labels from scans and their poses."
     )
     parser.add_argument(
         "root",
@@ -27,7 +28,7 @@ def run(command: str, args: list[str]) -> None:
     parser.add_argument(
         "--benchmark",
         choices=[name for name, reader in READERS.items() if reader.label_space.grid],
-        help="whose grid to fill; by default SemanticKITTI's for its classes, else openoccupancy",
+        help="whose grid to fill; for your own drives, by default one that sees all round",
     )
     add_label_options(parser)
     add_drive_options(parser, "as the drive shows them")
@@ -41,10 +42,11 @@ def run(command: str, args: list[str]) -> None:
     if options.split and (for_drives or not is_dataset):
         raise ConfigError("--split is only for a dataset, with no option for drives. Leave it out.")
     own = bool(for_drives) or not is_dataset
-    frames, written, recipe, unread = (densify_drives if own else _densify_dataset)(
-        root, out, options
-    )
-    voxels = list(tqdm(written, "Densifying", frames, False, disable=None))
+    with Manifest(out) as manifest:
+        frames, written, recipe, unread = (
+            densify_drives(root, manifest, options) if own else _densify_dataset(root, out, options)
+        )
+        voxels = list(tqdm(written, "Densifying", frames, False, disable=None))
     print(f"Wrote {len(voxels):,} frames, of {sum(voxels) // len(voxels):,} voxels on average.")
     print(f"To train on them: {recipe} {shlex.quote(str(out))}")
     if unread:

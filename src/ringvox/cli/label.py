@@ -1,5 +1,6 @@
 """`ringvox label`."""
 
+import os
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
@@ -11,12 +12,16 @@ from typing import TYPE_CHECKING, get_args
 from tqdm import tqdm
 
 from ringvox.checkpoint.published.downloads import MODELS
-from ringvox.cli.drives import Progress, add_drive_options, typed_conventions, with_axes_joined
+from ringvox.cli.drives import (
+    Progress,
+    add_drive_options,
+    drive_options,
+    typed_conventions,
+    with_axes_joined,
+)
 from ringvox.cli.trust import TRUST, take_trust
-from ringvox.datasets.own.mount import Mount
-from ringvox.datasets.own.playback import Playback
-from ringvox.datasets.own.pose_choice import ESTIMATE
-from ringvox.datasets.own.recording import (
+from ringvox.drives.recorded import ESTIMATE, RecordedDrive
+from ringvox.drives.recording import (
     Recording,
     group_files,
     open_recordings,
@@ -27,9 +32,11 @@ from ringvox.hardware import keep_freed_memory
 from ringvox.inference.drive_labeller import DriveLabeller
 from ringvox.inference.labelling import Copies, GridFormat, list_inputs
 from ringvox.inference.predictor import Predictor, load
-from ringvox.inference.voxel_map import DriveMap, require_free_map
+from ringvox.inference.voxel_map import DriveMap, MapFiles
 from ringvox.io.clouds import is_bag, left_out_notes
 from ringvox.io.clouds.cloud import explaining
+from ringvox.io.manifest import Facts, Manifest, state_of
+from ringvox.options import plain
 
 if TYPE_CHECKING:
     from ringvox.inference.bag_output import BagOutput
@@ -45,9 +52,7 @@ def run(command: str, args: list[str]) -> None:
         try:
             _Job(options).run()
         except KeyboardInterrupt:
-            print(
-                "Stopped. Each copy that was written is whole; nothing else was.", file=sys.stderr
-            )
+            print("Stopped. The same command finishes the run.", file=sys.stderr)
             sys.exit(130)
 
 
@@ -63,11 +68,12 @@ class _Job:
         self.inputs, self.left_out = list_inputs(self.given, self.out)
         self.map_path = options.map and options.map.expanduser()
         if self.map_path:
-            for earlier in require_free_map(self.map_path, options.overwrite):
+            for earlier in MapFiles(self.map_path, {}, overwrite=True).earlier:
                 self.inputs.pop(earlier, None)
         if self.to_bag and self.out not in self.given:
             self.inputs.pop(self.out, None)  # an earlier run's, in the folder that is labelled
-        self.pose_file = options.poses and Path(options.poses).expanduser().is_file()
+        self.drive_options = drive_options(options)
+        self.pose_file = self.drive_options.pose_file
         needs_one = self.to_bag or self.map_path or self.pose_file
         self.groups = group_files(self.inputs, bool(needs_one) or options.poses == ESTIMATE)
         require_bag_for_topic(self.groups, options.topic)
@@ -89,10 +95,14 @@ class _Job:
         self.typed = typed_conventions(options)
         self.conventions = replace(self.predictor.conventions, **self.typed)
         self.map, self.done = DriveMap(spaces) if self.map_path else None, 0
+        self.mounts: list[Facts] = []
+        self.found = self.wanted = 0  # scans: with a copy from an earlier run, and in all
 
     def run(self) -> None:
         files = sum(not is_bag(path) for path in self.inputs)
         bar = tqdm(desc="Labelling", total=files, unit=" scans", leave=False, disable=None)
+        path, overwrite = self.map_path, self.options.overwrite
+        map_files = path and MapFiles(path, self._job(path.parent), overwrite)
         with bar, ExitStack() as stack:
             output, progress = self._output(stack), Progress(bar)
             # Among several inputs, one that the options do not suit fails alone.
@@ -101,28 +111,52 @@ class _Job:
                 with ExitStack() as opened, guard(*group):
                     recordings = self._recordings(group, opened, progress)
                     # No topic is labelled until the options are known to suit them all.
-                    for playback in [self._playback(each, recordings) for each in recordings]:
-                        self._label(playback, output, progress)
-            lines = output.finish()
+                    for drive in [self._drive(each, recordings) for each in recordings]:
+                        self._label(drive, output, progress)
+            lines = output.finish(progress.faults.total())
         if self.map and self.map.parts:
-            written = self.map.save(self.map_path, self.options.overwrite)
+            written = map_files.write(self.map, progress.faults.total(), mounts=self.mounts)
             parts = ", in parts, since the poses break" * (len(written) > 1)
             lines.append(f"The map is in {', '.join(map(str, written))}{parts}.")
+        if self.map and (lacks := self.wanted - self.map.scans):
+            lines.append(f"The map lacks {lacks:,} of the {self.wanted:,} scans, as said above.")
         for line in [*left_out_notes(self.left_out), *lines]:
             print(line)
         places = f" into {output}" if self.done else ""
-        print(f"Labelled {self.done:,} scan{'s' * (self.done != 1)}{places}.")
+        found = f" An earlier run had labelled {self.found:,}." * bool(self.found)
+        print(f"Labelled {self.done:,} scan{'s' * (self.done != 1)}{places}.{found}")
         if failed := len(progress.faults):
             raise DataError(f"{failed:,} of the {len(self.inputs):,} inputs failed, as said above.")
+        if self.map and not self.map.parts:
+            raise DataError(f"No scan has a pose, so there is no {path}. Give --poses.")
+
+    def _job(self, folder: Path | None = None) -> Facts:
+        """What decides the labels. For a file in a `folder` that has the whole drive, that too."""
+        options, names = self.options, ("poses", "extrinsic", "sweeps", "colour")
+        job = {"checkpoint": self.predictor.digest, **{n: getattr(options, n) for n in names}}
+        if folder is None:
+            return job
+        texts = [
+            path for path in self.left_out if path.suffix == ".txt" and self.out not in path.parents
+        ]
+        inputs = [*self.groups[0], *filter(None, [self.pose_file]), *texts]
+        job |= {"inputs": [os.path.relpath(path, folder) for path in self.given[:2]]}
+        job |= {"state": state_of(inputs), "topic": options.topic, "conventions": self.typed}
+        return job | plain(self.drive_options)
 
     def _output(self, stack: ExitStack) -> "Copies | BagOutput":
-        spaces, options = self.predictor.label_spaces, self.options
+        spaces, options, out = self.predictor.label_spaces, self.options, self.out
         if not self.to_bag:
+            manifest, job = stack.enter_context(Manifest(out)), self._job()
             grids: GridFormat = options.grid_format or "npy"
-            return Copies(spaces, self.inputs, self.out, options.overwrite, options.colour, grids)
-        with explaining(self.out, "cannot be written", ""):
+            return Copies(
+                spaces, self.inputs, manifest, job, options.overwrite, options.colour, grids
+            )
+        with explaining(out, "cannot be written", ""):
             from ringvox.inference.bag_output import BagOutput
-        return BagOutput(spaces, self.groups[0][0], self.out, options.overwrite, stack)
+        return BagOutput(
+            spaces, self.groups[0], out, self._job(out.parent), options.overwrite, stack
+        )
 
     def _recordings(
         self, group: list[Path], stack: ExitStack, progress: Progress
@@ -136,37 +170,45 @@ class _Job:
             raise ConfigError(f"{group[0]} has several sensors. Choose a --topic: {topics}.")
         return recordings
 
-    def _playback(self, recording: Recording, topics: list[Recording]) -> Playback:
+    def _drive(self, recording: Recording, topics: list[Recording]) -> RecordedDrive:
+        predictor, given = self.predictor, self.typed if self.predictor.knows_mount else None
         try:
-            playback = Playback(recording, self.options.poses, self.conventions)
-            if playback.first is not None or len(recording) > 1:
-                self.predictor.require_inputs(self.options.sweeps, playback.is_drive, recording)
+            sensor = predictor.sensor(self.conventions)
+            drive = RecordedDrive(recording, sensor, self.conventions, given, self.drive_options)
+            if len(recording) > 1 or recording.paths[0].exists():
+                predictor.require_inputs(self.options.sweeps, drive.is_drive, recording)
         except ConfigError as error:
             others = ", ".join(each.topic for each in topics if each is not recording)
             raise ConfigError(f"{error}{f' Or give a --topic: {others}.' * bool(others)}") from None
         if consulted := [path.absolute() for path in recording.consulted]:
             self.left_out = [path for path in self.left_out if path.absolute() not in consulted]
-        if self.map and len(recording) > 1 and not playback.is_drive:
+        if self.map and len(recording) > 1 and not drive.is_drive:
             raise ConfigError(f"{recording} is not a drive, so it has no map. Give its --poses.")
-        return playback
+        return drive
 
-    def _label(self, playback: Playback, output: "Copies | BagOutput", progress: Progress) -> None:
-        predictor, options, recording = self.predictor, self.options, playback.recording
-        mount = Mount(self.conventions)
-        if predictor.knows_mount:
-            mount = playback.mount(self.typed, predictor.sensor(self.conventions))
-        sweeps = options.sweeps if playback.is_drive else 0
-        labeller = DriveLabeller(predictor, mount, sweeps, self.map)
-        output.start(playback)
-        for step in progress.steps(playback, mount.description, labeller.description):
-            with progress.carrying_on(recording.path(step.number), stops=self.to_bag):
+    def _label(
+        self, drive: RecordedDrive, output: "Copies | BagOutput", progress: Progress
+    ) -> None:
+        sweeps = self.options.sweeps if drive.is_drive else 0
+        in_world = bool(drive.reading and drive.reading.sensor)
+        labeller = DriveLabeller(self.predictor, drive.mount, sweeps, self.map, in_world)
+        output.start(drive)
+        unwritten = set(filter(output.needs, drive.wanted))
+        predicted = set(drive.wanted) if self.map else unwritten
+        self.wanted += len(drive.wanted)
+        self.found += len(drive.wanted) - len(unwritten)
+        self.mounts.append(plain(drive.mount.conventions))
+        numbers = drive.numbers if labeller.sweeps.count and predicted else sorted(predicted)
+        for step in progress.steps(drive, numbers, labeller.description):
+            with progress.carrying_on(drive.recording.path(step.number), stops=self.to_bag):
                 adapted = labeller.take(step)
-                # A map needs the scan even if it has a copy.
-                result = labeller.predict(step, adapted) if self.map else None
-                output.expect(step)
-                output.write(step, result := result or labeller.predict(step, adapted))
-                progress.say_once(step.cloud.source, result.notes)
-                self.done += 1
+                if step.number in predicted:
+                    result = labeller.predict(step, adapted)
+                if step.number in unwritten:
+                    output.write(step, result)
+                    progress.say_once(step.cloud.source, result.notes)
+                    self.done += 1
+        output.end()
 
 
 def _parser(command: str) -> ArgumentParser:
@@ -176,7 +218,7 @@ def _parser(command: str) -> ArgumentParser:
     add("inputs", nargs="+", type=Path, help="files, folders and bags")
     add("--out", type=Path, required=True, help="a folder for the labelled copies, or a FILE.mcap")
     add("--map", type=Path, help="also gather the drive into this .ply or .pcd of voxels")
-    add("--overwrite", action="store_true", help="replace earlier copies, but never an input")
+    add("--overwrite", action="store_true", help="replace what another run wrote, if unedited")
     add("--colour", "--color", action="store_true", help="give the copies the classes' colours")
     add("--grid_format", choices=get_args(GridFormat), help="by default npy")
     add(

@@ -15,7 +15,7 @@ from torch import Tensor
 from ringvox.datasets.oddities import heuristic, note_oddity
 from ringvox.datasets.plausibility import FEW, require_intensity, require_one_scan, varies
 from ringvox.errors import DataError
-from ringvox.geometry import apply_pose
+from ringvox.geometry import apply_pose, rings_from_order
 from ringvox.io.binary import UNPACK_SCANS, count_points, read_points, require_width
 from ringvox.sensors import Sensor
 from ringvox.structures import Scan
@@ -34,16 +34,16 @@ _WITHOUT_INTENSITY = (
 class Drive(ABC, Generic[Key]):
     """The recordings under one root. A `Key` names one scan."""
 
-    sensor: ClassVar[Sensor]
+    sensor: Sensor
     _width_checked = False
     fields: ClassVar[tuple[str, ...]]  # a file's float32 columns; the fourth is the intensity
 
     @abstractmethod
     def scan_path(self, key: Key) -> Path: ...
 
-    @abstractmethod
     def rings(self, points: Tensor) -> tuple[Tensor, str | None]:
         """(N,) for a file's rows; and what they were guessed from, if the file lacks them."""
+        return rings_from_order(points[:, :3]), "the order of its points"
 
     @abstractmethod
     def poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:

@@ -9,9 +9,9 @@ from ringvox.errors import ConfigError
 from ringvox.structures import NOISE, Grid, LabelSpace
 
 
-def own_classes(names: Sequence[str], grid: Grid | None = None) -> LabelSpace:
+def own_classes(names: Sequence[str], grid: Grid | None = None, fewest: int = 2) -> LabelSpace:
     """Classes of points, or of a grid's voxels, with the ids 1, 2, ... and distinct hues."""
-    if not 1 < len(names) < NOISE or len(set(names)) < len(names):
+    if not fewest <= len(names) < NOISE or len(set(names)) < len(names):
         raise ConfigError(
             f"Give from 2 to {NOISE - 1} classes with different names: --data.classes."
         )

@@ -67,6 +67,7 @@ class Reader(ABC):
     sensor: Sensor
     densified = subset = False
     model_labelled = False  # its truth comes from a model's predictions
+    same_place = False  # its labels overlap those of the training split
     inputs: Inputs | None = None  # if options change them
     labels_points = False  # of an occupancy's frames too, so the key frame must stay whole
     conventions = Conventions()
@@ -278,7 +279,7 @@ class Reader(ABC):
 
     def report(self, scores: Scores, **facts: Any) -> Report:
         split = self.label_space.benchmark, self.split, self.expected_frames
-        marks = self.synthetic, self.densified, self.subset, self.model_labelled
+        marks = self.synthetic, self.densified, self.subset, self.model_labelled, self.same_place
         rule = self.label_space.absent_scores_zero
         return Report(scores, *split, *marks, absent_scores_zero=rule, **facts)
 

@@ -1,10 +1,10 @@
 """A model along a drive: it keeps the sweeps, and adds each result to a map."""
 
 from ringvox.datasets.own.conventions import Adapted
-from ringvox.datasets.own.mount import Mount
-from ringvox.datasets.own.playback import Step
-from ringvox.datasets.own.tracking import Sweeps
 from ringvox.datasets.superimposing import beyond_vehicle
+from ringvox.drives.mount import Mount
+from ringvox.drives.recorded import Step
+from ringvox.drives.timeline import Sweeps
 from ringvox.geometry import moved
 from ringvox.inference.predictor import PointLabels, Predictor, VoxelLabels
 from ringvox.inference.voxel_map import DriveMap
@@ -12,13 +12,19 @@ from ringvox.inference.voxel_map import DriveMap
 
 class DriveLabeller:
     """By default sweeps span the time that they did in training. A number of `sweeps` means the
-    latest scans, as it does for a dataset."""
+    latest scans, as it does for a dataset. The `map` is in the first scan's frame; or
+    `in_world`, in that which the poses were given in."""
 
     def __init__(
-        self, predictor: Predictor, mount: Mount, sweeps: int | None, map: DriveMap | None = None
+        self,
+        predictor: Predictor,
+        mount: Mount,
+        sweeps: int | None,
+        map: DriveMap | None = None,
+        in_world: bool = False,
     ) -> None:
         self.predictor, self.mount, self.map, spec = predictor, mount, map, predictor.spec
-        self.sensor = predictor.sensor(mount.conventions)
+        self.sensor, self._in_world = predictor.sensor(mount.conventions), in_world
         count, period = (
             (spec.inputs.sweeps, spec.sweep_period) if sweeps is None else (sweeps, None)
         )
@@ -41,15 +47,15 @@ class DriveLabeller:
         """For the scan that was taken last."""
         vehicle, fix = self.mount.vehicle_from_sensor, step.fix
         result = self.predictor.predict_adapted(adapted, len(step.cloud), self.sweeps, vehicle)
-        if self.map is None or fix.pose is None:
+        if self.map is None or (placed := fix.given if self._in_world else fix.pose) is None:
             return result
-        part = self.map.part(fix.world, fix.pose[:3, 3])
+        part = self.map.part(fix.part, placed[:3, 3])
         if isinstance(result, VoxelLabels):
-            grid, pose = result.predicted.grid, fix.pose @ result.sensor_from_grid
+            grid, pose = result.predicted.grid, placed @ result.sensor_from_grid
             part.add(moved(pose, result.centres), result.predicted.labels.numpy())
             part.cover(grid, pose)
         else:
             scan = adapted.scan.select(beyond_vehicle(adapted.scan.xyz, self.sensor.forward))
-            xyz = moved(fix.pose @ adapted.sensor_from_model, scan.xyz.numpy())
+            xyz = moved(placed @ adapted.sensor_from_model, scan.xyz.numpy())
             part.add(xyz, result.labels[scan.source_index.numpy()])
         return result

@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from ringvox.datasets.own.playback import Playback, Step
+from ringvox.datasets.own.conventions import mount_text
+from ringvox.drives.recorded import RecordedDrive, Step
 from ringvox.errors import ConfigError
 from ringvox.inference import pose_log
 from ringvox.inference.pose_log import PoseLog
@@ -18,16 +19,15 @@ from ringvox.inference.sidecars import (
     class_table,
     colours_of,
     grid_text,
-    is_our_copy,
     own_grid_path,
-    signed,
     voxel_file,
 )
 from ringvox.io.clouds import Cloud, find_clouds
 from ringvox.io.clouds.cloud import Columns, with_free_names
-from ringvox.io.files import write_file
-from ringvox.io.pose_files import POSES
+from ringvox.io.files import remove_drafts, write_file
+from ringvox.io.manifest import Facts, Manifest, agree, state_of
 from ringvox.io.voxel_rows import occupancy_bytes
+from ringvox.options import plain
 from ringvox.structures import Grid, LabelSpace
 from ringvox.task_names import TaskName, subfolder
 
@@ -68,19 +68,27 @@ def label_fields(cloud: Cloud, result: PointLabels) -> Columns:
 class Copies:
     """A folder of them. A joint model fills a folder for each task, `seg` and `occ`.
 
-    `inputs` has the folder for each file's or bag's copy."""
+    `inputs` has the folder for each file's or bag's copy. The `job` has the checkpoint and options.
+    """
 
     def __init__(
         self,
         spaces: Mapping[TaskName, LabelSpace],
         inputs: Mapping[Path, Path],
-        out: Path,
+        manifest: Manifest,
+        job: Facts,
         overwrite: bool,
         colour: bool = False,
         grid_format: GridFormat = "npy",
     ) -> None:
-        self.spaces, self.inputs, self.out, self.overwrite = spaces, inputs, out, overwrite
-        self.colour, self.grid_format = colour, grid_format
+        self.spaces, self.inputs, self.overwrite = spaces, inputs, overwrite
+        self.colour, self.grid_format, self._manifest, self._run = (
+            colour,
+            grid_format,
+            manifest,
+            job,
+        )
+        self.out = out = manifest.folder
         if out.exists() and not out.is_dir():
             raise ConfigError(f"{out} is a file. Give a folder as --out.")
         self.protected = {_identity(path) for path in inputs if os.access(path, os.F_OK)}
@@ -91,39 +99,58 @@ class Copies:
             # Earlier labels in the folder would be read by the new table, so not even on request.
             if (path := self.folders[task] / CLASSES).exists() and path.read_bytes() != table:
                 raise ConfigError(f"{path} is another model's, or was edited. Give another --out.")
-        self._logs: list[PoseLog] = []
-        # The poses at the top may only repeat those that lie beside their copies.
-        top = pose_log.texts_in(out) if out.is_dir() else {}
-        below = (path.parent for path in (out.glob(f"*/**/{POSES}") if top else ()))
-        self._top_repeats = any(pose_log.texts_in(folder) == top for folder in below)
+        self._earlier = {path: facts for path, facts in manifest.files() if "source" in facts}
+        names = {path.name for path in inputs}
+        for path, facts in self._earlier.items():
+            if facts["checkpoint"] != job["checkpoint"] and Path(facts["source"]).name not in names:
+                raise ConfigError(f"{path} is another model's, and would stay. Give another --out.")
+        self._poses = PoseLog(manifest, lambda path: _identity(path) in self.protected)
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.folders.values()))
 
-    def start(self, playback: Playback) -> None:
-        recording = playback.recording
-        self._place = self.inputs[recording.paths[0]].relative_to(self.out)
-        self._log, self._playback = PoseLog(playback), playback
-        if len(recording) > 1 or playback.known:
-            self._logs.append(self._log)
+    def start(self, drive: RecordedDrive) -> None:
+        """Raise if its copies would lie among another drive's, or replace any unasked."""
+        recording, manifest, self._drive = drive.recording, self._manifest, drive
         self.protected |= set(map(_identity, recording.consulted))
+        places = recording.paths if recording.bags else [recording.paths[0].parent]
+        self._job = {
+            **self._run,
+            "inputs": [*map(manifest.relative, places)],
+            "drive": drive.is_drive,
+        }
+        self._job |= {
+            "mount": plain(drive.mount.conventions),
+            "beside": state_of(recording.consulted),
+        }
+        self._done, self._outdated, self._removed = set[int](), set[int](), list[Path]()
+        targets = {n: self._targets(n).values() for n in drive.wanted if recording.copy_name(n)}
+        for number, own in targets.items():
+            found = [manifest.facts_of(path) for path in own]
+            same = [each and agree(each, {**self._job, **self._facts(number)}) for each in found]
+            self._done |= {number} if all(same) and not self.overwrite else set()
+            for path in (
+                p for p, each, ok in zip(own, found, same, strict=True) if each and not ok
+            ):
+                manifest.claim(path, None, self.overwrite)
+                self._outdated.add(number)
+        self._staging, paths = bool(self._outdated), {p for own in targets.values() for p in own}
+        self._folders = {number: next(iter(own)).parent for number, own in targets.items()}
+        names = {path.name for path in paths} | {own_grid_path(path).name for path in paths}
+        for folder in {path.parent for path in paths}:
+            remove_drafts(folder, {*names, *pose_log.NAMES, CLASSES, GRID})
+        self._shared = len(recording) > 1 and self._shares_with_others(paths)
 
-    def expect(self, step: Step) -> None:
-        """Note the scan's pose, and raise if its copy may not be written."""
-        self._log.add(step)
-        first, *others = self._targets(step.cloud).values()
-        if (
-            first.exists()
-            and not self.overwrite
-            and self._log.folder is None
-            and is_our_copy(first)
-        ):
-            self._log.folder = first.parent  # an interrupted run is being finished
-        for target in (first, *others):
-            self._require_free(target)
+    def needs(self, number: int) -> bool:
+        """Not if an earlier run of the same job wrote its copy."""
+        return number not in self._done
 
     def write(self, step: Step, result: PointLabels | VoxelLabels) -> None:
-        cloud, targets = step.cloud, self._targets(step.cloud)
+        cloud, targets = step.cloud, self._targets(step.number)
+        for target in targets.values():
+            if target.exists() and _identity(target) in self.protected:
+                raise ConfigError(f"{target} is an input, or another's copy. Give another --out.")
+            self._manifest.claim(target, None, overwrite=True)
         contents: dict[TaskName, bytes] = {}
         if isinstance(result, PointLabels):
             contents["seg"] = self._copy(cloud, result)
@@ -136,47 +163,76 @@ class Copies:
                     targets["occ"], space, grid.voxel_size, centres, labels
                 )
             else:
-                moves = bool(cloud.viewpoint or self._playback.is_drive or self._playback.known)
+                moves = bool(cloud.viewpoint or self._drive.is_drive or self._drive.reading)
                 result.notes.extend(self._write_grid(grid, targets["occ"], moves))
-                contents["occ"] = signed(occupancy_bytes(result.occupancy))
-        if self._log.folder is None:
-            self._begin(next(iter(targets.values())))
+                contents["occ"] = occupancy_bytes(result.occupancy)
         for task, target in targets.items():
             if task in self.unwritten_tables:
                 write_file(self.folders[task] / CLASSES, self.unwritten_tables[task])
                 del self.unwritten_tables[task]
-            write_file(target, contents[task])
-            self.protected.add(_identity(target))
+            draft = self._manifest.stage(
+                target, contents[task], self._job, **self._facts(step.number)
+            )
+            self.protected.add(_identity(draft))
+        self._outdated.discard(step.number)
+        self._done.add(step.number)
+        if not self._staging:
+            self._commit()
 
-    def finish(self) -> list[str]:
+    def end(self) -> None:
+        """Earlier copies of a recording are replaced together, or not at all."""
+        folders = {self._folders[number] for number in self._done}
+        if self._outdated:
+            self._manifest.discard()
+            raise ConfigError(
+                f"The earlier copies in {self._folders[min(self._outdated)]} are kept, since "
+                f"{len(self._outdated):,} of their scans failed. Mend those, or give another --out."
+            )
+        if self._staging and len(self._drive.recording) > 1 and not self._shared:
+            self._removed += self._poses.describing(folders)
+        self._commit()
+        if folders and (self._drive.is_drive or self._drive.reading):
+            self._poses.add(self._drive, self._folders, self._job, self._shared)
+
+    def finish(self, failed: int) -> list[str]:
         """Write each drive's poses and times. Returns what to tell of those."""
-        logs = [(log.folder, texts) for log in self._logs if log.folder and (texts := log.texts())]
-        folders, lines = [folder for folder, _ in logs], []
-        for folder, texts in logs:
-            if folders.count(folder) > 1:
-                lines.append(f"{folder} has several drives' copies, so it gets no {POSES}.")
-                continue
-            places = list(dict.fromkeys([folder, *[self.out] * (len(logs) == 1)]))
-            written = [place for place in places if pose_log.write_if_free(place, texts)]
-            lines += [f"The poses are in {place / POSES}." for place in written[-1:]]
-            left = (place for place in places if place not in written)
-            lines += [f"{place} keeps the other poses or times that it had." for place in left]
-        return list(dict.fromkeys(lines))
+        return self._poses.write()
 
-    def _begin(self, target: Path) -> None:
-        """Before a recording's first copy. Poses go once the copies that they describe do."""
-        self._log.folder = folder = target.parent
-        if self._logs[-1:] != [self._log]:
-            return
-        alone = not any(folder.glob(f"*{target.suffix}"))
-        stale = [folder] * (self.overwrite and (target.exists() or alone))
-        for each in stale + [self.out] * self._top_repeats:
-            pose_log.clear(each, lambda path: _identity(path) in self.protected)
-        self._top_repeats = False
+    def _commit(self) -> None:
+        self._manifest.commit(self._removed)
+        self._removed = []
 
-    def _targets(self, cloud: Cloud) -> dict[TaskName, Path]:
-        names = {"seg": cloud.name, "occ": f"{cloud.name}.{self.grid_format}"}
-        return {task: own / self._place / names[task] for task, own in self.folders.items()}
+    def _shares_with_others(self, targets: set[Path]) -> bool:
+        """Whether other copies stay in its folders. They may be of the same input folder's other
+        files, by the same model."""
+        manifest, recording, shares = self._manifest, self._drive.recording, False
+        folders, own = (
+            {path.parent for path in targets},
+            set(map(manifest.relative, recording.paths)),
+        )
+        for path, facts in self._earlier.items():
+            if path.parent in folders and path not in targets:
+                beside = facts["inputs"] == self._job["inputs"] and facts["source"] not in own
+                beside = beside and (self.out / facts["source"]).exists()
+                if facts["checkpoint"] != self._job["checkpoint"] or (
+                    not beside and (facts["drive"] or self._drive.is_drive)
+                ):
+                    raise ConfigError(
+                        f"{path} is of another drive, cut or model, and would stay among "
+                        f"the copies of {recording}. Give another --out."
+                    )
+                shares = shares or facts["drive"]
+        return shares
+
+    def _facts(self, number: int) -> Facts:
+        source = self._drive.recording.path(number)
+        return {"source": self._manifest.relative(source), "state": state_of([source])}
+
+    def _targets(self, number: int) -> dict[TaskName, Path]:
+        recording = self._drive.recording
+        place, name = self.inputs[recording.path(number)], recording.copy_name(number)
+        names = {"seg": name, "occ": f"{name}.{self.grid_format}"}
+        return {t: own / place.relative_to(self.out) / names[t] for t, own in self.folders.items()}
 
     def _copy(self, cloud: Cloud, result: PointLabels) -> bytes:
         added, space = label_fields(cloud, result), self.spaces["seg"]
@@ -185,7 +241,7 @@ class Copies:
         elif self.colour:
             colours = colours_of(space, result.labels, cloud.name.lower().endswith(".pcd"))
             added = {**with_free_names(colours, cloud), **added}
-        return cloud.copy_with(added)
+        return cloud.copy_with(added, mount_text(self._drive.mount.conventions))
 
     def _write_grid(self, grid: Grid, target: Path, moves: bool) -> list[str]:
         """grid.json is the first scan's. Another's may differ if its sensor `moves`: in the file's
@@ -194,26 +250,13 @@ class Copies:
         if not shared.exists():
             write_file(shared, text)
         if shared.read_bytes() == text:
-            own.unlink(missing_ok=True)
+            self._removed.append(own)
             self.grid_matched = True
             return []
         if not (moves or self.grid_matched):
             raise ConfigError(f"{shared} places grids elsewhere than these. Give another --out.")
-        write_file(own, text)
+        self._manifest.stage(own, text, self._job)
         return [f"its grid is placed by the .{GRID} beside it, and not by the folder's"]
-
-    def _require_free(self, target: Path) -> None:
-        if not target.exists():
-            return
-        if _identity(target) in self.protected:
-            raise ConfigError(f"{target} is an input, or another's copy. Give another --out.")
-        if not is_our_copy(target):
-            raise ConfigError(
-                f"{target} exists, and is not a labelled copy as ringvox wrote it. "
-                "Move it, or give another --out."
-            )
-        if not self.overwrite:
-            raise ConfigError(f"{target} already exists. Give another --out, or --overwrite.")
 
 
 def _identity(path: Path) -> tuple[int, int]:

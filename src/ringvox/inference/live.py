@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ringvox.datasets.own.conventions import options_spelled, sampled_xyz
-from ringvox.datasets.own.mount import AXES, Mount, find_mount
-from ringvox.datasets.own.playback import Step
-from ringvox.datasets.own.tracking import Tracker
+from ringvox.datasets.own.conventions import AXES, options_spelled, sampled_xyz
+from ringvox.drives.mount import Mount, find_mount
+from ringvox.drives.odometry import Odometry
+from ringvox.drives.pose_check import JUMP, PoseCheck
+from ringvox.drives.recorded import Step
+from ringvox.drives.timeline import Fix, Timeline
+from ringvox.drives.view import View
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose
 from ringvox.inference.drive_labeller import DriveLabeller
 from ringvox.inference.predictor import PointLabels, Predictor, VoxelLabels, cloud_of_array
 from ringvox.inference.voxel_map import DriveMap
+from ringvox.io.pose_files import are_rotations
 
 
 class LiveDrive:
@@ -48,7 +52,9 @@ class LiveDrive:
         if mount is not None and not predictor.knows_mount:
             raise ConfigError("The model keeps the frame of its training scans. Leave out `mount`.")
         self._mount = None if mount is None else _as_pose(mount, "mount")
-        self._tracker, self._count = Tracker(AXES[self._conventions.up]), 0
+        up = AXES[self._conventions.up]
+        self._odometry, self._check, self._timeline = Odometry(up), PoseCheck(up), Timeline()
+        self._count = 0
         self._labeller: DriveLabeller | None = None
         self._estimating: bool | None = None
         self.pose: Pose | None = None
@@ -70,13 +76,8 @@ class LiveDrive:
             world_from_sensor = None if pose is None else _as_pose(pose, "pose")
             in_map = world_from_sensor if self._in_map else None
             xyz = sampled_xyz(cloud, self._conventions, in_map)
-            self._estimating, tracker = pose is None, self._tracker
-            fix = (
-                tracker.estimated(time, xyz)
-                if pose is None
-                else tracker.given(time, world_from_sensor)
-            )
-            labeller = self._labeller or self._new_labeller(xyz)
+            labeller, self._estimating = self._labeller or self._new_labeller(xyz), pose is None
+            fix = self._fix(View(xyz), time, world_from_sensor)
             step = Step(self._count, cloud, fix, in_map)
             result = labeller.predict(step, labeller.take(step))
         if self._labeller is None:
@@ -85,6 +86,13 @@ class LiveDrive:
             result.notes.append(f"the drive starts afresh, since {fix.break_cause}")
         self._labeller, self.pose, self._count = labeller, fix.pose, self._count + 1
         return result
+
+    def _fix(self, view: View, time: float, pose: Pose | None) -> Fix:
+        """It cannot look ahead, so at any pose that does not fit it starts afresh."""
+        if pose is None:
+            return self._timeline.add(time, *self._odometry.place(view, time))
+        fits = self._check.add(self._count, view, pose)
+        return self._timeline.add(time, pose, len(self._check.jumps), JUMP * (not fits))
 
     def _new_labeller(self, xyz: np.ndarray) -> DriveLabeller:
         predictor, mount = self._predictor, Mount(self._conventions)
@@ -99,7 +107,7 @@ def _as_pose(given: ArrayLike, name: str) -> Pose:
     if pose.shape == (3, 4):
         pose = np.vstack([pose, [0, 0, 0, 1]])
     rigid = pose.shape == (4, 4) and np.isfinite(pose).all() and np.allclose(pose[3], [0, 0, 0, 1])
-    if not rigid or not np.allclose(pose[:3, :3] @ pose[:3, :3].T, np.eye(3), atol=0.02):
+    if not rigid or not are_rotations(pose[None]):
         raise ConfigError(
             f"`{name}` is not a rigid motion. Give a (4, 4) rotation and translation."
         )

@@ -1,5 +1,6 @@
 """A checkpoint's network, ready for scans in any sensor's conventions."""
 
+import hashlib
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -16,8 +17,8 @@ from ringvox.checkpoint.file import NETWORKS, read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets import SemanticKittiReader
 from ringvox.datasets.own import densified
-from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled
-from ringvox.datasets.own.tracking import Sweeps
+from ringvox.datasets.own.conventions import Adapted, adapt, mount_text, options_spelled
+from ringvox.drives.timeline import Sweeps
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, apply_pose
 from ringvox.hardware import gpu_fault
@@ -180,13 +181,20 @@ class Predictor:
 
     def sensor(self, conventions: Conventions) -> Sensor:
         """Without one, scans stay as they are, and only recovering rings needs a stand-in."""
-        moves = conventions.height is not None or conventions.forward or conventions.up != "z"
-        if self.spec.sensor is None and moves:
+        if self.spec.sensor is None and mount_text(conventions):
             raise ConfigError(
                 "The model was trained on frames that did not name their sensor. Leave out height, "
-                "forward and up, and give scans in the frame of those."
+                "forward, up and tilt, and give scans in the frame of those."
             )
         return self.spec.sensor or SemanticKittiReader.sensor
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of its description and weights."""
+        digest = hashlib.sha256(repr(self.spec).encode())
+        for tensor in self.network.state_dict().values():
+            digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     @property
     def knows_mount(self) -> bool:

@@ -15,17 +15,18 @@ import torch
 from ringvox.datasets import NuScenesReader, Reader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
 from ringvox.datasets.oddities import collecting_oddities
-from ringvox.datasets.own.bag_frames import BagFrames
-from ringvox.datasets.own.mount import AXES, nearest_axis
-from ringvox.datasets.own.recording import (
+from ringvox.datasets.own.conventions import AXES
+from ringvox.datasets.plausibility import USUAL_SPREAD, likely_units, middle_and_spread
+from ringvox.datasets.predictions import predictions_in
+from ringvox.drives.bag_frames import BagFrames
+from ringvox.drives.mount import nearest_axis
+from ringvox.drives.recording import (
     Recording,
     group_files,
     open_recordings,
     require_bag_for_topic,
 )
-from ringvox.datasets.own.trajectory import direction_of_travel
-from ringvox.datasets.plausibility import USUAL_SPREAD, likely_units, middle_and_spread
-from ringvox.datasets.predictions import predictions_in
+from ringvox.drives.trajectory import travel_of
 from ringvox.errors import DataError
 from ringvox.inference.sidecars import (
     CLASSES,
@@ -89,8 +90,8 @@ class Showing:
     def frames(self, first: int = 0) -> Iterator[tuple[float, Scene]]:
         """With their times; and of a long drive, as many at even steps as a page can hold."""
         recording, step, heading = self.recording, 0, self._heading()
-        for number, read in enumerate(recording.clouds(None)):
-            if number < first or (step and (number - first) % step):
+        for number, read in recording.clouds(None, range(first, len(recording))):
+            if step and (number - first) % step:
                 continue
             path, read = recording.path(number), cache(read)
             try:
@@ -105,20 +106,17 @@ class Showing:
                 max((len(recording) - first) / _MOST_FRAMES, items / _MOST_ITEMS)
             )
             scene = scene if heading is None else replace(scene, heading=heading)
-            yield recording.time(number, read), scene
+            yield float(recording.seconds[number]), scene
 
     def _heading(self) -> float | None:
         recording, ahead = self.recording, self.forward and AXES[self.forward]
         with suppress(DataError, ValueError):  # a picture does not depend on it
-            if ahead is None and recording.bag:
-                envelope = next(recording.clouds(None))().envelope
-                assert envelope is not None
-                known = BagFrames(recording, envelope, envelope.stamp / 1e9).poses(None)
-                ahead = direction_of_travel(known.path) if known and not known.in_map else None
+            if ahead is None and recording.bags:
+                stated = (r for r in BagFrames(recording).readings(None) if not r.in_map)
+                ahead = next((travel_of(each.poses) for each in stated if each.stated), None)
             elif ahead is None and (path := _poses_above(recording.paths[0])):
-                poses = as_matrices(read_rows(path))
-                ahead = direction_of_travel(list(poses[np.isfinite(poses).all((1, 2))]))
-        if ahead is None:
+                ahead = travel_of(as_matrices(read_rows(path)))
+        if ahead is None or np.linalg.norm(ahead) < 1:
             return None
         x, y, _ = AXES[nearest_axis(ahead, besides="z")]
         return math.atan2(y, x)
@@ -216,7 +214,7 @@ def first_recording(path: Path, topic: str | None) -> Iterator[Recording]:
     group = group_files([path] if is_bag(path) else find_clouds(path)[0] or [path])[0]
     require_bag_for_topic([group], topic)
     with open_recordings(group, path if path.is_dir() else None, topic) as (recording, *_):
-        described = list(recording.bag.remarks) if recording.bag and not topic else []
+        described = list(recording.bags[0].remarks) if recording.bags and not topic else []
         yield replace(recording, topic=described[0]) if described else recording
 
 

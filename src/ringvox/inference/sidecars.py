@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -14,8 +13,8 @@ from numpy.typing import NDArray
 
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.errors import DataError
-from ringvox.io.clouds import Cloud, new_cloud, read_cloud
-from ringvox.io.clouds.cloud import MARK, Columns, colour_columns
+from ringvox.io.clouds import Cloud, new_cloud
+from ringvox.io.clouds.cloud import Columns, colour_columns
 from ringvox.io.documents import as_cell, from_cell, read_json
 from ringvox.structures import Grid, LabelSpace
 
@@ -45,11 +44,9 @@ def own_grid_path(voxels: Path) -> Path:
     return voxels.with_suffix(f".{GRID}")
 
 
-def remarks_on(
-    label_space: LabelSpace, voxel_size: float | None = None, note: str = ""
-) -> list[str]:
+def remarks_on(label_space: LabelSpace, voxel_size: float | None = None) -> list[str]:
     """What lets a bag's topic, or a file of voxels, be read without anything beside it."""
-    size = [f"{_VOXEL_SIZE}{voxel_size} {note}".strip()] if voxel_size else []
+    size = [f"{_VOXEL_SIZE}{voxel_size}"] if voxel_size else []
     return [*size, *class_table(label_space).decode().splitlines()]
 
 
@@ -68,7 +65,6 @@ def voxel_file(
     centres: NDArray,
     labels: NDArray,
     confidence: NDArray | None = None,
-    note: str = "",
 ) -> bytes:
     """A .ply or .pcd with a coloured point at each of the (M, 3) `centres`."""
     near = np.abs(centres).max(initial=0) < _FLOAT32_VOXELS * voxel_size
@@ -77,28 +73,12 @@ def voxel_file(
     added = {"label": labels.astype(np.uint8)} | (
         {} if confidence is None else {"confidence": confidence}
     )
-    return new_cloud(path, columns, added, remarks_on(label_space, voxel_size, note))
+    return new_cloud(path, columns, added, remarks_on(label_space, voxel_size))
 
 
 def colours_of(label_space: LabelSpace, labels: NDArray, packed: bool) -> Columns:
     palette = colour_columns(np.array(label_space.colours, np.uint8), packed)
     return {name: column[labels] for name, column in palette.items()}
-
-
-def signed(npy: bytes) -> bytes:
-    """The mark follows the rows, where no reader of .npy looks."""
-    return npy + f"{MARK} {zlib.crc32(npy):08x}".encode()
-
-
-def is_our_copy(path: Path, note: str = "") -> bool:
-    """An edited copy holds the user's work. A file of voxels may have to have a `note`."""
-    with suppress(DataError):
-        if path.suffix != ".npy":
-            cloud = read_cloud(path)
-            return cloud.is_unedited_copy and "".join(cloud.remarks[:1]).endswith(note)
-        content = path.read_bytes()
-        return content == signed(content[: -len(signed(b""))])
-    return False
 
 
 def classes_for(cloud: Cloud, path: Path) -> LabelSpace | None:
@@ -147,4 +127,4 @@ def _parse_classes(text: Sequence[str]) -> LabelSpace:
     codes = (bytes.fromhex(rows[n]["colour"].strip().lstrip("#")) for n in range(len(rows)))
     raw_ids = (tuple(map(int, rows[n]["training_ids"].split())) for n in range(len(rows)))
     colours = tuple((r, g, b) for r, g, b in codes)
-    return replace(own_classes(names), colours=colours, raw_ids=tuple(raw_ids))
+    return replace(own_classes(names, fewest=1), colours=colours, raw_ids=tuple(raw_ids))

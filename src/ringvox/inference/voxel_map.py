@@ -1,11 +1,10 @@
 """A drive's labels gathered into voxels, by votes. It grows with the area, and not with time."""
 
-import glob
 import os
 from collections.abc import Mapping
 from itertools import chain, count, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +12,11 @@ from numpy.typing import NDArray
 from ringvox.datasets.own.conventions import options_spelled
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose, moved
-from ringvox.inference.sidecars import is_our_copy, voxel_file
-from ringvox.io.files import readable, write_file
+from ringvox.inference.sidecars import voxel_file
+from ringvox.io.files import remove_drafts
+from ringvox.io.manifest import Facts, Manifest, require_no_loss
 from ringvox.structures import Grid, LabelSpace, TaskName
 
-_MAP = "map"  # what its header says that it is
 _POINTS_VOXEL = 0.2  # metres, as the occupancy benchmarks have
 _BITS = np.array([20, 20, 15])  # of a key, for x, y and z; the lowest 8 are the class
 _SHIFTS = np.array([43, 23, 8])
@@ -27,7 +26,7 @@ _LEAST_PENDING = 2**19  # keys
 
 
 class Voxels(NamedTuple):
-    centres: NDArray[np.float64]  # (M, 3) metres, in the frame of the drive's first scan
+    centres: NDArray[np.float64]  # (M, 3) metres, in the map's frame
     labels: NDArray[np.uint8]
     confidence: NDArray[np.float32]  # the winning class's share of the votes
 
@@ -39,57 +38,60 @@ class DriveMap:
     def __init__(self, label_spaces: Mapping[TaskName, LabelSpace]) -> None:
         self.label_space = space = label_spaces.get("occ") or label_spaces["seg"]
         self.voxel_size = space.grid.voxel_size if space.grid else _POINTS_VOXEL
-        self.parts: list[VoxelMap] = []
-        self._world = 0
+        self._parts: dict[int, list[VoxelMap]] = {}  # by the drive's own
 
-    def part(self, world: int, position: NDArray[np.float64]) -> "VoxelMap":
-        """That of the next scan."""
-        if not self.parts or world != self._world or not self.parts[-1].reaches(position):
-            if self.parts and self.parts[-1].scans == 1:  # a scan that fitted nowhere
-                self.parts.pop()
-            self.parts.append(VoxelMap(self.voxel_size, position))
-        self._world = world
-        return self.parts[-1]
+    @property
+    def parts(self) -> list["VoxelMap"]:
+        """Without those of a scan that fitted nowhere."""
+        parts = [part for own in self._parts.values() for part in own]
+        return [part for part in parts if part.scans > 1] or parts[-1:]
+
+    @property
+    def scans(self) -> int:
+        return sum(part.scans for part in self.parts)
+
+    def part(self, number: int, position: NDArray[np.float64]) -> "VoxelMap":
+        """That of a scan in this part of the drive."""
+        for stray in [n for n, own in self._parts.items() if own[0].scans == 1 and n != number][1:]:
+            del self._parts[stray]
+        own = self._parts.setdefault(number, [])
+        if not own or not own[-1].reaches(position):
+            own.append(VoxelMap(self.voxel_size, position))
+        return own[-1]
 
     def save(self, path: str | Path, overwrite: bool = False) -> list[Path]:
         """As .ply or .pcd, with `NAME.2.ply` and so on for the later parts. Returns the files."""
         with options_spelled("`{}=True`"):
-            earlier = require_free_map(path := Path(path).expanduser(), overwrite)
-        parts = [part for part in self.parts if part.scans > 1] or self.parts
+            return MapFiles(Path(path).expanduser(), {}, overwrite).write(self)
+
+
+class MapFiles:
+    """The place of a map that a `job` makes. `earlier` has the files that it will replace."""
+
+    def __init__(self, path: Path, job: Facts, overwrite: bool) -> None:
+        if path.suffix.lower() not in (".ply", ".pcd"):
+            raise ConfigError(f"The map is {path}. Give a name that ends in .ply or .pcd.")
+        folder = next(each for each in path.absolute().parents if each.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise ConfigError(f"{path} cannot be written in {folder}. Choose another place.")
+        self.path, self._job, self._manifest = path, job, Manifest(path.parent, path.name)
+        self._facts = self._manifest.claim(path, job, overwrite)
+        self.earlier = [each for each, _ in self._manifest.files() if self._manifest.facts_of(each)]
+
+    def write(self, gathered: DriveMap, failed: int = 0, **facts: Any) -> list[Path]:
+        path, written = self.path, []
+        require_no_loss(path, self._facts, gathered.scans, failed)
         later = (path.with_stem(f"{path.stem}.{number}") for number in count(2))
-        paths = chain([path], (each for each in later if each in earlier or not each.exists()))
-        written = []
-        for part, own in zip(parts, paths, strict=False):
-            note = _MAP if own == path else _part_note(path)
-            write_file(
-                own, voxel_file(own, self.label_space, self.voxel_size, *part.voxels(), note)
-            )
-            written.append(own)
-        for stale in set(earlier).difference(written):
-            stale.unlink()
+        paths = chain([path], (each for each in later if each in self.earlier or not each.exists()))
+        with self._manifest as manifest:
+            for part, own in zip(gathered.parts, paths, strict=False):
+                content = voxel_file(own, gathered.label_space, part.voxel_size, *part.voxels())
+                remove_drafts(own.parent, [own.name])
+                manifest.stage(own, content, self._job)
+                written.append(own)
+            stale = set(self.earlier).difference(written) if written else ()
+            manifest.commit(stale, scans=gathered.scans, **facts)
         return written
-
-
-def require_free_map(path: Path, overwrite: bool) -> list[Path]:
-    """The files of an earlier map of this name, if they may be replaced."""
-    if path.suffix.lower() not in (".ply", ".pcd"):
-        raise ConfigError(f"The map is {path}. Give a name that ends in .ply or .pcd.")
-    folder = next(each for each in path.absolute().parents if each.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ConfigError(f"{path} cannot be written in {folder}. Choose another place.")
-    if path.exists() and not is_our_copy(path, _MAP):
-        raise ConfigError(f"{path} is not a map as ringvox wrote it. Move it, or name another.")
-    numbered = path.parent.glob(f"{glob.escape(path.stem)}.[0-9]*{path.suffix}")
-    earlier = [path] * path.exists() + [
-        each for each in numbered if is_our_copy(each, _part_note(path))
-    ]
-    if earlier and not overwrite:
-        raise ConfigError(f"{earlier[0]} already exists. Name another map, or give --overwrite.")
-    return earlier
-
-
-def _part_note(first: Path) -> str:
-    return f"part of {readable(first.name)}"
 
 
 class VoxelMap:

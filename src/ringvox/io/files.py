@@ -3,7 +3,7 @@
 import errno
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -21,13 +21,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringvox"
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.part")
+
+
 @contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, and not before.
 
     A `durable` one is on the disk by then, so that a power cut leaves the old file or the new.
     """
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    draft = draft_of(path)
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -67,10 +71,11 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remove_drafts(folder: Path) -> None:
-    """Those that a killed process left. No other may be writing there."""
+def remove_drafts(folder: Path, of: Container[str] | None = None) -> None:
+    """Those that a killed process left, `of` these files or of any. None may be in use."""
     for draft in folder.glob(".*.part"):
-        draft.unlink()
+        if of is None or draft.name[1:].rsplit(".", 2)[0] in of:
+            draft.unlink()
 
 
 def readable(name: str) -> str:

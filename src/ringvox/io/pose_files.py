@@ -7,33 +7,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringvox.errors import DataError
+from ringvox.io.documents import map_npy
 
 POSES, TIMES = "poses.txt", "times.txt"
 MAP_POSES = "map_poses.txt"  # beside copies that are in a map's frame: their poses in that
 
-_W_FIRST = re.compile(r"\bq_?w\b.*\bq_?x\b", re.IGNORECASE)
-_OUR_NUMBER = re.compile(rb"[+-](\d+\.\d{9}|nan)")
+_DATED = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+")
 
 
 def read_rows(path: Path, prefix: str = "") -> NDArray[np.float64]:
-    """(N, M) from the lines that start with `prefix`. Comments and a heading are skipped."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    """(N, M) from a .npy, or from the lines that start with `prefix`. Comments and a heading are
+    skipped, and a date becomes a Unix time."""
+    if path.suffix.lower() == ".npy":
+        array = map_npy(path, remedy := "Save the poses as (N, 4, 4) numbers.")
+        if array.ndim < 2 or not array.size or array.dtype.kind not in "fiu":
+            raise DataError(f"{path} holds {array.dtype} {array.shape}. {remedy}")
+        return np.array(array, float).reshape(len(array), -1)
     rows: list[list[float]] = []
-    for number, line in enumerate(lines, start=1):
-        if not rows and _W_FIRST.search(line):
-            raise DataError(f"{path} has each quaternion's w first. Put it last, as TUM does.")
+    for number, line in enumerate(_lines(path), start=1):
         numbers = line.removeprefix(prefix).partition("#")[0].replace('"', "")
         # A comma is a decimal mark only where something else parts the numbers.
         numbers = numbers.replace(",", "." if re.search(r";|\d\s+[-+.\d]", numbers) else " ")
         if not (words := numbers.replace(";", " ").split()) or not line.startswith(prefix):
             continue
         try:
-            row = [float(word) for word in words]
+            dated = _DATED.fullmatch(line.strip())
+            row = (
+                [np.datetime64(dated[0], "ns").astype(float) / 1e9]
+                if dated
+                else [*map(float, words)]
+            )
         except ValueError:
             if not rows and not re.search(r"(^|\s)[-+]?\.?\d", numbers):  # a heading
                 continue
@@ -56,10 +59,27 @@ def as_matrices(rows: NDArray[np.float64]) -> NDArray[np.float64]:
     return matrices
 
 
+def are_rotations(poses: NDArray[np.float64]) -> bool:
+    """Whether the (N, 4, 4) neither scale nor mirror."""
+    linear = poses[:, :3, :3]
+    square = np.allclose(linear @ linear.transpose(0, 2, 1), np.eye(3), atol=0.02)
+    return bool(square and (np.linalg.det(linear) > 0).all())
+
+
+def says_w_first(path: Path) -> bool:
+    """Whether its heading has a quaternion's w before its x."""
+    heading = "" if path.suffix.lower() == ".npy" else "\n".join(_lines(path)[:10])
+    return bool(re.search(r"[q_.]w\b.*[q_.]x\b", heading, re.IGNORECASE))
+
+
 def rows_text(rows: NDArray[np.float64]) -> bytes:
-    """For (N, M) numbers. Each has a sign, by which `is_our_text` tells it from a user's file."""
-    return "".join(" ".join(f"{value:+.9f}" for value in row) + "\n" for row in rows).encode()
+    return "".join(" ".join(f"{value:.9f}" for value in row) + "\n" for row in rows).encode()
 
 
-def is_our_text(content: bytes) -> bool:
-    return all(map(_OUR_NUMBER.fullmatch, content.split()))
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None

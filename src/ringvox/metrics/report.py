@@ -50,6 +50,7 @@ class Report:
     densified: bool = False  # the labels are `ringvox densify`'s
     subset: bool = False  # the frames were picked from all over the split, to save time
     model_labelled: bool = False  # the labels come from a model's predictions
+    same_place: bool = False  # the labels overlap those of the training split
     stage: str | None = None  # whose weights were scored, if the network has several
     tta: int | None = None  # views averaged; None where that is unknown or does not apply
     inputs: str | None = None  # the same, for what the model was given
@@ -92,6 +93,8 @@ class Report:
             notes.append("NOT THE BENCHMARK'S LABELS: these were made by `ringvox densify`.")
         if self.model_labelled:
             notes.append("MODEL-LABELLED: this is agreement with a model, and not with the truth.")
+        if self.same_place:
+            notes.append("SAME PLACE: these labels overlap the training ones, so this is too high.")
         if self.seen_in_training:
             notes.append("SEEN IN TRAINING: the model was trained on some or all of these frames.")
         elif self.seen_in_training is None:
@@ -131,6 +134,7 @@ def caveats(metrics: Mapping[str, Any]) -> list[str]:
         "synthetic": metrics.get("synthetic"),
         "not the benchmark's labels": metrics.get("densified"),
         "model-labelled": metrics.get("model_labelled"),
+        "same place": metrics.get("same_place"),
         "a subset": metrics.get("subset"),
         "incomplete": incomplete and not metrics.get("subset"),
         f"TTA x{metrics.get('tta')}": metrics.get("tta") not in (None, 1),

@@ -58,7 +58,7 @@ class FolderData(LidarData):
     ) -> list[Oddity]:
         """Such a folder is small and new, so all of it is read, and what is inferred is printed."""
         oddities = super().check(command, ranks, checked=checked)
-        conventions, space = self.reader_options["conventions"], self.label_space
+        conventions, space = self.reader(command).conventions, self.label_space
         height = self.sensor.height if conventions.height is None else conventions.height
         print(
             f"Scans are taken to be in {conventions.units}, with {conventions.up} up and "

@@ -1,12 +1,14 @@
 """From a file's columns, in its sensor's conventions, to the scan that a model expects."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
+import scipy  # which imports a part on its first use
 import torch
 from numpy.typing import NDArray
 
@@ -17,8 +19,13 @@ from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, pose_matrices
 from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.cloud import Cloud, has_return
-from ringvox.sensors import UNITS, Axis, Conventions, Sensor
+from ringvox.options import with_tuples
+from ringvox.sensors import MOUNT_FIELDS, UNITS, Axis, Conventions, Sensor
 from ringvox.structures import Scan
+
+AXES: dict[Axis, NDArray[np.float64]] = dict(
+    zip(get_args(Axis), [*np.eye(3), *-np.eye(3)], strict=True)
+)
 
 _LOWEST_MOUNT = 0.2  # metres; an origin below it is a frame on the road, and not the sensor
 _SAMPLED = 15_000  # points; odometry is no better with more
@@ -32,16 +39,11 @@ class Adapted(NamedTuple):
 
 
 def adapt(
-    cloud: Cloud,
-    conventions: Conventions,
-    sensor: Sensor,
-    in_map: Pose | None = None,
-    tilt: NDArray[np.float64] | None = None,
+    cloud: Cloud, conventions: Conventions, sensor: Sensor, in_map: Pose | None = None
 ) -> Adapted:
     """Rows without a return, which are NaN or all zero, are left out.
 
-    `in_map` is the sensor's pose, for a cloud that is stored in a map's frame. The (3, 3) `tilt`
-    levels a sensor whose axes are only near to those that `conventions` names.
+    `in_map` is the sensor's pose, for a cloud that is stored in a map's frame.
     """
     source, notes = cloud.source, list[str]()
     stored = _stored_xyz(cloud, conventions)
@@ -69,7 +71,9 @@ def adapt(
     reflectivity = intensity_of(cloud, rows, conventions, around_sensor, notes)
     rings = rings_of(cloud, rows, conventions, around_sensor, sensor.beams, notes)
     to_model = level_axes(sensor.forward, "z")
-    to_model = to_model if tilt is None else tilt.T @ to_model
+    if conventions.tilt is not None:
+        tilt = scipy.spatial.transform.Rotation.from_euler("xyz", conventions.tilt, degrees=True)
+        to_model = tilt.as_matrix().T @ to_model
     scan = Scan.from_sensor(torch.from_numpy(xyz @ to_model + lift).float(), reflectivity, rings)
 
     sensor_from_model = np.eye(4)
@@ -113,6 +117,29 @@ def position_fields(cloud: Cloud, conventions: Conventions) -> list[str]:
 
 def forward_of(conventions: Conventions, sensor: Sensor) -> Axis:
     return conventions.forward or (sensor.forward if sensor.forward not in conventions.up else "z")
+
+
+def with_recorded_mount(conventions: Conventions, cloud: Cloud) -> Conventions:
+    """A labelled copy says how `label` took its sensor to be mounted. What is stated stands."""
+    stated = {name: getattr(conventions, name) for name in MOUNT_FIELDS}
+    stated = {name: value for name, value in stated.items() if value != getattr(Conventions, name)}
+    try:
+        recorded = with_tuples(json.loads(cloud.mount or "{}"))
+        if any(recorded.get(axis) != stated[axis] for axis in ("up", "forward") if axis in stated):
+            recorded.pop("tilt", None)  # which is from other axes
+        return replace(
+            conventions, **{n: recorded[n] for n in MOUNT_FIELDS if n in recorded} | stated
+        )
+    except (ValueError, TypeError, AttributeError, ConfigError):
+        raise DataError(
+            f"{cloud.source} has a damaged mount in its header. Label it again."
+        ) from None
+
+
+def mount_text(conventions: Conventions) -> str:
+    """For a copy's header. It is empty for a sensor that is taken to be as in training."""
+    mount = {name: getattr(conventions, name) for name in MOUNT_FIELDS}
+    return json.dumps(mount) * any(mount[name] != getattr(Conventions, name) for name in mount)
 
 
 def is_on_road(conventions: Conventions) -> bool:
@@ -163,11 +190,9 @@ def _viewpoint(viewpoint: tuple[float, ...], xyz: NDArray, notes: list[str]) -> 
     return pose
 
 
-def level_axes(forward: str, up: str) -> NDArray[np.float64]:
+def level_axes(forward: Axis, up: Axis) -> NDArray[np.float64]:
     """(3, 3): ahead, left and up, as rows."""
     if forward[-1] == up[-1]:
         raise ConfigError(f"forward is {forward} and up is {up}. Give two different axes.")
-    ahead, above = (
-        np.eye(3)["xyz".index(a[-1])] * (-1 if a[0] == "-" else 1) for a in (forward, up)
-    )
+    ahead, above = AXES[forward], AXES[up]
     return np.stack([ahead, np.cross(above, ahead), above])

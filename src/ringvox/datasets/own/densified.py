@@ -42,6 +42,7 @@ class Index:
     poses: list[list[float]]  # 12 numbers each
     stretches: list[int]  # the same for scans that follow one another
     splits: dict[str, list[int]]
+    same_place: bool = True  # the labels of the two splits overlap
 
 
 def read_index(root: Path) -> Index:
@@ -95,7 +96,7 @@ class DensifiedReader(Reader):
         self.label_space, self.sensor = index.label_space, index.sensor
         self.conventions, self.model_labelled = index.conventions, index.model_labelled
         self._times, self._poses = np.array(index.times), as_matrices(np.array(index.poses))
-        self._stretches = np.array(index.stretches)
+        self._stretches, self.same_place = np.array(index.stretches), index.same_place
         self._interval = usual_interval(np.diff(self._times))
         splits = {name: [f"{n:06d}" for n in numbers] for name, numbers in index.splits.items()}
         frame_ids = splits.get(split) or read_frame_list(split, splits)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ringvox.datasets.oddities import screen
-from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled
+from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled, with_recorded_mount
 from ringvox.datasets.own.truth import Truth, classes_of, label_file, read_truth, without_labels
 from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
 from ringvox.datasets.semantickitti import SemanticKittiReader
@@ -44,7 +44,7 @@ class FolderReader(Reader):
         sensor: Sensor = SemanticKittiReader.sensor,
     ) -> None:
         self.root, self.label_space, self.sensor = existing_folder(root), label_space, sensor
-        self.conventions, self.label_field = conventions, label_field
+        self.conventions, self._stated, self.label_field = conventions, conventions, label_field
         if (folder := self.root / split).is_dir():
             scans, others = find_clouds(folder)
             frame_ids = [(split / path.relative_to(folder)).as_posix() for path in scans]
@@ -60,6 +60,8 @@ class FolderReader(Reader):
         if not frame_ids:
             raise DataError(" ".join([f"{folder} holds no scans. Put them there.", *self.notes]))
         super().__init__(split, frame_ids, len(frame_ids), self.root)
+        with suppress(DataError):  # reading the split reports it
+            self.conventions = with_recorded_mount(conventions, self._cloud(frame_ids[0]))
 
     def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
         if is_bag(path := self.root / frame_id):
@@ -145,7 +147,10 @@ class FolderReader(Reader):
         truth = self._truth(cloud) if labelled or self.label_field in cloud.columns else None
         with options_spelled(_OPTION):
             inputs = cloud if truth is None else without_labels(cloud, truth, self.conventions)
-            adapted = adapt(inputs, self.conventions, self.sensor)
+            adapted = adapt(
+                inputs, mounted := with_recorded_mount(self._stated, cloud), self.sensor
+            )
+        adapted.notes.extend(["the mount is the one that `label` used"] * (mounted != self._stated))
         if truth is None or not labelled:
             return adapted
         classes = classes_of(cloud, truth, self.label_space)[adapted.scan.source_index]

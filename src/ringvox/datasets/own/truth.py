@@ -111,17 +111,16 @@ def _usual_field(cloud: Cloud) -> str | None:
     return next(iter(filled or own), None)
 
 
-def read_any_labels(cloud: Cloud, given: str | None, file: Path | None) -> tuple[Truth, bool]:
-    """The true ones, or failing those a model's; and whether they are a model's."""
+def read_any_labels(
+    cloud: Cloud, given: str | None, file: Path | None
+) -> tuple[Truth, bool] | None:
+    """The true ones, or failing those a model's, if any; and whether they are a model's."""
     predicted = [name for name in cloud.predicted if name.endswith("label")]
     own = [name for name in usual_fields(cloud, _USUAL) if name not in cloud.predicted]
     if predicted and not (given or file or any(varies(cloud.columns[name]) for name in own)):
         given = predicted[-1]
-    if not (given or file or own):
-        raise DataError(
-            f"{cloud.source} has no labels. Run `ringvox label` first, and give what it writes; "
-            "or name their field with --data.label_field."
-        )
+    if not (given or file or any(cloud.columns[name].any() for name in own)):
+        return None
     truth = read_truth(cloud, given, file)
     renamed = truth.field in usual_fields(cloud, ["label"]) and not predicted
     return truth, truth.field in predicted or (

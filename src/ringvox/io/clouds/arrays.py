@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
-from ringvox.io.clouds.cloud import Cloud, Columns, columns_of, distinctly_named, require_few_values
+from ringvox.io.clouds.cloud import (
+    Cloud,
+    Columns,
+    Marks,
+    columns_of,
+    copy_name,
+    distinctly_named,
+    require_few_values,
+)
 from ringvox.io.documents import map_npy
 from ringvox.io.widths import MAX_WIDTH, are_other_numbers, in_words, likely_width
 
@@ -19,10 +27,10 @@ _SAVE_ROWS = "Save one row for each point: x, y, z and intensity."
 
 def read(path: Path, columns: str | None) -> Cloud:
     if path.suffix.lower() == ".npy":
-        return cloud_of(map_npy(path, _SAVE_ROWS), str(path), f"{path.name}.pcd", columns)
+        return cloud_of(map_npy(path, _SAVE_ROWS), str(path), copy_name(path), columns)
     rows = _read_bin(path, len(_names(columns)))
     ringed = rows.shape[1] == 5 and _are_rings(rows[:, 4])
-    return cloud_of(rows, str(path), f"{path.name}.pcd", columns, ringed)
+    return cloud_of(rows, str(path), copy_name(path), columns, ringed)
 
 
 def cloud_of(
@@ -61,10 +69,10 @@ def as_pcd(source: str, name: str, columns: Columns, bare: bool = False) -> Clou
     return Cloud(source, name, storable, partial(_write, storable), bare=bare)
 
 
-def _write(columns: Columns, file: BinaryIO, added: Columns, checksum: str) -> None:
+def _write(columns: Columns, file: BinaryIO, added: Columns, marks: Marks) -> None:
     from ringvox.io.clouds import pcd
 
-    pcd.write_new(columns, (), file, added, checksum)
+    pcd.write_new(columns, (), file, added, marks)
 
 
 def _names(columns: str | None) -> list[str]:

@@ -44,7 +44,6 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _CAUSES = {
     "not indexed|index looks damaged": "has no whole index. Run `rosbag reindex` on it.",
     "end magic": "was not closed. Run `mcap recover` on it.",
-    "Profile is not": "is not a ROS 2 MCAP, and one of ROS 1 is not read. Give the .bag.",
     "Storage plugin|metadata|YAML|files are missing": (
         "has a metadata.yaml that does not describe it. Give the .mcap or .db3 files in it."
     ),
@@ -69,10 +68,19 @@ class Bag:
                 counts[each.topic] += each.msgcount
         return counts
 
+    @property
+    def span(self) -> tuple[float, float]:
+        """When the recorder got its first and last message, in seconds."""
+        return self._reader.start_time / 1e9, self._reader.end_time / 1e9
+
+    @cached_property
+    def clouds_by_topic(self) -> Counter[str]:
+        kinds = {each.msgtype for each in self._connections}
+        return self.topics({POINT_CLOUD, *filter(_LIVOX.fullmatch, kinds)})
+
     def cloud_topics(self, topic: str | None) -> dict[str, int]:
         """The one that is named, or all but the grids that ringvox added."""
-        kinds = {each.msgtype for each in self._connections}
-        clouds = self.topics({POINT_CLOUD, *filter(_LIVOX.fullmatch, kinds)})
+        clouds = self.clouds_by_topic
         grids = {name + OCCUPANCY for name in clouds if self.remarks}
         named = [name for name in clouds if topic and topic.strip("/") == name.strip("/")]
         if chosen := named if topic else [name for name in clouds if name not in grids]:
@@ -99,19 +107,33 @@ class Bag:
 
     def clouds(self, topic: str) -> Iterator[Callable[[], Cloud]]:
         """A call that reads each, so that each fails alone."""
-        path, folder, counts = self.path, _folder(topic), self.cloud_topics(topic)
-        namesakes = (c for c in self._connections if _folder(c.topic) == folder and c.topic < topic)
-        first, found = sum(each.msgcount for each in namesakes), 0
-        for connection, logged, raw in self._readable([topic]):
-            source = f"{path}, message {found} of {topic}"
-            name = f"{path.resolve().name if path.is_dir() else path.name}/{folder}"
-            name, found = f"{name}/{first + found:06d}", found + 1
-            yield partial(self._cloud, source, name, connection, logged, raw)
-        if found < (listed := counts[topic]):
-            raise DataError(
-                f"{path} is damaged: {listed - found:,} of the {listed:,} scans that it "
-                "lists cannot be reached. Take it from the recorder again."
+        for number, name, envelope, message in self._scans(topic):
+            yield partial(
+                self._cloud, f"{self.path}, message {number} of {topic}", name, envelope, message
             )
+
+    def headers(self, topic: str) -> Iterator[tuple[str, Envelope]]:
+        """For each, without decoding its points: its copy's name, or none if it is damaged."""
+        return ((name, envelope) for _, name, envelope, _ in self._scans(topic))
+
+    def _scans(self, topic: str) -> Iterator[tuple[int, str, Envelope, tuple[Any, bytes] | None]]:
+        """As many as it lists."""
+        path, folder, envelope = self.path, _folder(topic), Envelope(0, 0, "")
+        namesakes = (c for c in self._connections if _folder(c.topic) == folder and c.topic < topic)
+        first, messages = sum(each.msgcount for each in namesakes), self._readable([topic])
+        folder = f"{path.resolve().name if path.is_dir() else path.name}/{folder}"
+        for number in range(self.clouds_by_topic[topic]):
+            name, message = "", None
+            with suppress(StopIteration, struct.error, UnicodeDecodeError):
+                connection, logged, raw = next(messages)
+                message = connection, raw
+                # A header follows ROS 1's sequence number, or the word that gives CDR's byte order.
+                order = "<" if self._ros1 or raw[1:2] == b"\1" else ">"
+                seconds, part, length = struct.unpack_from(f"{order}iII", raw, 4)
+                (frame,) = struct.unpack_from(f"{length}s", raw, 16)
+                envelope = Envelope(seconds * 10**9 + part, logged, frame.rstrip(b"\0").decode())
+                name = f"{folder}/{first + number:06d}_{seconds}.{part:09d}.pcd"
+            yield number, name, envelope, message
 
     def decoded(self, topics: Container[str]) -> Iterator[tuple[str, float, Any]]:
         """Each message that is whole, after its topic and the recorder's time in seconds."""
@@ -121,15 +143,6 @@ class Bag:
             except SerdeError:
                 continue
             yield connection.topic, logged / 1e9, message
-
-    def transforms(self) -> Iterator[tuple[str, int, bytes]]:
-        """Each message of /tf and /tf_static as ROS 2 stores it, with its topic and time."""
-        for connection, logged, raw in self._readable(self.topics(TRANSFORMS)):
-            try:
-                raw = types(TF, False).ros1_to_cdr(raw, TF) if self._ros1 else raw
-            except (SerdeError, struct.error):
-                continue
-            yield connection.topic, logged, bytes(raw)
 
     def _readable(self, topics: Container[str]) -> Iterator[tuple[Any, int, bytes]]:
         """The library's passes may share a place in the file, so one that another has cut into
@@ -165,7 +178,15 @@ class Bag:
         store = types(kind, self._ros1)
         return (store.deserialize_ros1 if self._ros1 else store.deserialize_cdr)(raw, kind)
 
-    def _cloud(self, source: str, name: str, connection: Any, logged: int, raw: bytes) -> Cloud:
+    def _cloud(
+        self, source: str, name: str, envelope: Envelope, stored: tuple[Any, bytes] | None
+    ) -> Cloud:
+        if stored is None:
+            raise DataError(
+                f"{self.path} is damaged: some of the scans that it lists cannot be reached. Take "
+                "it from the recorder again."
+            )
+        connection, raw = stored
         if raw[:4] == _ZSTD_MAGIC:
             raise DataError(
                 f"{source} is compressed. Give its bag's folder, with the metadata.yaml."
@@ -173,10 +194,9 @@ class Bag:
         with explaining(source, "is damaged", "The other messages do not depend on it."):
             message = self._decode(kind := connection.msgtype, raw)
             columns = _columns(source, message) if kind == POINT_CLOUD else _livox_columns(message)
-        stamp, rows = message.header.stamp, getattr(message, "height", 1)
         return replace(
-            as_pcd(source, f"{name}_{stamp.sec}.{stamp.nanosec:09d}.pcd", columns),
-            envelope=Envelope(nanoseconds(stamp), logged, message.header.frame_id, rows),
+            as_pcd(source, name, columns),
+            envelope=replace(envelope, rows=getattr(message, "height", 1)),
             remarks=self.remarks.get(connection.topic, ()),
         )
 
@@ -194,10 +214,24 @@ def _open(path: Path, stack: ExitStack) -> Any:
     try:
         return stack.enter_context(module.Reader(path))
     except module.ReaderError as error:
+        if "Profile is not" in str(error):
+            raise DataError(_not_ros2(path)) from None
         for words, cause in _CAUSES.items():
             if re.search(words, str(error).replace(str(path), "")):
                 raise DataError(f"{path} {cause}") from None
         raise
+
+
+def _not_ros2(path: Path) -> str:
+    from mcap.reader import make_reader
+
+    with (next(path.glob("*.mcap")) if path.is_dir() else path).open("rb") as file:
+        summary = make_reader(file).get_summary()
+    kinds = ", ".join(sorted({each.name for each in summary.schemas.values()})) if summary else "?"
+    return (
+        f"{path} is not a ROS 2 MCAP, and its messages are not read: {kinds}. Give a ROS 2 bag of "
+        "PointCloud2, a ROS 1 .bag, or a file for each scan."
+    )
 
 
 @cache

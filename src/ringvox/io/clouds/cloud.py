@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BytesIO
-from typing import BinaryIO
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -19,9 +20,16 @@ Columns = Mapping[str, NDArray]
 MARK = "ringvox added"
 """How a copy's header names each of our fields. The checksum of all its values follows."""
 
-REMARK = "ringvox says"
+REMARK, MOUNT = "ringvox says", "ringvox mount"
 
 _MOST_VALUES = 4096  # a point; PCL's longest descriptor has 1,960
+
+
+class Marks(NamedTuple):
+    """What a copy's header says of it."""
+
+    checksum: str
+    mount: str = ""  # as `mount_text` gives it
 
 
 @dataclass(frozen=True)
@@ -44,12 +52,13 @@ class Cloud:
     source: str  # for messages
     name: str  # of its labelled copy; a bag's has folders in it
     columns: Columns  # (N,) each, by the file's own names
-    write_with: Callable[[BinaryIO, Columns, str], None]  # the copy: more columns, and a checksum
+    write_with: Callable[[BinaryIO, Columns, Marks], None]  # the copy, with more columns
     intensity_bits: int | None = None  # if the format says how wide intensity is
     viewpoint: tuple[float, ...] | None = None  # the sensor's position and quaternion, w first
     bare: bool = False  # the columns' names are only the usual ones for an array
     marks: Mapping[str, str] = field(default_factory=dict)  # by our fields, the checksum
     remarks: Sequence[str] = ()  # what a file of voxels, or a bag, of ours says of its contents
+    mount: str = ""  # as a copy's `Marks` have it
     envelope: Envelope | None = None
     # If its format has a place for (N, 3) colours that they cannot simply be added to.
     with_colours: Callable[[NDArray[np.uint8]], "Cloud"] | None = None
@@ -68,10 +77,10 @@ class Cloud:
     def is_unedited_copy(self) -> bool:
         return bool(self.marks) and checksum_of(self.columns) in self.marks.values()
 
-    def copy_with(self, added: Columns) -> bytes:
+    def copy_with(self, added: Columns, mount: str = "") -> bytes:
         content = BytesIO()  # straight to a file, a writer may hide a full disk
         with explaining(self.source, "cannot be copied", "Convert it to another format."):
-            self.write_with(content, added, checksum_of({**self.columns, **added}))
+            self.write_with(content, added, Marks(checksum_of({**self.columns, **added}), mount))
         return content.getvalue()
 
 
@@ -93,8 +102,23 @@ def explaining(source: object, failure: str, remedy: str) -> Iterator[None]:
         raise DataError(f"{source} {failure} ({cause}). {remedy}") from None
 
 
-def mark_lines(comment: str, added: Columns, checksum: str) -> list[bytes]:
-    return [f"{comment} {MARK} {name} {checksum}".encode() for name in added]
+def copy_name(path: Path) -> str:
+    """A bare array's copy is a PCD. Other programs would take one with COPC's ending for COPC."""
+    name = path.name.lower()
+    return (
+        path.name + ".pcd" * name.endswith((".bin", ".npy")) + ".laz" * name.endswith(".copc.laz")
+    )
+
+
+def mark_lines(comment: str, added: Columns, marks: Marks) -> list[bytes]:
+    lines = [f"{MARK} {name} {marks.checksum}" for name in added]
+    lines += [f"{MOUNT} {marks.mount}"] * bool(marks.mount)
+    return [f"{comment} {line}".encode() for line in lines]
+
+
+def mount_in(header: bytes) -> str:
+    """That of its latest labels."""
+    return "".join(re.findall(rf"{MOUNT} ([^\r\n]*)", header.decode("latin-1"))[-1:])
 
 
 def marks_in(header: bytes) -> dict[str, str]:

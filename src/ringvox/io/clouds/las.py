@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ringvox.errors import DataError
 from ringvox.io.binary import require_scan_size
-from ringvox.io.clouds.cloud import MARK, Cloud, Columns
+from ringvox.io.clouds.cloud import MARK, MOUNT, Cloud, Columns, Marks, copy_name
 
 _WITH_COLOURS = {0: 2, 1: 3, 4: 5, 6: 7, 9: 10}  # for each point format that has none
 _BEST_COMPRESSION = 1000  # real scans shrink about tenfold
@@ -38,8 +38,7 @@ def _cloud(path: Path, las: laspy.LasData, described: list[Any], compressed: boo
     columns = {name: np.array(las[name]) for name in names}
     notes = ((each.name, each.description) for each in las.point_format.extra_dimensions)
     marks = {name: note.split()[-1] for name, note in notes if note.startswith(MARK)}
-    # Other programs would take a copy with COPC's ending for one, and fail.
-    name = path.name + ".laz" * path.name.lower().endswith(".copc.laz")
+    mount = "".join(each.record_data.decode("latin-1") for each in las.vlrs.get_by_id(MOUNT)[-1:])
     write = partial(_write, las, described, compressed)
 
     def coloured(colours: NDArray[np.uint8]) -> Cloud:
@@ -48,7 +47,16 @@ def _cloud(path: Path, las: laspy.LasData, described: list[Any], compressed: boo
         return _cloud(path, wider, described, compressed)
 
     with_colours = coloured if las.point_format.id in _WITH_COLOURS else None
-    return Cloud(str(path), name, columns, write, 16, marks=marks, with_colours=with_colours)
+    return Cloud(
+        str(path),
+        copy_name(path),
+        columns,
+        write,
+        16,
+        marks=marks,
+        mount=mount,
+        with_colours=with_colours,
+    )
 
 
 def _with_all_extra_bytes(las: laspy.LasData) -> tuple[laspy.LasData, list[Any]]:
@@ -76,11 +84,12 @@ def _write(
     compressed: bool,
     file: BinaryIO,
     added: Columns,
-    checksum: str,
+    marks: Marks,
 ) -> None:
     for records in (las.vlrs, las.evlrs or []):  # COPC's index is of the original's bytes
         records[:] = [record for record in records if record.user_id != "copc"]
-    note = f"{MARK} {checksum}"
+    note = f"{MARK} {marks.checksum}"
+    las.vlrs.extend([laspy.VLR(MOUNT, 1, "", marks.mount.encode())] * bool(marks.mount))
     las.add_extra_dims([laspy.ExtraBytesParams(name, c.dtype, note) for name, c in added.items()])
     # laspy describes the earlier ones anew, without their no-data values.
     las.vlrs.get("ExtraBytesVlr")[0].extra_bytes_structs[: len(described)] = described

@@ -1,19 +1,14 @@
 """A ROS 2 bag in one MCAP file."""
 
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from mcap.exceptions import McapError
-from mcap.reader import make_reader
 from mcap.writer import CompressionType, Writer
-from numpy.typing import NDArray
-from scipy.spatial.transform import Rotation
 
 from ringvox.io.clouds.bags import DTYPES, POINT_CLOUD, STRING, TF, types
 from ringvox.io.clouds.cloud import Columns, Envelope
 
-_LIBRARY = "ringvox"
 _DATATYPES = {dtype: number for number, dtype in reversed(DTYPES.items())}
 # Reliable and transient local, so that a viewer that joins late is still sent the message.
 _LATCHED = """\
@@ -29,13 +24,11 @@ _LATCHED = """\
 """
 
 
-def is_our_bag(path: Path) -> bool:
-    """A program that edits one names itself in the header."""
-    try:
-        with path.open("rb") as file:
-            return make_reader(file).get_header().library == _LIBRARY
-    except (OSError, ValueError, McapError):
-        return False
+class Transform(NamedTuple):
+    stamp: int  # nanoseconds
+    parent: str
+    child: str
+    pose: Sequence[float]  # x, y, z and a quaternion with w last
 
 
 class McapWriter:
@@ -43,7 +36,7 @@ class McapWriter:
         self._writer, self._store = Writer(file, compression=CompressionType.LZ4), types(TF, False)
         self._schemas: dict[str, int] = {}
         self._channels: dict[str, int] = {}
-        self._writer.start("ros2", _LIBRARY)
+        self._writer.start("ros2", "ringvox")
 
     def cloud(self, topic: str, envelope: Envelope, columns: Columns) -> None:
         """Packed colours are declared as a float, which is how PCL and RViz have them."""
@@ -65,21 +58,25 @@ class McapWriter:
         )
         self._serialised(topic, envelope.logged, message)
 
-    def transform(self, envelope: Envelope, parent: str, child: str, pose: NDArray) -> None:
-        """The (4, 4) `pose` of the child in its parent, at the time of a scan."""
-        place = self._new("geometry_msgs/msg/Vector3", *pose[:3, 3])
-        rotation = self._new(
-            "geometry_msgs/msg/Quaternion", *Rotation.from_matrix(pose[:3, :3]).as_quat()
-        )
-        moved = self._new("geometry_msgs/msg/Transform", place, rotation)
-        header = self._header(envelope.stamp, parent)
-        stamped = self._new("geometry_msgs/msg/TransformStamped", header, child, moved)
-        self._serialised("/tf", envelope.logged, self._new(TF, [stamped]))
+    def transforms(self, topic: str, logged: int, transforms: Iterable[Transform]) -> None:
+        stamped = []
+        for stamp, parent, child, pose in transforms:
+            place = self._new("geometry_msgs/msg/Vector3", *pose[:3])
+            rotation = self._new("geometry_msgs/msg/Quaternion", *pose[3:])
+            moved = self._new("geometry_msgs/msg/Transform", place, rotation)
+            header = self._header(stamp, parent)
+            stamped.append(self._new("geometry_msgs/msg/TransformStamped", header, child, moved))
+        self._serialised(topic, logged, self._new(TF, stamped))
 
     def text(self, topic: str, logged: int, text: str) -> None:
         self._serialised(topic, logged, self._new(STRING, text))
 
-    def raw(self, topic: str, kind: str, logged: int, content: bytes) -> None:
+    def finish(self) -> None:
+        self._writer.finish()
+
+    def _serialised(self, topic: str, logged: int, message: Any) -> None:
+        kind = message.__msgtype__
+        content = bytes(self._store.serialize_cdr(message, kind))
         if kind not in self._schemas:
             definition = self._store.generate_msgdef(kind, ros_version=2)[0].encode()
             self._schemas[kind] = self._writer.register_schema(kind, "ros2msg", definition)
@@ -89,13 +86,6 @@ class McapWriter:
                 topic, "cdr", self._schemas[kind], {"offered_qos_profiles": _LATCHED * latched}
             )
         self._writer.add_message(self._channels[topic], logged, content, logged)
-
-    def finish(self) -> None:
-        self._writer.finish()
-
-    def _serialised(self, topic: str, logged: int, message: Any) -> None:
-        kind = message.__msgtype__
-        self.raw(topic, kind, logged, bytes(self._store.serialize_cdr(message, kind)))
 
     def _header(self, stamp: int, frame: str) -> Any:
         time = self._new("builtin_interfaces/msg/Time", *divmod(stamp, 10**9))

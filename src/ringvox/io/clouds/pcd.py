@@ -20,10 +20,12 @@ from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.cloud import (
     Cloud,
     Columns,
+    Marks,
     columns_of,
     distinctly_named,
     mark_lines,
     marks_in,
+    mount_in,
     records_of,
     remark_lines,
     remarks_in,
@@ -64,19 +66,20 @@ def read(path: Path) -> Cloud:
         partial(_write, header, columns, body),
         viewpoint=pose if placed else None,
         marks=marks_in(b"\n".join(header.comments)),
+        mount=mount_in(b"\n".join(header.comments)),
         remarks=remarks_in(b"\n".join(header.comments)),
     )
 
 
 def write_new(
-    columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, checksum: str
+    columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, marks: Marks
 ) -> None:
     count = len(next(iter(columns.values())))
     bare = MetaData(
         fields=(), size=(), type=(), count=(), points=count, width=count, data=Encoding.BINARY
     )
     header = Header(bare, [], remark_lines("#", remarks))
-    _write(_extended(header, columns), columns, b"", file, added, checksum)
+    _write(_extended(header, columns), columns, b"", file, added, marks)
 
 
 def _header(path: Path, text: bytes) -> Header:
@@ -151,7 +154,7 @@ def _extended(header: Header, added: Columns) -> Header:
 
 
 def _write(
-    header: Header, columns: Columns, body: bytes, file: BinaryIO, added: Columns, checksum: str
+    header: Header, columns: Columns, body: bytes, file: BinaryIO, added: Columns, marks: Marks
 ) -> None:
     header, content = _extended(header, added), BytesIO()
     layout, comments = header.layout, header.comments
@@ -162,6 +165,6 @@ def _write(
     else:
         records = records_of({**columns, **added}).view(layout.build_dtype())
         PointCloud(layout, records).save(content, layout.data)
-    file.writelines(line + b"\n" for line in [*comments, *mark_lines("#", added, checksum)])
+    file.writelines(line + b"\n" for line in [*comments, *mark_lines("#", added, marks)])
     fields = " ".join(["FIELDS", *header.names]).encode(errors="surrogateescape")
     file.write(re.sub(rb"FIELDS.*", lambda _: fields, content.getvalue(), count=1))

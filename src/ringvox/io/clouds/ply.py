@@ -16,9 +16,11 @@ from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.cloud import (
     Cloud,
     Columns,
+    Marks,
     columns_of,
     mark_lines,
     marks_in,
+    mount_in,
     records_of,
     remark_lines,
     remarks_in,
@@ -57,15 +59,16 @@ def read(path: Path) -> Cloud:
             f"{path} is cut short: it lacks some of its {count:,} vertices. Copy it again."
         )
     write = partial(_write, header, content, columns)
-    return Cloud(str(path), path.name, columns, write, marks=marks_in(header[0]), remarks=remarks)
+    marks, mount = marks_in(header[0]), mount_in(header[0])
+    return Cloud(str(path), path.name, columns, write, marks=marks, remarks=remarks, mount=mount)
 
 
 def write_new(
-    columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, checksum: str
+    columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, marks: Marks
 ) -> None:
     every = {**columns, **added}
     lines = [b"ply", b"format binary_little_endian 1.0", *remark_lines("comment", remarks)]
-    lines += [*mark_lines("comment", added, checksum), b"element vertex %d" % len(every["x"])]
+    lines += [*mark_lines("comment", added, marks), b"element vertex %d" % len(every["x"])]
     file.writelines(line + b"\n" for line in [*lines, *_properties(every), b"end_header"])
     file.write(records_of(every).tobytes())
 
@@ -92,11 +95,11 @@ def _write(
     columns: Columns,
     file: BinaryIO,
     added: Columns,
-    checksum: str,
+    marks: Marks,
 ) -> None:
     start, count, newline, body = header[1], int(header[2]), header[4], content[header.end() :]
-    marks = b"".join(line + newline for line in mark_lines("comment", added, checksum))
-    file.write(re.sub(rb"(?m)^(?=element)", marks, start, count=1))
+    lines_of_marks = b"".join(line + newline for line in mark_lines("comment", added, marks))
+    file.write(re.sub(rb"(?m)^(?=element)", lines_of_marks, start, count=1))
     file.write(b"".join(line + newline for line in _properties(added)) + header[3])
     if re.search(rb"format +ascii", start):
         lines = body.splitlines(keepends=True)

@@ -23,7 +23,7 @@ from ringvox.viz.scene import Scene
 _VIEW_POINTS = 50_000  # W&B stores them as JSON
 _START_PATIENCE, _FINISH_PATIENCE = 8.0, 30.0  # seconds for which a run waits for the server
 
-MARKS = ("synthetic", "densified", "subset", "model_labelled", "seen_in_training")
+MARKS = ("synthetic", "densified", "subset", "model_labelled", "same_place", "seen_in_training")
 """What sets a run's scores apart from a benchmark's. Each is a tag, and a flag in the config."""
 
 

@@ -11,13 +11,13 @@ import scipy  # which imports a part on its first use
 from numpy.typing import NDArray
 
 from ringvox.datasets.drive import usual_interval
-from ringvox.geometry import Pose
+from ringvox.drives.names import Seconds
+
+Poses = NDArray[np.float64]
+"""(N, 4, 4), with NaN for one that is not known."""
 
 _OVERHANG = 0.2  # seconds; a recording's first scan often precedes its first pose
 _LONGEST_SILENCE = 1.0  # seconds between two poses, for interpolating
-_LONGEST_STEP = 20.0  # metres between two poses, for telling the direction of travel
-_LEAST_TRAVEL = 1.0  # metres
-_CLOCK_SAMPLES = 5  # poses, since one stamp may be unset
 
 
 class Trajectory:
@@ -26,45 +26,65 @@ class Trajectory:
     `logged` (N,) has the times at which a bag's recorder got them."""
 
     def __init__(self, rows: NDArray[np.float64], logged: Sequence[float] = ()) -> None:
-        self._logged, self._stamps = np.array(logged), rows[:, 0].copy()
+        self.ahead_of_recorder = float(np.median(rows[:, 0] - logged)) if len(logged) else 0.0
         rows = rows[np.isfinite(rows).all(1) & rows[:, 4:].any(1)]
         self.times, first = np.unique(rows[:, 0], return_index=True)
         self._rows, self._interval = rows[first], usual_interval(np.diff(self.times)) or 0.0
         self.moves = bool((self._rows[1:, 1:] != self._rows[:1, 1:]).any())
 
-    def time_when(self, logged: float) -> float:
-        """What its clock said at this time of the recorder's."""
-        near = np.argsort(np.abs(self._logged - logged))[:_CLOCK_SAMPLES]
-        return logged + float(np.median(self._stamps[near] - self._logged[near]))
-
-    def covers(self, time: float) -> bool:
+    def at(self, times: Seconds) -> Poses:
+        """At constant velocity between the two nearest poses, where it has some near."""
         if not self.moves:
-            return len(self.times) > 0
-        overhang = max(_OVERHANG, self._interval)
-        return self.times[0] - overhang <= time <= self.times[-1] + overhang
+            rows = self._rows[:1, 1:] if len(self._rows) else np.full((1, 7), np.nan)
+            return poses_of(rows).repeat(len(times), 0)
+        later = np.searchsorted(self.times, times).clip(1, len(self.times) - 1)
+        before, after = self._rows[later - 1], self._rows[later]
+        span = after[:, 0] - before[:, 0]
+        share = (times - before[:, 0]) / span
+        nearest = np.minimum(abs(share), abs(1 - share)) * span
+        known = (abs(share - 0.5) <= 0.5) | (nearest <= max(_OVERHANG, self._interval))
+        silent = span > max(_LONGEST_SILENCE, 3 * self._interval)
+        known &= ~silent | (nearest < _OVERHANG / 10)
+        share = np.where(known, np.where(silent, share > 0.5, share), 0)[:, None]
+        rotations = scipy.spatial.transform.Rotation
+        start, end = rotations.from_quat(before[:, 4:]), rotations.from_quat(after[:, 4:])
+        turned = start * rotations.from_rotvec((start.inv() * end).as_rotvec() * share)
+        places = before[:, 1:4] + share * (after[:, 1:4] - before[:, 1:4])
+        return poses_of(np.where(known[:, None], np.hstack([places, turned.as_quat()]), np.nan))
 
-    def at(self, time: float) -> Pose | None:
-        """At constant velocity between the two nearest poses. None where it has none near."""
-        if not self.covers(time):
-            return None
-        later = np.clip(np.searchsorted(self.times, time), 1, len(self.times) - 1) * self.moves
-        before, after = self._rows[[max(later - 1, 0), later]]
-        share = (time - before[0]) / (after[0] - before[0]) if self.moves else 0.0
-        if after[0] - before[0] > max(_LONGEST_SILENCE, 3 * self._interval):
-            if min(abs(time - before[0]), abs(time - after[0])) > _OVERHANG / 10:
-                return None
-            share = float(share > 0.5)
-        start, end = scipy.spatial.transform.Rotation.from_quat([before[4:], after[4:]])
-        pose = np.eye(4)
-        pose[:3, :3] = (start * (start.inv() * end) ** share).as_matrix()
-        pose[:3, 3] = before[1:4] + share * (after[1:4] - before[1:4])
-        return pose
+
+def poses_of(rows: NDArray[np.float64]) -> Poses:
+    """From (N, 7): x, y, z and a quaternion with w last."""
+    poses, known = np.full((len(rows), 4, 4), np.nan), np.isfinite(rows).all(1) & rows[:, 3:].any(1)
+    if known.any():
+        poses[known] = np.eye(4)
+        poses[known, :3, :3] = scipy.spatial.transform.Rotation.from_quat(
+            rows[known, 3:]
+        ).as_matrix()
+        poses[known, :3, 3] = rows[known, :3]
+    return poses
+
+
+def are_known(poses: Poses) -> NDArray[np.bool_]:
+    return np.isfinite(poses).all((1, 2))
+
+
+def inverses(poses: Poses) -> Poses:
+    inverse = poses.copy()
+    inverse[are_known(poses)] = np.linalg.inv(poses[are_known(poses)])
+    return inverse
 
 
 def tum_row(stamp: Any, position: Any, rotation: Any) -> list[float]:
     """From the parts of a ROS message."""
     time, q = stamp.sec + stamp.nanosec / 1e9, rotation
     return [time, position.x, position.y, position.z, q.x, q.y, q.z, q.w]
+
+
+def travel_of(poses: Poses) -> NDArray[np.float64]:
+    """(3,) the sum of the steps between these poses, in metres, in the frame that they move."""
+    midway = (poses[:-1, :3, :3] + poses[1:, :3, :3]) / 2
+    return np.nansum(np.einsum("nji,nj->ni", midway, np.diff(poses[:, :3, 3], axis=0)), 0)
 
 
 class FrameTree:
@@ -105,26 +125,17 @@ class FrameTree:
         """Whether each moves by itself in the ancestor that they share, as by two odometries."""
         return all(any(edge.moves for edge in side) for side in self._sides(first, second))
 
-    def pose(self, target: str, source: str, time: float) -> Pose | None:
+    def poses(self, target: str, source: str, times: Seconds) -> Poses:
         """Of the frame `source` in `target`, which it joins."""
-        ends = []
-        for side in self._sides(target, source):
-            poses = [pose for edge in side if (pose := edge.at(time)) is not None]
-            if len(poses) < len(side):
-                return None
-            ends.append(reduce(lambda lower, upper: upper @ lower, poses, np.eye(4)))
-        return np.linalg.inv(ends[0]) @ ends[1]
+        still = np.tile(np.eye(4), (len(times), 1, 1))
+        above_target, above_source = (
+            reduce(lambda lower, edge: edge.at(times) @ lower, side, still)
+            for side in self._sides(target, source)
+        )
+        return inverses(above_target) @ above_source
 
     def _sides(self, first: str, second: str) -> list[list[Trajectory]]:
         """From each frame up to the ancestor that they share."""
         chains = self.ancestry(first), self.ancestry(second)
         shared = set(chains[0]) & set(chains[1])
         return [[self.edges[f][1] for f in chain if f not in shared] for chain in chains]
-
-
-def direction_of_travel(path: Sequence[Pose | None]) -> NDArray[np.float64] | None:
-    """(3,) a unit vector in the frame of the thing that has these poses, if it moves."""
-    poses = np.array([pose for pose in path if pose is not None]).reshape(-1, 4, 4)
-    steps = np.einsum("nji,nj->ni", poses[:-1, :3, :3], np.diff(poses[:, :3, 3], axis=0))
-    total = steps[np.linalg.norm(steps, axis=1) < _LONGEST_STEP].sum(0)
-    return total / length if (length := np.linalg.norm(total)) >= _LEAST_TRAVEL else None

@@ -1,0 +1,140 @@
+"""Poses from the scans alone, by KISS-ICP (Vizzo et al., 2023), each put to the test."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+import scipy  # which imports a part on its first use
+import torch
+
+from ringvox.drives.ground import Vector, find_ground
+from ringvox.drives.view import CLEAR, FEWEST_POINTS, FITS, GROSS, Points, View
+from ringvox.geometry import Pose
+from ringvox.io.clouds.cloud import explaining
+
+_NEAR_GROUND = 15  # in units of a view's scale
+
+
+class Track:
+    """Scans that have been registered to each other. Poses are in the frame of the first."""
+
+    def __init__(self, view: View, up: Vector, time: float = 0.0, part: int = 0) -> None:
+        with explaining("Registering scans", "failed", ""):
+            from kiss_icp.config import KISSConfig
+            from kiss_icp.kiss_icp import KissICP
+
+        config = KISSConfig(
+            data={"max_range": 100 * view.scale, "min_range": 3 * view.scale, "deskew": False},
+            mapping={"voxel_size": view.scale},
+            adaptive_threshold={"initial_threshold": 2 * view.scale},
+            registration={
+                "max_num_iterations": 100,
+                "convergence_criterion": 1e-3,
+                "max_num_threads": torch.get_num_threads(),
+            },
+        )
+        self._icp, self._scale, self.part = KissICP(config), view.scale, part
+        self._ground = find_ground(view.xyz, up)
+        self._up = self._ground.up if self._ground else up
+        self._view, self._pose, self._time = view, np.eye(4), time
+        self._step: tuple[Pose, float] | None = None  # the latest, and its seconds
+        self._usual = CLEAR  # a conflict that needs no search; traffic raises it
+        self._icp.local_map.update(self._thinned(view)[1], self._pose)
+
+    def follow(self, view: View, time: float) -> Pose | None:
+        """The next scan's pose, if one fits. Only then does it join the track."""
+        sparse, dense = self._thinned(view)
+        guess, seconds = np.eye(4), time - self._time
+        if self._step:
+            guess = _scaled(self._step[0], seconds / self._step[1] if self._step[1] > 0 else 1)
+        starts = chain([guess], self.shifts(), self._turns())
+        step, conflict = self.search(view, starts, min(self._usual, FITS) if self._step else CLEAR / 2, sparse)
+        surprise = np.linalg.inv(guess) @ step
+        expected = self._step and view.size_of(surprise) < 1
+        if conflict > (max(FITS, min(2 * self._usual, GROSS)) if expected else FITS):
+            return None
+        self._view, self._pose, self._time = view, _scaled(self._pose @ step, 1), time
+        self._step, self._usual = (step, seconds), max(CLEAR, 1.3 * conflict)
+        self._icp.adaptive_threshold.update_model_deviation(_scaled(surprise, 1))
+        self._icp.local_map.update(dense, self._pose)
+        return self._pose
+
+    def search(
+        self, view: View, starts: Iterable[Pose], enough: float, sparse: Points | None = None
+    ) -> tuple[Pose, float]:
+        """The step from the latest scan that has the least conflict, and that, by ICP from each
+        start until one is low `enough`."""
+        sparse = self._thinned(view)[0] if sparse is None else sparse
+        best, sigma = (np.eye(4), math.inf), self._icp.adaptive_threshold.get_threshold()
+        for start in starts:
+            pose = self._icp.registration.align_points_to_map(
+                sparse, self._icp.local_map, _scaled(self._pose @ start, 1), 3 * sigma, sigma
+            )
+            step = np.linalg.inv(self._pose) @ pose
+            if (conflict := self._view.conflict(view, step)) < best[1]:
+                best = step, conflict
+            if best[1] < enough:
+                break
+            sigma = max(sigma, self._scale)  # the other starts are rougher
+        return best
+
+    def shifts(self) -> Iterator[Pose]:
+        """Starts around the latest scan, since ICP only reaches a few metres."""
+        yield np.eye(4)
+        for direction in np.vstack([np.eye(3), -np.eye(3)]):
+            if abs(direction @ self._up) < 0.7:
+                shift = np.eye(4)
+                shift[:3, 3] = 4 * self._scale * (direction - direction @ self._up * self._up)
+                yield shift
+
+    def _turns(self) -> Iterator[Pose]:
+        for degrees in (20, -20, 40, -40):
+            yield _motion(self._up * math.radians(degrees), np.zeros(3))
+
+    def _thinned(self, view: View) -> tuple[Points, Points]:
+        """For registering and for the map. The far ground's rings travel with the sensor, and
+        would hold ICP back."""
+        xyz = view.xyz
+        if self._ground:
+            near = np.linalg.norm(xyz, axis=1) < _NEAR_GROUND * self._scale
+            xyz = xyz[near | self._ground.is_under(xyz)]
+        xyz = self._icp.preprocessor.preprocess(np.ascontiguousarray(xyz), np.zeros(0), np.eye(4))
+        return self._icp.voxelize(xyz)
+
+
+class Odometry:
+    """`up` is where the sensor is expected to have the sky."""
+
+    def __init__(self, up: Vector) -> None:
+        self._up, self._parts = up, 0
+        # The one that is being followed; and a scan that did not fit it, and may start the next.
+        self._tracks: list[Track] = []
+
+    def place(self, view: View, time: float) -> tuple[Pose | None, int, str]:
+        """The next scan's pose, the part of the drive in whose frame that is, and why if it does
+        not follow on."""
+        if len(view.xyz) < FEWEST_POINTS:
+            return None, 0, "it has too few points to be placed"
+        if not view.shows_motion:
+            return None, 0, "nothing in its view shows how far it has moved"
+        for track in self._tracks:
+            if (pose := track.follow(view, time)) is not None:
+                self._tracks = [track]
+                return pose, track.part, ""
+        self._parts += 1
+        self._tracks[1:] = [Track(view, self._up, time, self._parts)]
+        return np.eye(4), self._parts, "it does not fit the scan before" * (self._parts > 1)
+
+
+def _scaled(step: Pose, factor: float) -> Pose:
+    """Its rotation is exact too. kiss-icp aborts on one that is 1e-10 off."""
+    turn = scipy.spatial.transform.Rotation.from_matrix(step[:3, :3]).as_rotvec()
+    return _motion(turn * factor, step[:3, 3] * factor)
+
+
+def _motion(turn: Vector, shift: Vector) -> Pose:
+    pose = np.eye(4)
+    pose[:3, :3] = scipy.spatial.transform.Rotation.from_rotvec(turn).as_matrix()
+    pose[:3, 3] = shift
+    return pose
