@@ -21,7 +21,7 @@ from drive_files import (
 )
 
 from ringvox.datasets.own.pose_check import Verdict, try_poses
-from ringvox.datasets.own.recording import Recording, group_files
+from ringvox.drives.recording import Recording, group_files
 from ringvox.datasets.own.tracking import Tracker
 from ringvox.datasets.own.trajectory import Trajectory
 from ringvox.io.clouds import read_cloud

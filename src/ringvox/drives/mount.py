@@ -122,6 +122,8 @@ def _ahead(
     if level is None or np.linalg.norm(level) < 1:
         return (usual, _USUAL) if vehicle is None else (vehicle[0, :3], _TF)
     along, stated = nearest_axis(level), usual if vehicle is None else vehicle[0, :3]
+    if vehicle is None and along == "-x" != forward:
+        stated = AXES["x"]  # as most sensors have it
     off = _degrees(level, stated)
     sideways = vehicle is not None and 45 < off < 135
     if sideways or (vehicle is None and off > 135 and np.linalg.norm(level) < _LONGEST_REVERSE):

@@ -13,7 +13,8 @@ from ringvox.drives.view import CLEAR, FEWEST_POINTS, FITS, GROSS, Points, View
 from ringvox.geometry import Pose
 from ringvox.io.clouds.cloud import explaining
 
-_NEAR_GROUND = 15  # in units of a view's scale
+# In units of a view's scale. KISS-ICP's own kernel widens with each sharp turn, and never narrows.
+_NEAR_GROUND, _KERNELS = 15, (1.5, 0.3)
 
 
 class Track:
@@ -27,7 +28,6 @@ class Track:
         config = KISSConfig(
             data={"max_range": 100 * view.scale, "min_range": 3 * view.scale, "deskew": False},
             mapping={"voxel_size": view.scale},
-            adaptive_threshold={"initial_threshold": 2 * view.scale},
             registration={
                 "max_num_iterations": 100,
                 "convergence_criterion": 1e-3,
@@ -49,14 +49,14 @@ class Track:
         if self._step:
             guess = _scaled(self._step[0], seconds / self._step[1] if self._step[1] > 0 else 1)
         starts = chain([guess], self.shifts(), self._turns())
-        step, conflict = self.search(view, starts, min(self._usual, FITS) if self._step else CLEAR / 2, sparse)
-        surprise = np.linalg.inv(guess) @ step
-        expected = self._step and view.size_of(surprise) < 1
+        step, conflict = self.search(
+            view, starts, min(self._usual, FITS) if self._step else CLEAR / 2, sparse
+        )
+        expected = self._step and view.size_of(np.linalg.inv(guess) @ step) < 1
         if conflict > (max(FITS, min(2 * self._usual, GROSS)) if expected else FITS):
             return None
         self._view, self._pose, self._time = view, _scaled(self._pose @ step, 1), time
         self._step, self._usual = (step, seconds), max(CLEAR, 1.3 * conflict)
-        self._icp.adaptive_threshold.update_model_deviation(_scaled(surprise, 1))
         self._icp.local_map.update(dense, self._pose)
         return self._pose
 
@@ -66,17 +66,16 @@ class Track:
         """The step from the latest scan that has the least conflict, and that, by ICP from each
         start until one is low `enough`."""
         sparse = self._thinned(view)[0] if sparse is None else sparse
-        best, sigma = (np.eye(4), math.inf), self._icp.adaptive_threshold.get_threshold()
+        best, align = (np.eye(4), math.inf), self._icp.registration.align_points_to_map
         for start in starts:
-            pose = self._icp.registration.align_points_to_map(
-                sparse, self._icp.local_map, _scaled(self._pose @ start, 1), 3 * sigma, sigma
-            )
+            pose = self._pose @ start
+            for kernel in np.multiply(_KERNELS, self._scale):
+                pose = align(sparse, self._icp.local_map, _scaled(pose, 1), 3 * kernel, kernel)
             step = np.linalg.inv(self._pose) @ pose
             if (conflict := self._view.conflict(view, step)) < best[1]:
                 best = step, conflict
             if best[1] < enough:
                 break
-            sigma = max(sigma, self._scale)  # the other starts are rougher
         return best
 
     def shifts(self) -> Iterator[Pose]:
@@ -93,14 +92,18 @@ class Track:
             yield _motion(self._up * math.radians(degrees), np.zeros(3))
 
     def _thinned(self, view: View) -> tuple[Points, Points]:
-        """For registering and for the map. The far ground's rings travel with the sensor, and
-        would hold ICP back."""
-        xyz = view.xyz
-        if self._ground:
-            near = np.linalg.norm(xyz, axis=1) < _NEAR_GROUND * self._scale
-            xyz = xyz[near | self._ground.is_under(xyz)]
-        xyz = self._icp.preprocessor.preprocess(np.ascontiguousarray(xyz), np.zeros(0), np.eye(4))
-        return self._icp.voxelize(xyz)
+        """For registering and for the map. The ground's rings travel with the sensor and would
+        hold ICP back, so only enough of it stays to fix the height and the tilt."""
+        xyz = np.ascontiguousarray(view.xyz)
+        xyz = self._icp.preprocessor.preprocess(xyz, np.zeros(0), np.eye(4))
+        if self._ground is None:
+            return self._icp.voxelize(xyz)
+        standing = self._ground.is_under(xyz)
+        near = ~standing & (np.linalg.norm(xyz, axis=1) < _NEAR_GROUND * self._scale)
+        (sparse, dense), (few, ground) = (self._icp.voxelize(xyz[own]) for own in (standing, near))
+        return np.vstack([sparse, few[:: 1 + 10 * len(few) // (len(sparse) + 1)]]), np.vstack(
+            [dense, ground]
+        )
 
 
 class Odometry:

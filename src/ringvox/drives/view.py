@@ -84,7 +84,11 @@ class View:
     def _weights(self) -> NDArray[np.float64]:
         """Of the probes. What rays only graze, like the ground, fits most wrong poses too."""
         cells, ranges = _cells_and_ranges(self._probes)
-        return np.where(ranges < self._seen_and_free[1][cells] + 0.05 * ranges + _MARGIN * self.scale / 2, 1, 0.1)
+        return np.where(
+            ranges < self._seen_and_free[1][cells] + 0.05 * ranges + _MARGIN * self.scale / 2,
+            1,
+            0.1,
+        )
 
     @cached_property
     def _seen_and_free(self) -> tuple[NDArray, NDArray]:
