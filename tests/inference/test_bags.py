@@ -44,6 +44,7 @@ def test_inside_a_bag_s_folder_nothing_is_overlooked(points, ringvox, checkpoint
         "beside.npy.pcd",
         "classes.csv",
         "drive",
+        "ringvox-manifest.jsonl",
     ]
 
 
@@ -125,7 +126,7 @@ def test_a_bad_chunk_costs_only_itself(points, refusal):
     save_bag(Path("a.bag"), points, messages=5, prepare=chunked)
     parts = Path("a.bag").read_bytes().split(b"BZh9")
     Path("a.bag").write_bytes(b"BZh9".join(parts[:3]) + b"junk" + b"BZh9".join(parts[3:]))
-    assert "1 of the 5 scans" in refusal("a.bag") and len(copies()) == 4
+    assert "cannot be reached" in refusal("a.bag") and len(copies()) == 4
 
 
 def test_each_refusal_names_the_tool_or_file_that_helps(points, label, refusal):
@@ -143,7 +144,7 @@ def test_each_refusal_names_the_tool_or_file_that_helps(points, label, refusal):
     Path("open.mcap").write_bytes(content[:-100])
     assert "mcap recover" in refusal("open.mcap")
     Path("one.mcap").write_bytes(content.replace(b"ros2", b"ros1", 1))
-    assert "Give the .bag" in refusal("one.mcap")
+    assert "a ROS 1 .bag" in refusal("one.mcap")
     listing = Path("b/metadata.yaml")
     listing.write_text(listing.read_text().replace("identifier: mcap", "identifier: ''"))
     assert "Give the .mcap" in refusal("b")

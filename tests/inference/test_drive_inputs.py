@@ -1,19 +1,31 @@
 """What a model is given along a drive: its sweeps, in the frame that it was trained in."""
 
+import re
+import shutil
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 pytest.importorskip("kiss_icp")
 import torch
-from drive_files import generated, pose_of, save_drive, save_folder, save_kitti
+from drive_files import generated, moved, pose_of, save_drive, save_folder, save_kitti
+from scan_files import save_las, save_pcd, save_ply
 
 import ringvox as package
-from ringvox.datasets import Occ3DReader, OpenOccupancyReader
+from ringvox.datasets import Occ3DReader, OpenOccupancyReader, SemanticKittiReader
 from ringvox.datasets.drive import choose_sweeps
+from ringvox.datasets.label_spaces import own_classes
+from ringvox.datasets.own.reader import FolderReader
+from ringvox.drives.recorded import RecordedDrive
+from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError
+from ringvox.models import RapidSeg
+from ringvox.sensors import Conventions
+
+FIELDS, FORWARD = [(name, "f4") for name in ("x", "y", "z", "intensity")], RapidSeg.forward
 
 
 @pytest.fixture
@@ -87,7 +99,7 @@ def test_sweeps_span_the_same_time_at_any_rate(interval, lags, occupancy_checkpo
     predictor.spec = replace(predictor.spec, inputs=inputs, sweep_period=0.1)
     drive, scan = predictor.drive(), generated().scans[0][::8]
     for number in range(12):
-        drive.predict(scan, number * interval, pose_of(number * interval))
+        drive.predict(scan, number * interval, np.eye(4))
     assert sweeps_in(seen[0]) == [] and sweeps_in(seen[-1]) == lags
     assert choose_sweeps(np.arange(9) * interval, 4, None) == [0, 1, 2, 3, 4]
 
@@ -115,7 +127,8 @@ def test_sweeps_never_reach_across_a_break(cause, sweeping, seen, capsys):
         (2.6, pose_of(yaw=-90), "y ahead (the direction of travel), and is 2."),
         (1.2, pose_of(roll=180), "-z up"),
         (1.73, pose_of(yaw=-90, roll=-90), "-y up (from the ground) and z ahead"),
-        (2.2, pose_of(pitch=15), "15° off"),
+        (2.2, pose_of(pitch=15), "pitch 15°"),
+        (2.2, pose_of(pitch=-2), "pitch -2°"),
     ],
 )
 def test_the_mount_is_found_from_the_scans(height, rotation, words, label, seen, capsys):
@@ -176,3 +189,60 @@ def test_a_second_odometry_is_not_taken_for_the_mount(label, capsys):
     save_drive("a.bag", drive.scans, drive.times, tf=rows)
     label("a.bag")
     assert "x ahead (the direction of travel)" in capsys.readouterr().out
+
+
+def test_a_roof_is_not_the_ground(label, capsys):
+    rng = np.random.default_rng(0)
+    roof = np.column_stack([rng.uniform(-15, 15, (9000, 2)), np.full(9000, 3.0), rng.random(9000)])
+    save_folder(
+        "in", [np.vstack([s[(s[:, 2] > -1.2) & (s[:, 2] < 3)], roof]) for s in generated().scans]
+    )
+    label("in", "--poses=estimate")
+    assert "has z up (as in training)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("stated", "order", "remedy"),
+    [
+        (pose_of(z=1.73, pitch=15), 1, "--tilt"),
+        (pose_of(z=1.73, yaw=90), 1, "--forward"),
+        (None, -1, "--forward"),
+    ],
+)
+def test_where_sources_disagree_on_the_mount_it_asks(stated, order, remedy, label, seen):
+    drive = generated()
+    static = [] if stated is None else [("base_link", "lidar", stated)]
+    save_drive("a.bag", drive.scans[::order], drive.times, static=static)
+    with pytest.raises(SystemExit, match=remedy) as refusal:
+        label("a.bag")
+    offered = re.search(r"--up.*?(?=\. )|--forward x", str(refusal.value))[0]
+    label("a.bag", *offered.split())
+    np.testing.assert_allclose(seen[0].xyz, drive.scans[::order][0][:, :3], atol=1e-4)
+
+
+@pytest.mark.parametrize("save", [save_pcd, save_ply, save_las])
+def test_finetuning_keeps_the_mount_that_label_found(save, label, finetune, seen, monkeypatch):
+    Path("in").mkdir()
+    for number, scan in enumerate(generated(height=2.4).remounted(pose_of(yaw=-90, roll=6)).scans):
+        points = np.rec.fromarrays([*scan.T[:3], (scan[:, 3] * 255).round()], dtype=FIELDS)
+        save(Path(f"in/{number}.{save.__name__[-3:]}"), points)
+    label("in")
+    for split, number in (("train", 0), ("val", 5)):
+        shutil.copy(next(Path("out").glob(f"{number}.*")), f"mine/{split}")
+    reader = FolderReader("mine", "val", own_classes([*"abcdefghi"]), Conventions(), "label")
+    torch.testing.assert_close(reader[0].scan.xyz, seen[5].xyz, atol=2e-3, rtol=0)
+    if save is save_pcd:
+        monkeypatch.setattr(RapidSeg, "forward", FORWARD)
+        kept = finetune("--data.label_field=label").spec.conventions
+        assert kept == reader.conventions and kept.forward == "y" and kept.tilt
+
+
+def test_a_recording_is_a_drive_like_a_dataset_s():
+    drive = generated(height=2.5)
+    save_folder("in", drive.remounted(pose_of(yaw=-90)).scans)
+    save_kitti("in/poses.txt", drive.poses @ pose_of(yaw=-90))
+    recording = Recording(sorted(Path("in").glob("*.bin")), Path("in"))
+    recorded = RecordedDrive(recording, SemanticKittiReader.sensor)
+    merged = recorded.merge([4, 1], [0, 0.3], 0, True)
+    earlier = moved(np.linalg.inv(drive.poses[4]) @ drive.poses[1], drive.scans[1])[:, :3]
+    np.testing.assert_allclose(merged.xyz[merged.lag > 0], earlier + [0, 0, 0.77], atol=0.03)

@@ -39,6 +39,7 @@ from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.inference.drive_labeller import DriveLabeller
 from ringvox.inference.scenes import Showing, first_recording
 from ringvox.inference.voxel_map import VoxelMap
+from ringvox.io.manifest import MANIFEST
 from ringvox.structures import Grid
 
 pytestmark = pytest.mark.usefixtures("seen")
@@ -103,7 +104,7 @@ def test_occupancy_lies_on_its_cloud_and_new_poses_join_the_tree(
         save_folder(name, [scan * [100, 100, 100, 1] for scan in drive.scans])
     else:
         save_drive(name, drive.scans, drive.times, static=[("base_link", "lidar", MOUNT)])
-    options = "--poses=p.txt", "--sweeps=0", "--units=cm" if name == "in" else "--units=m"
+    options = "--poses=p.txt", "--sweeps=0", "--forward=-y", f"--units={'c' * (name == 'in')}m"
     ringvox("label", occupancy_checkpoint, name, *options, "--out=out.mcap")
     topics, topic = read_mcap("out.mcap"), "/points" if name == "in" else "/top/points"
     both = zip(topics[topic], topics[topic + "/occupancy"], topics["/tf"], drive.poses, strict=True)
@@ -178,9 +179,9 @@ def test_a_bag_or_map_replaces_only_its_like_and_only_on_request(ringvox, checkp
     label()
     label("--overwrite")
     for options, words in [
-        ([], "already exists"),
-        (["--overwrite", "--out=mine.mcap"], "not a bag that ringvox wrote"),
-        (["--overwrite", "--map=mine.ply"], "not a map as ringvox wrote"),
+        (["--height=2"], "already exists"),
+        (["--overwrite", "--out=mine.mcap"], "not as ringvox wrote"),
+        (["--overwrite", "--map=mine.ply"], "not as ringvox wrote"),
     ]:
         with pytest.raises(SystemExit, match=words):
             label(*options)
@@ -201,7 +202,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_complete(
     monkeypatch.setattr(DriveLabeller, "take", take)
     with pytest.raises(SystemExit, match="130"):
         ringvox("label", checkpoint, "in", "--out", out, "--map=map.ply")
-    left = {path.name for path in Path().rglob("*") if "in" not in path.parts}
+    left = {path.name for path in Path().rglob("*") if "in" not in path.parts} - {MANIFEST}
     assert left == (
         {"out", "classes.csv", "000000.bin.pcd", "000001.bin.pcd"} if out == "out" else set()
     )
@@ -285,8 +286,7 @@ def test_finishing_an_interrupted_run_gives_the_whole_map_and_poses(label):
     poses = Path("out/poses.txt").read_bytes()
     for name in ("poses.txt", "000005.bin.pcd"):
         Path("out", name).unlink()
-    with pytest.raises(SystemExit, match="5 of the 6"):
-        label("in", "--map=resumed.ply")
+    label("in", "--map=resumed.ply")
     assert Path("resumed.ply").read_bytes() == Path("whole.ply").read_bytes()
     assert Path("out/poses.txt").read_bytes() == poses
 
@@ -334,3 +334,78 @@ def test_a_grid_as_ply(ringvox, occupancy_checkpoint, scan):
     rows = read_ply("out/a.pcd.ply")
     assert len(rows) > 1000 and KDTree(scan.xyz).query(xyz_of(rows))[0].max() < 0.18
     assert tuple(rows[["red", "green", "blue"]][0]) == OPENOCCUPANCY.colours[1]
+
+
+def tree_in(path):
+    """By child: its parents, and its transforms' stamps."""
+    topics, parents, stamps = read_mcap(path), defaultdict(set), defaultdict(list)
+    for message in topics["/tf"] + topics.get("/tf_static", []):
+        for each in message.transforms:
+            parents[each.child_frame_id].add(each.header.frame_id)
+            stamps[each.child_frame_id].append(
+                each.header.stamp.sec + each.header.stamp.nanosec / 1e9
+            )
+    return topics, dict(parents), stamps
+
+
+@pytest.mark.parametrize("options", [[], ["--poses=/odom"], ["--poses=estimate"]])
+def test_a_transform_that_points_the_other_way_makes_no_loop(options, ringvox, checkpoint, label):
+    drive = generated()
+    rows = list(zip(drive.times, drive.poses, strict=True))
+    tf = [(t, "lidar", "odom", np.linalg.inv(pose)) for t, pose in rows]
+    odometry = [(t, "odom", "lidar", pose) for t, pose in rows]
+    save_drive("a.bag", drive.scans, drive.times, tf=tf, odometry=odometry)
+    ringvox("label", checkpoint, "a.bag", "--out=a.mcap", *options)
+    added = {"lidar": {"ringvox_odom"}} if options else {}
+    assert tree_in("a.mcap")[1] == {"odom": {"lidar"}} | added
+
+
+def test_estimates_are_written_beside_poses_that_failed(ringvox, checkpoint, label):
+    drive = generated()
+    tf = [(t, "odom", "base_link", pose_of(y=9 * t)) for t in drive.times]
+    static = [("base_link", "roof", pose_of(z=1)), ("roof", "lidar", pose_of(z=0.73))]
+    save_drive("a.bag", drive.scans, drive.times, tf=tf, static=static)
+    ringvox("label", checkpoint, "a.bag", "--out=a.mcap")
+    topics, parents, stamps = tree_in("a.mcap")
+    assert parents["ringvox_odom"] == {"lidar"} and len(stamps["ringvox_odom"]) == 6
+    assert [len(message.transforms) for message in topics["/tf_static"]] == [2]
+    label("a.mcap", "--poses=/tf")
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=0.2)
+
+
+def test_transforms_are_on_the_scans_clock_and_the_map_in_their_frame(ringvox, checkpoint):
+    drive, world = generated(), pose_of(300, 20, yaw=50)
+    tf = [(t, "odom", "lidar", world @ p) for t, p in zip(drive.times, drive.poses, strict=True)]
+    save_drive("a.bag", drive.scans, drive.times, tf=tf, clock=500 - EPOCH)
+    ringvox("label", checkpoint, "a.bag", "--out=a.mcap", "--map=m.ply")
+    np.testing.assert_allclose(tree_in("a.mcap")[2]["lidar"], 500 + drive.times, atol=1e-5)
+    far = drive.scans[3][np.linalg.norm(drive.scans[3][:, :2], axis=1) > 4]
+    placed = moved(world @ drive.poses[3], far)[:, :3]
+    assert KDTree(xyz_of(read_ply("m.ply"))).query(placed)[0].max() < 0.18
+
+
+def test_an_mcap_has_the_classes_colours_in_rgb(ringvox, checkpoint, scan):
+    save_pcd("a.pcd", points_of(scan, rgb=np.full(len(scan), 7, "u4")))
+    ringvox("label", checkpoint, "a.pcd", "--out=a.mcap")
+    rows = records(read_mcap("a.mcap")["/points"][0])
+    assert np.array_equal(unpacked(rows["rgb"]), COLOURS[rows["label"]])
+    assert (rows["input_rgb"] == 7).all()
+
+
+def test_a_drive_is_cut_and_thinned(label, seen):
+    drive = generated(count=12)
+    save_folder("in", drive.scans)
+    with pytest.raises(SystemExit, match="no times"):
+        label("in", "--end=1")
+    np.savetxt("in/times.txt", 50 + drive.times)
+    save_kitti("in/poses.txt", drive.poses)
+    label("in", "--start=0.2", "--end=0.8", "--every=3")
+    assert [path.name[:6] for path in sorted(Path("out").glob("*.pcd"))] == [
+        "000002",
+        "000005",
+        "000008",
+    ]
+    np.testing.assert_allclose(
+        read_poses(), np.linalg.inv(drive.poses[2]) @ drive.poses[2:9:3], atol=1e-6
+    )
+    assert len(seen) == 3

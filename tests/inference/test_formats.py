@@ -164,7 +164,7 @@ def test_a_writer_s_error_costs_one_file(points, refusal, monkeypatch):
     save_pcd("b.pcd", points[:200])
     monkeypatch.setattr(ply, "_TYPES", {})
     assert "a.ply cannot be copied" in refusal("a.ply", "b.pcd")
-    assert sorted(path.name for path in Path("out").iterdir()) == ["b.pcd", "classes.csv"]
+    assert sorted(path.name for path in Path("out").glob("*.???")) == ["b.pcd", "classes.csv"]
 
 
 def npy_header(path, descr, shape):
@@ -182,6 +182,7 @@ def test_no_header_makes_a_large_allocation(points, refusal, label):
     ):
         save_pcd(f"{name}.pcd", points[:400:40].repeat(40), encoding)
     label("count.pcd")  # so that the imports are done
+    Path("out").rename("first")
     edit("count.pcd", b"COUNT 1 1 1 1", b"COUNT 1 1 1 2000000000")
     edit("points.pcd", b"COUNT 1 1 1 1", b"COUNT 1 1 1 4000")
     edit("points.pcd", b"POINTS 400", b"POINTS 4000000")

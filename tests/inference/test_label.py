@@ -146,10 +146,9 @@ def test_no_input_field_or_other_file_is_ever_replaced(ringvox, label, checkpoin
     label("a.pcd")
     after = read_pcd("out/a.pcd")
     assert (after["label"] == 99).all() and after["ringvox_label"].all()
-    with pytest.raises(SystemExit):
-        label("a.pcd")
-    assert "--overwrite" in capsys.readouterr().err
-    label("a.pcd", "--overwrite")
+    with pytest.raises(SystemExit, match="--overwrite"):
+        label("a.pcd", "--height=2")
+    label("a.pcd", "--height=2", "--overwrite")
 
 
 def test_namesakes_keep_their_folders(label, scan):
@@ -180,7 +179,7 @@ def test_after_bad_files_it_carries_on_and_fails(label, scan, capsys):
         label("in", "absent.pcd")
     errors = capsys.readouterr().err
     assert all(f"error: in/cut.{suffix} " in errors for suffix in savers) and len(errors) < 1600
-    assert sorted(path.name for path in Path("out").iterdir()) == ["classes.csv", "whole.pcd"]
+    assert sorted(path.name for path in Path("out").glob("*.???")) == ["classes.csv", "whole.pcd"]
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
@@ -289,6 +288,5 @@ def test_a_field_of_several_values_and_a_bag_that_is_half_done(label, scan):
     label("a.npy", "a.bag", "--topic=lidar/points")
     assert (read_pcd("out/a.npy.pcd")["normal_2"] == 3).all()
     (last := max(Path("out/a.bag").rglob("*.pcd"))).unlink()
-    with pytest.raises(SystemExit):
-        label("a.bag")
+    label("a.bag")
     assert last.exists()

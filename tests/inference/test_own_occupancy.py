@@ -13,8 +13,10 @@ from drive_files import generated, moved, pose_of, save_drive, save_folder, save
 
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.datasets import OpenOccupancyReader
+from ringvox.datasets.label_spaces import own_classes
 from ringvox.datasets.own.densified import DensifiedReader, read_scan
 from ringvox.datasets.superimposing import Source, superimpose
+from ringvox.drives.densify import movable_classes
 from ringvox.structures import NOISE, Grid, Occupancy
 from ringvox.training.run import tracking
 
@@ -31,7 +33,14 @@ def test_the_labels_are_the_scans_superimposed_in_the_model_s_frame(ringvox):
     drive = generated(count=5, period=0.15, height=2.5)
     ids = [np.full(len(scan), 50 if number < 4 else 70) for number, scan in enumerate(drive.scans)]
     save_labelled(drive.remounted(pose_of(yaw=90)), ids)
-    ringvox("densify", "in", "--out=dense", "--height=2.5")
+    ringvox(
+        "densify",
+        "in",
+        "--out=dense",
+        "--height=2.5",
+        "--classes=semantickitti",
+        "--benchmark=semantickitti-completion",
+    )
     train, val = DensifiedReader("dense", "train", sweeps=2), DensifiedReader("dense", "val")
     assert (train.frame_ids[-1], val.frame_ids, train.model_labelled) == (
         "000003",
@@ -82,10 +91,8 @@ def test_a_parked_car_is_completed_and_a_moving_one_leaves_no_trail():
 def test_a_model_labelled_drive_is_marked(labelled, ringvox, checkpoint, seen):
     drive = generated(count=3)
     save_drive("a.bag", drive.scans, drive.times)
-    with pytest.raises(SystemExit, match="Run `ringvox label` first"):
-        ringvox("densify", "a.bag", "--out=dense")
     ringvox("label", checkpoint, "a.bag", "--out", labelled)
-    ringvox("densify", labelled, "--out=dense")
+    ringvox("densify", labelled, "--out=dense", "--range=20")
     reader = DensifiedReader("dense")
     assert reader.model_labelled and reader.truth("000002").labels.unique().tolist() == [
         1,
@@ -111,7 +118,12 @@ def test_finetuning_keeps_the_checkpoint_s_inputs_and_its_scores_are_marked(
         json.loads(Path("run/metrics.json").read_text()),
         read_checkpoint("run/checkpoints/last.ckpt").spec,
     )
-    assert metrics["model_labelled"] and metrics["densified"] and "road" in metrics["per_class"]
+    assert (
+        metrics["model_labelled"]
+        and metrics["same_place"]
+        and metrics["densified"]
+        and "road" in metrics["per_class"]
+    )
     assert (spec.inputs.sweeps, spec.sweep_period, spec.conventions.forward) == (2, 0.2, "x")
     assert spec.conventions.height == pytest.approx(2.5, abs=0.03)
     ringvox("label", "run/checkpoints/last.ckpt", "a.bag", "--out=again")
@@ -121,11 +133,11 @@ def test_finetuning_keeps_the_checkpoint_s_inputs_and_its_scores_are_marked(
 
 def test_own_classes_and_unknown_ids(ringvox):
     drive = generated(count=2)
-    save_labelled(drive, [np.where(ids == 40, 3, 7) for ids in drive.ids])
-    with pytest.raises(SystemExit, match=r"label 3 in its \.label.* --classes"):
+    save_labelled(drive, [np.where(ids == 40, 10, 40) for ids in drive.ids])  # KITTI's car and road
+    with pytest.raises(SystemExit, match=r"not shown to be those of semantickitti.* --classes"):
         ringvox("densify", "in", "--out=dense")
     ringvox(
-        "densify", "in", "--out=dense", "--classes={floor: [3], rest: [7]}", "--benchmark=occ3d"
+        "densify", "in", "--out=dense", "--classes={floor: [10], rest: [40]}", "--benchmark=occ3d"
     )
     frame = DensifiedReader("dense")[0]
     z = frame.occupancy.grid.centres(frame.occupancy.voxels[frame.occupancy.labels == 1])[:, 2]
@@ -147,10 +159,10 @@ def test_copies_in_a_map_s_frame_are_densified_like_any_others(ringvox, checkpoi
 
 @pytest.mark.parametrize("labelled", ["out", "out.mcap"])
 def test_breaks_are_found_again_in_what_label_wrote(labelled, ringvox, checkpoint, seen):
-    save_folder("in", generated().scans[:3] + [generated(1, seed=seed).scans[0] for seed in (1, 2)])
+    save_folder("in", generated().scans[:3] + generated(seed=1).scans[:3])
     ringvox("label", checkpoint, "in", "--poses=estimate", "--out", labelled)
     ringvox("densify", labelled, "--out=dense", "--benchmark=surroundocc")
-    assert DensifiedReader("dense").index.stretches == [0, 0, 0, 1, 2]
+    assert DensifiedReader("dense").index.stretches == [0, 0, 0, 1, 1, 1]
 
 
 def test_a_failed_run_spares_earlier_labels_and_an_unlabelled_scan_costs_only_itself(ringvox):
@@ -158,7 +170,7 @@ def test_a_failed_run_spares_earlier_labels_and_an_unlabelled_scan_costs_only_it
         return {path: path.read_bytes() for path in Path("dense").glob("[!.]*/*")}
 
     drive, densify = generated(count=3), ("densify", "in", "--out=dense", "--benchmark=surroundocc")
-    densify += ("--classes={road: [40], car: [10]}",)
+    densify += ("--classes={road: [40], car: [10]}", "--overwrite")
     save_labelled(drive, [np.full(len(scan), 40) for scan in drive.scans])
     ringvox(*densify)
     before, last = contents(), Path("in/labels/000002.label")
@@ -167,8 +179,63 @@ def test_a_failed_run_spares_earlier_labels_and_an_unlabelled_scan_costs_only_it
         ringvox(*densify)
     assert contents() == before and len(DensifiedReader("dense").index.times) == 3
     last.unlink()
-    with pytest.raises(SystemExit, match="1 of the scans"):
+    with pytest.raises(SystemExit, match="is kept"):
         ringvox(*densify)
-    assert (
-        len(DensifiedReader("dense").index.times) == len(list(Path("dense/voxels").iterdir())) == 2
-    )
+    assert contents() == before and not list(Path("dense").rglob(".*"))
+    with pytest.raises(SystemExit, match="1 of the scans"):
+        ringvox(*densify, "--out=other")
+    assert len(DensifiedReader("other").index.times) == 2
+
+
+def test_another_run_needs_leave_and_spares_the_user_s_files(ringvox):
+    save_labelled(generated(count=3))
+    densify = "densify", "in", "--out=dense", "--range=10"
+    ringvox(*densify)
+    (mine := Path("dense/voxels/000001.png")).write_text("mine")
+    ringvox(*densify)
+    with pytest.raises(SystemExit, match="--overwrite"):
+        ringvox(*densify, "--voxel_size=0.5")
+    ringvox(*densify, "--voxel_size=0.5", "--every=2", "--overwrite")
+    reader = DensifiedReader("dense")
+    assert reader.label_space.grid == Grid((40, 40, 16), (-10, -10, -3), 0.5) and mine.exists()
+    assert len(list(Path("dense/voxels").glob("*.npz"))) == 2
+    Path("dense/voxels/000001.npz").write_text("corrected")
+    with pytest.raises(SystemExit, match="not as ringvox wrote it"):
+        ringvox(*densify, "--overwrite")
+
+
+def test_unlabelled_scans_give_what_stands_and_no_trail(checkpoint, ringvox, seen):
+    drive, rng = generated(count=12), np.random.default_rng(0)
+    walker = rng.uniform([0, -0.2, 0.6, 0], [0.1, 0.2, 1.6, 1], (300, 4))
+    world = [moved(pose, scan) for pose, scan in zip(drive.poses, drive.scans, strict=True)]
+    places = [drive.poses[0] @ pose_of(-4 - 0.5 * n, z=-1.73) for n in range(12)]
+    scans = [np.vstack([w, moved(p, walker)]) for w, p in zip(world, places, strict=True)]
+    save_folder("in", [moved(np.linalg.inv(p), s) for p, s in zip(drive.poses, scans, strict=True)])
+    save_kitti("in/poses.txt", drive.poses)
+    ringvox("label", checkpoint, "in", "--out=in/labelled")
+    ringvox("densify", "in", "--out=dense", "--range=16")
+    reader = DensifiedReader("dense", "train")
+    truth = reader.truth("000000")
+    assert reader.label_space.names == ("free", "occupied") and len(reader.index.times) == 12
+
+    def occupied(points):
+        xyz = torch.from_numpy(moved(np.linalg.inv(drive.poses[0]), points)[:, :3]).float()
+        voxels = truth.grid.locate(xyz)
+        return (truth.dense()[*voxels[truth.grid.contains(voxels)].T] == 1).float().mean()
+
+    assert occupied(world[7]) > 0.9 and occupied(moved(places[0], walker)) > 0.95
+    assert occupied(np.vstack([moved(place, walker) for place in places[2:9]])) < 0.2
+
+
+def test_a_long_drive_has_a_gap_before_its_validation_frames(ringvox):
+    drive = generated(count=30, period=0.2)
+    save_labelled(drive)
+    ringvox("densify", "in", "--out=dense", "--range=4", "--voxel_size=0.5")
+    index = DensifiedReader("dense").index
+    train, val = (drive.poses[index.splits[name], :3, 3] for name in ("train", "val"))
+    assert np.linalg.norm(train[:, None] - val, axis=2).min() > 8 * 2**0.5 and not index.same_place
+
+
+def test_a_name_s_last_word_says_whether_it_moves():
+    names = ["car_park", "bus stop", "parked car", "bicycles", "vehicle.bus", "caravan site"]
+    assert movable_classes(own_classes(names)) == names[2:5]

@@ -1,6 +1,5 @@
 """Where a drive's poses come from, and where it breaks."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +19,10 @@ from drive_files import (
     tum_rows,
 )
 
-from ringvox.datasets.own.pose_check import Verdict, try_poses
 from ringvox.drives.recording import Recording, group_files
-from ringvox.datasets.own.tracking import Tracker
-from ringvox.datasets.own.trajectory import Trajectory
-from ringvox.io.clouds import read_cloud
+from ringvox.drives.timeline import Timeline
+from ringvox.drives.trajectory import Trajectory
 from ringvox.io.pose_files import read_rows
-from ringvox.sensors import Conventions
 
 pytestmark = pytest.mark.usefixtures("seen")
 
@@ -107,7 +103,6 @@ def test_a_kitti_sequence_brings_its_own(label, kitti_root):
         ("1 2 3\n" * 6, "3 numbers a line"),
         ("1 0 0 0 1 0 0 0 1 5 5 5\n" * 6, "does not hold rotations"),
         ("1 0 0 0 0 0 0 1\n1 0 0 0 0 x 0 1", "line 2"),
-        ("t x y z qw qx qy qz\n0 0 0 0 1 0 0 0", "w first"),
         ("", "no lines"),
     ],
 )
@@ -169,26 +164,19 @@ def test_scans_in_a_map_s_frame_are_brought_back(name, world, label, seen):
 def test_interpolation_follows_the_shortest_rotation_and_does_not_bridge_a_silence():
     times = [0, 0.1, 0.2, 0.3, 9, 9.1]
     trajectory = Trajectory(tum_rows(times, [pose_of(10 * t, yaw=175 + 100 * t) for t in times]))
-    np.testing.assert_allclose(trajectory.at(0.075), pose_of(0.75, yaw=182.5), atol=1e-9)
-    assert trajectory.at(4) is None and trajectory.at(10) is None and trajectory.at(9) is not None
+    poses = trajectory.at(np.array([0.075, 4, 10, 9]))
+    np.testing.assert_allclose(poses[0], pose_of(0.75, yaw=182.5), atol=1e-9)
+    assert np.isnan(poses[:, 0, 0]).tolist() == [False, True, True, False]
 
 
 @pytest.mark.parametrize(
-    ("time", "pose", "cause"),
-    [
-        (0.4, pose_of(12.1, yaw=3), ""),
-        (0.6, pose_of(18), ""),  # two scans were dropped
-        (1.3, pose_of(39), "gap"),
-        (0.1, pose_of(12), "goes back"),
-        (0.4, pose_of(12, 4), "jumps by 5.0 m"),
-        (0.4, pose_of(12, yaw=90), "jumps by 90°"),
-    ],
+    ("time", "timed", "cause"),
+    [(0.6, True, ""), (3, True, "gap"), (3, False, ""), (-1, True, "back")],
 )
-def test_what_breaks_a_drive_at_speed(time, pose, cause):
-    tracker = Tracker(np.array([0, 0, 1.0]))
-    assert [tracker.given(n / 10, pose_of(3 * n)).follows for n in range(4)] == [False, *[True] * 3]
-    fix = tracker.given(time, pose)
-    assert fix.follows == (not cause) and cause in fix.break_cause
+def test_only_known_times_break_a_drive(time, timed, cause):
+    timeline = Timeline(timed)
+    first, second = timeline.add(0, pose_of()), timeline.add(time, pose_of(30))
+    assert (first.stretch == second.stretch) == (not cause) and cause in second.break_cause
 
 
 def test_a_user_s_poses_in_the_output_folder_are_never_replaced(label, capsys):
@@ -217,7 +205,7 @@ def test_a_map_s_frame_is_told_whatever_its_frames_are_called(world, label, seen
 
 
 @pytest.mark.parametrize("fault", ["identities", "frame numbers", "rounded times", "short times"])
-def test_files_that_cannot_be_right_are_not_believed(fault, label, capsys):
+def test_files_that_cannot_be_right_are_not_believed(fault, label):
     drive, options = generated(count=12), ["--poses=p.txt"]
     save_folder("in", drive.scans, "run1.{:06d}.bin")
     stamps = np.arange(12) if fault == "frame numbers" else np.full(12, 1.7e9)
@@ -228,7 +216,7 @@ def test_files_that_cannot_be_right_are_not_believed(fault, label, capsys):
         save_kitti("in/poses.txt", [np.eye(4)] * 12)
     label("in", *options * (fault != "identities"))
     assert error_at_end(drive.relative) < 0.3
-    assert ("10 Hz" in capsys.readouterr().out) == fault.endswith("times")
+    assert Path("out/times.txt").exists() != fault.endswith("times")
 
 
 @pytest.mark.parametrize(
@@ -300,8 +288,8 @@ def test_stamps_that_agree_stand_whenever_they_were_logged(logged, label):
 def test_sensors_that_share_a_topic_never_get_each_other_s_poses(label, refusal, capsys):
     drive = generated(count=12)
     save_drive("front.bag", drive.scans, drive.times)
-    for name, start in (("mixed", 0.05), ("late", 2)):
-        save_drive(f"{name}_rear.bag", drive.scans[:1], [start], "rear")
+    for name, times in (("mixed", drive.times + 0.05), ("late", [2])):
+        save_drive(f"{name}_rear.bag", drive.scans[: len(times)], times, "rear")
         merge_bags(f"{name}.bag", ("front.bag", "/points"), (f"{name}_rear.bag", "/points"))
     label("mixed.bag")
     assert "frames lidar and rear" in capsys.readouterr().out and not Path("out/poses.txt").exists()
@@ -343,20 +331,58 @@ def test_a_number_may_name_a_sensor(form, drives):
         ("2023-11-14-22-13-59.9 2023-11-14-22-14-00.0 2023-11-14-22-14-00.1", ""),
         ("0 1 2", "991587364520 991687364520 991787364520"),
         ("0 1 2", "5000 5100 5200"),
+        ("0 1 2", "0.5 100.5 200.5"),
+        ("0 1 2", "2011-09-26T13:02:25.9 2011-09-26T13:02:26.0 2011-09-26T13:02:26.1"),
+        ("1700000039.900000007 1700000040.7 1700000040.100000007", ""),
+        ("c_1700000039_900000000 c_1700000040_000000000 c_1700000040_100000000", ""),
     ],
 )
 def test_times_as_people_stamp_them(names, times):
     Path("times.txt").write_text(times.replace(" ", "\n"))
-    seconds = Recording([Path(f"{name}.bin") for name in names.split()], Path()).times
+    seconds = Recording(*group_files(Path(f"{name}.bin") for name in names.split()), Path()).times
     np.testing.assert_allclose(np.diff(seconds), 0.1, atol=1e-6)
     assert times or seconds[1] == pytest.approx(EPOCH + 40, abs=1e-3)
 
 
-def test_poses_are_tried_where_a_long_wait_ends():
-    drive = generated(count=12)
-    turned = drive.remounted(pose_of(yaw=90))
-    save_folder("in", turned.scans)
-    placed = [
-        (pose, partial(read_cloud, Path(f"in/{n:06d}.bin"))) for n, pose in enumerate(drive.poses)
-    ]
-    assert try_poses(placed[0], iter(placed[:1] * 1000 + placed), Conventions()) == Verdict.MISFITS
+@pytest.mark.parametrize(
+    "form", ["npy", "frames", "stamps", "two parts", "w first", "seven", "imu"]
+)
+def test_poses_as_other_tools_write_them(form, label):
+    drive, path, options = generated(), "p.npy" if form == "npy" else "p.txt", []
+    save_folder(
+        "in", drive.scans, "cloud_1700000000_{}00000000.bin" if form == "two parts" else "{}.bin"
+    )
+    rows, stamps = tum_rows(drive.times, FAR @ drive.poses), EPOCH * 1e9 + drive.times * 1e9
+    matrices, w_first = (FAR @ drive.poses)[:, :3].reshape(-1, 12), rows[:, [1, 2, 3, 7, 4, 5, 6]]
+    imu = FAR @ drive.poses @ np.linalg.inv(pose_of(0.8, 0.3, -0.8, yaw=90, roll=180))
+    columns = {
+        "frames": np.column_stack([np.arange(7), [*matrices, matrices[0]]]),
+        "stamps": np.column_stack([stamps, matrices]),
+        "two parts": np.column_stack([np.full(6, EPOCH), np.arange(6) * 1e8, rows[:, 1:]])[
+            [0, 1, 2, 4, 5]
+        ],
+        "w first": np.column_stack([stamps, w_first, np.zeros((6, 9))]),
+        "seven": w_first,
+        "imu": imu[:, :3].reshape(-1, 12),
+    }
+    np.save(path, FAR @ drive.poses) if form == "npy" else np.savetxt(path, columns[form])
+    if form == "imu":
+        with pytest.raises(SystemExit, match="--extrinsic"):
+            label("in", "--poses", path)
+        options = ["--extrinsic", 0.8, 0.3, -0.8, 180, 0, 90]
+    label("in", "--poses", path, *options)
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
+
+
+def test_a_split_bag_is_one_drive_and_another_day_s_is_not(label):
+    drive = generated()
+    Path("in").mkdir()
+    for name, own, day in (("a_0", slice(3), 0), ("a_1", slice(3, 6), 0), ("a_2", slice(3), 1e5)):
+        times, poses = drive.times[own] + day, drive.poses[own] @ np.linalg.inv(MOUNT)
+        tf = [(t, "odom", "base_link", pose) for t, pose in zip(times, poses, strict=True)]
+        static = [("base_link", "lidar", MOUNT)] * (name != "a_1")
+        save_drive(f"in/{name}.bag", drive.scans[own], times, tf=tf, static=static)
+    assert [len(group) for group in group_files(Path("in").iterdir())] == [2, 1]
+    label("in/a_0.bag", "in/a_1.bag")
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
+    np.testing.assert_allclose(read_poses("out/a_1.bag/top_points/poses.txt"), read_poses()[3:])

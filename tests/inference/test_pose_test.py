@@ -1,0 +1,146 @@
+"""Random drives give their true poses and mount, and each fault in their poses is caught."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("kiss_icp")
+from drive_files import Drive, pose_of, save_folder, save_kitti
+from scipy.spatial.transform import Rotation
+
+from ringvox.datasets import SemanticKittiReader
+from ringvox.datasets.own.conventions import level_axes
+from ringvox.datasets.synthetic.street import BOX, Street
+from ringvox.drives.recorded import DriveOptions, RecordedDrive
+from ringvox.drives.recording import Recording
+from ringvox.errors import ConfigError
+
+SEEDS, COUNT = range(4), 14
+
+
+def scanned(street, poses, period=0.1):
+    scans = [street.scan(pose, np.linspace(8, -25, 32), 256) for pose in poses]
+    rows = [np.column_stack([scan.xyz, scan.reflectivity]) for scan in scans]
+    return Drive(rows, np.array(poses), np.arange(len(poses)) * period, [])
+
+
+@cache
+def random_drive(seed):
+    """A slalom at a random speed and rate; and its sensor's height and rotation."""
+    rng = np.random.default_rng(seed)
+    street, period, height = Street(rng), rng.choice([0.05, 0.1, 0.2]), rng.uniform(2, 3)
+    poses, step = [street.vehicle_pose(0) @ pose_of(z=height, yaw=-5)], rng.uniform(0.5, 1.2)
+    for turn in rng.uniform(2.5, 4) * np.resize([1, 1, 1, 1, -1, -1, -1, -1], COUNT - 1):
+        poses.append(poses[-1] @ pose_of(yaw=turn / 2) @ pose_of(step, yaw=turn / 2))
+    yaw, roll = rng.choice([0, 90, -90, 30]), rng.choice([0, 180]) + rng.uniform(-8, 8)
+    rotation = pose_of(yaw=yaw, pitch=rng.uniform(-20, 20), roll=roll)
+    return scanned(street, poses, period).remounted(rotation), height, rotation
+
+
+def recorded(drive, poses=None, named=True):
+    save_folder("in", drive.scans)
+    np.savetxt("in/times.txt", drive.times)
+    if poses is not None:
+        save_kitti("in/poses.txt", poses)
+    options = DriveOptions("in/poses.txt" if named and poses is not None else None)
+    recording = Recording(sorted(Path("in").glob("*.bin")), Path("in"))
+    return RecordedDrive(recording, SemanticKittiReader.sensor, options=options)
+
+
+def errors(found, truth):
+    """The largest, in metres and degrees."""
+    off = np.linalg.inv(truth) @ found
+    turns = Rotation.from_matrix(off[:, :3, :3]).magnitude()
+    return np.linalg.norm(off[:, :3, 3], axis=1).max(), np.degrees(turns.max())
+
+
+@pytest.mark.parametrize("given", [True, False])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_drive_gives_its_true_poses_and_mount(seed, given):
+    drive, height, rotation = random_drive(seed)
+    found = recorded(drive, pose_of(900, -40, yaw=70) @ drive.poses if given else None)
+    metres, degrees = errors(found.sensor_poses(found.numbers), drive.relative)
+    assert metres < (1e-6 if given else 0.4) and degrees < (1e-3 if given else 2)
+    mount, level = found.mount.conventions, np.eye(4)
+    tilt = Rotation.from_euler("xyz", mount.tilt or (0, 0, 0), degrees=True).as_matrix()
+    level[:3, :3] = tilt @ level_axes(mount.forward, mount.up)
+    assert errors(level[None], rotation)[1] < 2 and mount.height == pytest.approx(height, abs=0.05)
+
+
+def stretched(step, factor):
+    return pose_of(*step[:3, 3] * (factor - 1)) @ step
+
+
+MIRROR = np.diag([-1, -1, -1, 1])
+FAULTS = {  # what becomes of each step from some scan on
+    "freezes": lambda step: np.eye(4),
+    "twice as far": lambda step: stretched(step, 2),
+    "centimetres": lambda step: stretched(step, 100),
+    "no rotations": lambda step: pose_of(*step[:3, 3]),
+    "backwards": lambda step: MIRROR @ step @ MIRROR,
+    "turns the wrong way": lambda step: pose_of(*step[:3, 3]) @ np.linalg.inv(stretched(step, 0)),
+    "of another frame": lambda step: (
+        pose_of(yaw=-60, roll=40) @ step @ np.linalg.inv(pose_of(yaw=-60, roll=40))
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_fault_is_caught_where_it_starts(seed, fault):
+    drive = random_drive(seed)[0]
+    start = np.random.default_rng([seed, len(fault)]).integers(1, COUNT - 4)
+    poses = list(drive.poses[:start])
+    for step in np.linalg.inv(drive.poses[start - 1 : -1]) @ drive.poses[start:]:
+        poses.append(poses[-1] @ FAULTS[fault](step))
+    with pytest.raises(
+        ConfigError, match=rf"to scan ({'|'.join(str(start + n) for n in range(4))}) "
+    ):
+        recorded(drive, poses)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_lone_wrong_pose_is_replaced_by_estimates_and_a_jump_starts_a_part(seed):
+    drive, place = random_drive(seed)[0], 4 + 2 * seed
+    poses = drive.poses.copy()
+    poses[place] = pose_of(y=2) @ poses[place]
+    found = recorded(drive, poses, named=False)
+    assert (
+        found.reading is None and errors(found.sensor_poses(found.numbers), drive.relative)[0] < 0.4
+    )
+    poses[place:] = np.linalg.inv(drive.poses[place]) @ drive.poses[place:]  # odometry restarts
+    parts = [fix.part for fix in recorded(drive, poses).fixes.values()]
+    assert parts == [int(number >= place) for number in range(COUNT)]
+
+
+@pytest.mark.parametrize("place", ["tunnel", "field"])
+def test_where_scans_cannot_tell_given_poses_stand_and_none_are_made_up(place):
+    street = Street(np.random.default_rng(0))
+    street._solids, street._materials = [], []
+    street._add("road", BOX, 0, 0, -1, (900, 900, 1))
+    if place == "tunnel":
+        street._add("building", BOX, 0, 0, 5, (900, 12, 1))
+        for y in (-5.5, 5.5):
+            street._add("building", BOX, 0, y, 0, (900, 1, 6))
+    street.solids, street.reflectivities = (
+        np.array(street._solids),
+        street._per_solid("reflectivity"),
+    )
+    drive = scanned(street, [pose_of(2 * n, 0.3 * np.sin(n / 4), 1.73) for n in range(8)])
+    assert not recorded(drive).is_drive
+    found = recorded(drive, drive.poses)
+    np.testing.assert_allclose(found.sensor_poses(found.numbers), drive.relative, atol=1e-6)
+
+
+def test_sharp_turns_and_a_partial_scan_cost_nothing():
+    street = Street(np.random.default_rng(5))
+    turns = enumerate([0, 6, 10, 40, 56, 99, 108, 85])
+    drive = scanned(
+        street, [street.vehicle_pose(n / 10) @ pose_of(z=1.73, yaw=yaw) for n, yaw in turns]
+    )
+    drive.scans[2] = drive.scans[2][drive.scans[2][:, 0] > np.abs(drive.scans[2][:, 1])]
+    found = recorded(drive)
+    metres, degrees = errors(found.sensor_poses(found.numbers), drive.relative)
+    assert metres < 0.3 and degrees < 2
