@@ -1,8 +1,8 @@
 """How frames are recorded and read. A model keeps this from its training, and expects the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, isfinite
-from typing import Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from ringvox.errors import ConfigError
 
@@ -95,6 +95,11 @@ class Conventions:
             len(tilt),
         } != {3}:
             raise ConfigError("Give one number for the height, and three for the origin or tilt.")
+
+    def updated(self, **stated: Any) -> Self:
+        """A tilt is from its own axes, so it goes with them."""
+        turned = any(stated.get(n, getattr(self, n)) != getattr(self, n) for n in ("up", "forward"))
+        return replace(replace(self, tilt=None) if turned else self, **stated)
 
 
 @dataclass(frozen=True, kw_only=True)

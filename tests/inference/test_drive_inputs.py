@@ -245,4 +245,6 @@ def test_a_recording_is_a_drive_like_a_dataset_s():
     recorded = RecordedDrive(recording, SemanticKittiReader.sensor)
     merged = recorded.merge([4, 1], [0, 0.3], 0, True)
     earlier = moved(np.linalg.inv(drive.poses[4]) @ drive.poses[1], drive.scans[1])[:, :3]
-    np.testing.assert_allclose(merged.xyz[merged.lag > 0], earlier + [0, 0, 0.77], atol=0.03)
+    np.testing.assert_allclose(
+        merged.xyz[merged.lag > 0], moved(pose_of(z=0.77), earlier), atol=0.03
+    )

@@ -379,6 +379,8 @@ def test_transforms_are_on_the_scans_clock_and_the_map_in_their_frame(ringvox, c
     save_drive("a.bag", drive.scans, drive.times, tf=tf, clock=500 - EPOCH)
     ringvox("label", checkpoint, "a.bag", "--out=a.mcap", "--map=m.ply")
     np.testing.assert_allclose(tree_in("a.mcap")[2]["lidar"], 500 + drive.times, atol=1e-5)
+    ringvox("label", checkpoint, "a.bag", "--out=b.mcap", "--poses=estimate")
+    np.testing.assert_allclose(tree_in("b.mcap")[2]["lidar"], 500 + drive.times, atol=1e-5)
     far = drive.scans[3][np.linalg.norm(drive.scans[3][:, :2], axis=1) > 4]
     placed = moved(world @ drive.poses[3], far)[:, :3]
     assert KDTree(xyz_of(read_ply("m.ply"))).query(placed)[0].max() < 0.18

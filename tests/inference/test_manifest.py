@@ -85,3 +85,22 @@ def test_a_map_says_how_many_scans_it_lacks(label, capsys):
     generated(1, seed=2).scans[0].astype("<f4").tofile("in/000003.bin")
     label("in", "--map=m.ply")
     assert "lacks 1 of the 6 scans" in capsys.readouterr().out and not Path("m.2.ply").exists()
+
+
+def test_another_model_may_not_leave_namesakes_behind(label, monkeypatch):
+    save_folder("other", generated(seed=1).scans[:2])
+    label("in", "other")
+    monkeypatch.setattr(Predictor, "digest", "another")
+    with pytest.raises(SystemExit, match="another model's"):
+        label("in", "--overwrite")
+
+
+def test_a_mended_scan_completes_the_map_and_outputs_are_no_inputs(ringvox, checkpoint, capsys):
+    command = "label", checkpoint, "in", "--out=in", "--map=m.ply"
+    Path("in/000005.bin").write_bytes(b"cut")
+    with pytest.raises(SystemExit, match="1 of the 6"):
+        ringvox(*command)
+    save_folder("in", generated().scans[5:], "000005.bin")
+    ringvox("label", checkpoint, "in", "--out=in/again", "--map=m.ply")
+    assert "lacks" not in capsys.readouterr().out.splitlines()[-2]
+    assert len(list(Path("in/again").glob("*.pcd"))) == 6

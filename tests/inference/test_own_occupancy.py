@@ -239,3 +239,13 @@ def test_a_long_drive_has_a_gap_before_its_validation_frames(ringvox):
 def test_a_name_s_last_word_says_whether_it_moves():
     names = ["car_park", "bus stop", "parked car", "bicycles", "vehicle.bus", "caravan site"]
     assert movable_classes(own_classes(names)) == names[2:5]
+
+
+def test_the_mount_that_label_was_given_is_kept_and_empty_labels_are_refused(label, ringvox, seen):
+    save_folder("in", generated(count=3).scans)
+    label("in", "--forward=-y", "--height=2.4")
+    ringvox("densify", "out", "--out=dense", "--range=10")
+    conventions = DensifiedReader("dense").conventions
+    assert (conventions.forward, conventions.height) == ("-y", 2.4)
+    with pytest.raises(SystemExit, match="No point lies in the grid"):
+        ringvox("densify", "out", "--out=high", "--range", 0, 0, 90, 4, 4, 94)

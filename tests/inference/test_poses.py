@@ -300,7 +300,8 @@ def test_sensors_that_share_a_topic_never_get_each_other_s_poses(label, refusal,
 def test_scans_that_odometry_shows_in_a_map_s_frame_are_not_registered(label):
     drive = generated(count=2)
     rows = [(t, "camera_init", "body", p) for t, p in zip(drive.times, drive.poses, strict=True)]
-    save_drive("a.bag", drive.scans, drive.times, "camera_init", odometry=rows)
+    scans = [moved(pose, scan) for pose, scan in zip(drive.poses, drive.scans, strict=True)]
+    save_drive("a.bag", scans, drive.times, "camera_init", odometry=rows)
     with pytest.raises(SystemExit, match="in a map's frame"):
         label("a.bag", "--poses=estimate")
 
@@ -386,3 +387,23 @@ def test_a_split_bag_is_one_drive_and_another_day_s_is_not(label):
     label("in/a_0.bag", "in/a_1.bag")
     np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
     np.testing.assert_allclose(read_poses("out/a_1.bag/top_points/poses.txt"), read_poses()[3:])
+
+
+def test_stamps_in_names_are_not_frame_numbers_and_poses_pair_with_copies(label, capsys):
+    drive = generated()
+    save_folder("in", drive.scans, "1700000000.{}00.bin")
+    save_kitti("in/poses.txt", [*drive.poses, drive.poses[0]])
+    Path("in/1700000000.200.bin").write_bytes(b"cut")
+    with pytest.raises(SystemExit, match="1 of the 6"):
+        label("in")
+    assert "7 lines" in capsys.readouterr().out
+    np.testing.assert_allclose(read_poses(), np.delete(drive.relative, 2, 0), atol=0.1)
+
+
+def test_an_extrinsic_needs_no_link_in_tf(label):
+    drive = generated()
+    poses = drive.poses @ np.linalg.inv(pose_of(0.9, 0, 1.73, yaw=90))
+    tf = [(t, "odom", "base_link", pose) for t, pose in zip(drive.times, poses, strict=True)]
+    save_drive("a.bag", drive.scans, drive.times, tf=tf)
+    label("a.bag", "--extrinsic", 0.9, 0, 1.73, 0, 0, 90)
+    np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ringvox.cli.drives import Progress, drive_options, typed_conventions
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.datasets.label_spaces import label_space_of
-from ringvox.datasets.own.conventions import AXES, sensor_xyz
+from ringvox.datasets.own.conventions import AXES, recorded_mount, sensor_xyz
 from ringvox.datasets.own.truth import (
     Truth,
     classes_of,
@@ -111,6 +111,9 @@ class _Job:
         samples = samples or {n: read() for n, read in recording.clouds(columns, [0])}  # it raises
         if any(map(voxel_size_of, samples.values())):
             return
+        recorded = recorded_mount(next(iter(samples.values())))
+        self.conventions = Conventions(**recorded).updated(**self.typed)
+        stated = {*recorded, *self.typed} - (set() if self.conventions.tilt else {"tilt"})
         space = self._label_space(recording, samples)
         target = target_for(
             space, options.movable, options.benchmark, options.range, options.voxel_size
@@ -121,7 +124,7 @@ class _Job:
             self.manifest, self.facts, options.overwrite, target
         )
         drive = RecordedDrive(
-            recording, target.sensor, self.conventions, self.typed, self.drive_options
+            recording, target.sensor, self.conventions, stated, self.drive_options
         )
         if not drive.is_drive:
             progress.bar.write(f"{recording} is left out. {' '.join(drive.notes)}")
@@ -163,11 +166,8 @@ class _Job:
         options, labelled, faults = self.options, dict[int, tuple[Truth, bool]](), []
         for number, cloud in samples.items():
             try:
-                labelled |= (
-                    {number: found}
-                    if (found := self._labels(cloud, recording.path(number)))
-                    else {}
-                )
+                if found := self._labels(cloud, recording.path(number)):
+                    labelled[number] = found
             except DataError as error:
                 faults.append(error)
         if not labelled and (faults or options.classes or options.ignored):
@@ -175,6 +175,8 @@ class _Job:
         if not labelled:
             return None
         ignored = list(_parsed(options.ignored, "ignored")) if options.ignored else [0]
+        if not all(isinstance(each, int) for each in ignored):
+            raise ConfigError(f'--ignored is {options.ignored}. Give ids, such as "[0, 99]".')
         if options.classes and options.classes not in _RAW_IDS:
             try:
                 return label_space_of(_parsed(options.classes, "classes"), ignored)

@@ -5,7 +5,6 @@ import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -93,7 +92,7 @@ class _Job:
         if options.grid_format and ("occ" not in spaces or self.to_bag):
             raise ConfigError("--grid_format is for an occupancy model's folder. Leave it out.")
         self.typed = typed_conventions(options)
-        self.conventions = replace(self.predictor.conventions, **self.typed)
+        self.conventions = self.predictor.conventions.updated(**self.typed)
         self.map, self.done = DriveMap(spaces) if self.map_path else None, 0
         self.mounts: list[Facts] = []
         self.found = self.wanted = 0  # scans: with a copy from an earlier run, and in all
@@ -132,7 +131,7 @@ class _Job:
 
     def _job(self, folder: Path | None = None) -> Facts:
         """What decides the labels. For a file in a `folder` that has the whole drive, that too."""
-        options, names = self.options, ("poses", "extrinsic", "sweeps", "colour")
+        options, names = self.options, ("poses", "extrinsic", "start", "sweeps", "colour")
         job = {"checkpoint": self.predictor.digest, **{n: getattr(options, n) for n in names}}
         if folder is None:
             return job

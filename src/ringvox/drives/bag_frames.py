@@ -40,13 +40,22 @@ class BagFrames:
             for each in message.transforms
         )
         self.frame = max(recording.frames, key=recording.frames.__getitem__, default="")
-        self._joined = [name for name in self.tree.frames if self.tree.joins(name, self.frame)]
-        self.vehicle = _vehicle(
-            [f for f in self._joined if not self.tree.move_apart(f, self.frame)]
-        )
+        joined = [name for name in self.tree.frames if self.tree.joins(name, self.frame)]
+        self.vehicle = _vehicle([f for f in joined if not self.tree.move_apart(f, self.frame)])
 
     def messages(self, *topics: str) -> Iterator[tuple[str, float, Any]]:
         return (each for bag in self.recording.bags for each in bag.decoded(topics))
+
+    def tf_offset(self) -> float:
+        """Seconds by which the clock of /tf is ahead of the scans', if they share no time."""
+        times, edges = self.recording.seconds, [e for _, e in self.tree.edges.values() if e.moves]
+        if not edges or any(are_known(edge.at(times)).any() for edge in edges):
+            return 0.0
+        return self._offset(edges[-1])
+
+    def _offset(self, trajectory: Trajectory) -> float:
+        scans = np.median(self.recording.seconds - self.recording.logged)
+        return trajectory.ahead_of_recorder - float(scans)
 
     def vehicle_from(self, sensor: str, clock_offset: float) -> Pose | None:
         """A sensor's frame that is just the vehicle's is a placeholder, and tells nothing."""
@@ -75,9 +84,12 @@ class BagFrames:
         """The frame moves in one above it; or the transform points the other way; or the frame is
         a map's, and the sensor moves in that."""
         tree, frame, body = self.tree, self.frame, self.vehicle or self.frame
+        if self._body_only and not self.vehicle:  # /tf need not know the sensor
+            frame = body = _vehicle(tree.frames) or frame
         above = [f for f in tree.ancestry(frame)[::-1] if tree.moving_edges(f, body)]
         above = [f for f in above if body not in tree.ancestry(f)]
-        movers = [f for f in self._joined if f not in above and tree.moving_edges(frame, f)]
+        movers = [f for f in tree.frames if f not in above and tree.joins(frame, f)]
+        movers = [f for f in movers if tree.moving_edges(frame, f)]
         others = [f for f in movers if f in tree.edges and tree.edges[f][1].moves]
         others.sort(key=lambda name: -len(tree.edges[name][1].times))
         sensor = body if self._body_only else frame
@@ -122,7 +134,7 @@ class BagFrames:
         if are_known(poses := at(times)).any():
             yield replace(reading, poses=poses)
             stated = False
-        offset = trajectory.ahead_of_recorder - float(np.median(times - self.recording.logged))
+        offset = self._offset(trajectory)
         if round(offset) and are_known(poses := at(times + offset)).any():
             source = f"{reading.source}, whose clock is {offset:+,.1f} s from the scans'"
             yield replace(reading, source=source, poses=poses, stated=stated, clock_offset=offset)

@@ -30,8 +30,8 @@ from ringvox.structures import LabelSpace
 
 # A name's last word says what the thing is: a car park does not move.
 _MOVABLE = re.compile(
-    r"((?<![a-z])(car|truck|bus|van|tram|train|trailer|adult|child|worker)|vehicle|cycle|cyclist"
-    r"|bike|rider|person|people|pedestrian|human|animal|forklift|moving)(e?s)?$",
+    r"((?<![a-z])(car|truck|bus|van|tram|train|trailer|adult|child|worker|moving)|vehicle|cycle|cyclist"
+    r"|bike|rider|person|people|pedestrian|human|animal|forklift)(e?s)?$",
     re.IGNORECASE,
 )
 _FRAME_PERIOD, _FEWEST_FRAMES = 0.5, 20  # seconds, as the benchmarks have; less on a short drive
@@ -69,6 +69,7 @@ class _Taken(NamedTuple):
     pose: Pose
     stretch: int
     drive: int
+    part: int
     rays_start: NDArray[np.float64]  # (3,)
 
 
@@ -108,7 +109,7 @@ class Densifier:
         start = np.zeros(3) if on_road else np.linalg.inv(adapted.sensor_from_model)[:3, 3]
         stretch = (self._scans[-1].stretch if self._scans else -1) + (fix.stretch != self._stretch)
         pose, self._stretch = fix.pose @ adapted.sensor_from_model, fix.stretch
-        self._scans.append(_Taken(fix.time, pose, stretch, len(self._mounts), start))
+        self._scans.append(_Taken(fix.time, pose, stretch, len(self._mounts), fix.part, start))
 
     def splits(self) -> tuple[dict[str, list[int]], bool]:
         """The numbers of the scans that get labels; and whether the two splits' grids overlap,
@@ -123,7 +124,8 @@ class Densifier:
                 places = np.array([self._scans[n].pose[:3, 3] for n in own])
                 gaps = scipy.spatial.KDTree(places[first:]).query(places[:first:step])[0]
                 train, val = train + own[:first:step], val + own[first::step]
-                apart += (gaps > 2 * self._reach).tolist()
+                joined = len({self._scans[n].part for n in own}) == 1  # or distances are unknown
+                apart += ((gaps > 2 * self._reach) & joined).tolist()
         if not train:
             raise DataError("Fewer than two scans have poses. Give a longer drive, or its --poses.")
         if 2 * sum(apart) < len(train):
@@ -134,7 +136,7 @@ class Densifier:
         """Each frame's count of voxels. No scan of the validation split is in a training label."""
         require_no_loss(self.out, self._facts, len(self._scans), failed)
         (splits, same_place), space = self.splits(), self.target.label_space
-        times, poses, stretches, drives, _ = map(np.array, zip(*self._scans, strict=True))
+        times, poses, stretches, drives, *_ = map(np.array, zip(*self._scans, strict=True))
         assert space.grid is not None
         held_out = np.zeros(len(poses), bool)
         for number in splits["val"]:
@@ -144,7 +146,7 @@ class Densifier:
         spaced = np.diff(cells, axis=0, prepend=np.nan).any(1)
         to_grid = np.array(space.grid_from_lidar or np.eye(4), float)
         self._spaced, self._view = np.flatnonzero(spaced), lru_cache(_MOST_SOURCES)(self._new_view)
-        source = lru_cache(4 * _MOST_SOURCES)(self._source)
+        source, empty = lru_cache(4 * _MOST_SOURCES)(self._source), True
         for number in sorted([*splits["train"], *splits["val"]]):
             near = abs(travelled - travelled[number]) < 0.55 * self._reach
             near &= (stretches == stretches[number]) & spaced & (held_out[number] | ~held_out)
@@ -154,12 +156,15 @@ class Densifier:
             found, *_, seen = superimpose(space.grid, [*map(source, window)], moves, unsure=True)
             labels = found.masked(torch.from_numpy(seen)) if self.target.marks_unseen else found
             self._stage(voxels_path(self.out, number), npz_bytes(labels=labels.dense().numpy()))
+            empty = empty and not len(found.labels)
             yield len(found.labels)
+        if empty:
+            raise DataError("No point lies in the grid. Check --range, --units and the mount.")
         facts = space, self.target.sensor, self._mounts[-1], self.model_labelled
         rows = poses[:, :3].reshape(-1, 12).tolist()
         index = Index(*facts, times.tolist(), rows, stretches.tolist(), splits, same_place)
         self._stage(self.out / INDEX, json.dumps(plain(index)).encode())  # last, so it is whole
-        self._manifest.commit(reversed(self._earlier), scans=len(self._scans))
+        self._manifest.commit(reversed(self._earlier), scans=len(self._scans), failed=failed)
 
     @property
     def _reach(self) -> float:

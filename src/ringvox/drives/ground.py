@@ -38,7 +38,9 @@ def find_ground(xyz: Points, expected_up: Vector) -> Ground | None:
     a, b, c = np.hstack([rng.choice(each, (3, _SAMPLED // 3)) for each in (near, near, lowest)])
     normals = np.cross(b - a, c - a)
     normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-12
-    normals *= np.sign(((near.mean(0) - a) * normals).sum(1, keepdims=True))
+    # They point to the sensor; or if the origin is on the road, to most of the points.
+    inside = np.where(abs((normals * a).sum(1, keepdims=True)) > _CLEARANCE, 0, near.mean(0))
+    normals *= np.sign(((inside - a) * normals).sum(1, keepdims=True))
     heights = -(normals * a).sum(1)
     above = normals.astype("f4") @ near.T.astype("f4") + heights.astype("f4")[:, None]
     support = (np.abs(above) < _THICKNESS).mean(1) * normals.any(1)
@@ -46,12 +48,14 @@ def find_ground(xyz: Points, expected_up: Vector) -> Ground | None:
     # With the origin in it, a plane may just be the path of a beam.
     support *= thin & (heights < 5) & ((heights > _CLEARANCE / 2) | (support > 0.2))
     support *= (above < -_CLEARANCE).mean(1) < support / 3
-    for shares, expected in ((support * (normals @ expected_up > 0.8), True), (support, False)):
-        if shares.max() < (0.02 if expected else 0.2):
-            continue
-        on_it = near[np.abs(above[best := shares.argmax()]) < _THICKNESS]
-        variances, axes = np.linalg.eigh(np.cov(on_it.T))
-        up = axes[:, 0] * np.sign(axes[:, 0] @ normals[best])
-        if variances[1] > (1.5 if expected else 4) and (expected or (xyz @ up > 2).mean() > 0.002):
-            return Ground(up, float(-up @ on_it.mean(0)))
+    floors = support * (normals @ expected_up > 0.8)
+    expected = floors.max() >= 0.02  # too little to measure, but then no ceiling is the ground
+    best = (floors if expected else support).argmax()
+    if support[best] < (0.1 if expected else 0.2):
+        return None
+    on_it = near[np.abs(above[best]) < _THICKNESS]
+    variances, axes = np.linalg.eigh(np.cov(on_it.T))
+    up = axes[:, 0] * np.sign(axes[:, 0] @ normals[best])
+    if variances[1] > 1.5 if expected else variances[1] > 4 and (xyz @ up > 2).mean() > 0.002:
+        return Ground(up, float(-up @ on_it.mean(0)))
     return None

@@ -1,6 +1,7 @@
-"""Poses from the scans alone, by KISS-ICP (Vizzo et al., 2023), each put to the test."""
+"""Poses from the scans alone, by KISS-ICP (Vizzo et al., 2023), refined and put to the test."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -10,11 +11,10 @@ import torch
 
 from ringvox.drives.ground import Vector, find_ground
 from ringvox.drives.view import CLEAR, FEWEST_POINTS, FITS, GROSS, Points, View
-from ringvox.geometry import Pose
+from ringvox.geometry import Pose, moved
 from ringvox.io.clouds.cloud import explaining
 
-# In units of a view's scale. KISS-ICP's own kernel widens with each sharp turn, and never narrows.
-_NEAR_GROUND, _KERNELS = 15, (1.5, 0.3)
+_NEAR_GROUND, _KERNEL = 15, 1.5  # in units of a view's scale
 
 
 class Track:
@@ -40,7 +40,8 @@ class Track:
         self._view, self._pose, self._time = view, np.eye(4), time
         self._step: tuple[Pose, float] | None = None  # the latest, and its seconds
         self._usual = CLEAR  # a conflict that needs no search; traffic raises it
-        self._icp.local_map.update(self._thinned(view)[1], self._pose)
+        self._recent = deque([self._thinned(view)[1]], maxlen=3)  # the latest scans, placed
+        self._icp.local_map.update(self._recent[0], self._pose)
 
     def follow(self, view: View, time: float) -> Pose | None:
         """The next scan's pose, if one fits. Only then does it join the track."""
@@ -58,6 +59,7 @@ class Track:
         self._view, self._pose, self._time = view, _scaled(self._pose @ step, 1), time
         self._step, self._usual = (step, seconds), max(CLEAR, 1.3 * conflict)
         self._icp.local_map.update(dense, self._pose)
+        self._recent.append(moved(self._pose, dense))
         return self._pose
 
     def search(
@@ -67,10 +69,11 @@ class Track:
         start until one is low `enough`."""
         sparse = self._thinned(view)[0] if sparse is None else sparse
         best, align = (np.eye(4), math.inf), self._icp.registration.align_points_to_map
+        surfaces = _Surfaces(np.vstack(self._recent))
         for start in starts:
-            pose = self._pose @ start
-            for kernel in np.multiply(_KERNELS, self._scale):
-                pose = align(sparse, self._icp.local_map, _scaled(pose, 1), 3 * kernel, kernel)
+            pose, kernel = _scaled(self._pose @ start, 1), _KERNEL * self._scale
+            pose = align(sparse, self._icp.local_map, pose, 3 * kernel, kernel)
+            pose = surfaces.refined(sparse, pose, self._scale)
             step = np.linalg.inv(self._pose) @ pose
             if (conflict := self._view.conflict(view, step)) < best[1]:
                 best = step, conflict
@@ -88,7 +91,7 @@ class Track:
                 yield shift
 
     def _turns(self) -> Iterator[Pose]:
-        for degrees in (20, -20, 40, -40):
+        for degrees in (15, -15, 30, -30, 45, -45):
             yield _motion(self._up * math.radians(degrees), np.zeros(3))
 
     def _thinned(self, view: View) -> tuple[Points, Points]:
@@ -104,6 +107,35 @@ class Track:
         return np.vstack([sparse, few[:: 1 + 10 * len(few) // (len(sparse) + 1)]]), np.vstack(
             [dense, ground]
         )
+
+
+class _Surfaces:
+    """Point-to-plane ICP. KISS-ICP pairs points, so a sparse sensor's pattern holds it back."""
+
+    def __init__(self, xyz: Points) -> None:
+        self._xyz, self._tree = xyz, scipy.spatial.KDTree(xyz, balanced_tree=False)
+        self._normals = np.full_like(xyz, np.nan)  # found as they are needed
+
+    def refined(self, points: Points, pose: Pose, scale: float) -> Pose:
+        for width in np.geomspace(1, 0.1, 8) * scale if len(self._xyz) > FEWEST_POINTS else ():
+            placed = moved(pose, points)
+            distances, nearest = self._tree.query(placed, distance_upper_bound=scale + 2 * width)
+            placed, nearest = placed[distances < np.inf], nearest[distances < np.inf]
+            normals = self._normals_at(nearest)
+            residuals = ((placed - self._xyz[nearest]) * normals).sum(1)
+            slopes = np.hstack([np.cross(placed - pose[:3, 3], normals), normals])
+            weighted = slopes.T / (1 + (residuals / width) ** 2)
+            change = -np.linalg.solve(weighted @ slopes + np.eye(6), weighted @ residuals)
+            turned = _motion(change[:3], np.zeros(3)) @ pose
+            turned[:3, 3], pose = pose[:3, 3] + change[3:], turned
+        return pose
+
+    def _normals_at(self, rows: np.ndarray) -> Points:
+        new = np.unique(rows[np.isnan(self._normals[rows, 0])])
+        around = self._xyz[self._tree.query(self._xyz[new], 10)[1]]
+        around -= around.mean(1, keepdims=True)
+        self._normals[new] = np.linalg.eigh(around.transpose(0, 2, 1) @ around)[1][:, :, 0]
+        return self._normals[rows]
 
 
 class Odometry:

@@ -43,13 +43,16 @@ class PoseCheck:
             return True
         step = np.linalg.inv(key[2]) @ pose
         conflict, size = key[1].conflict(view, step), view.size_of(step)
-        fits = conflict < self._usual or not self._refuted(key[1], view, step)
+        since_last = np.linalg.inv(last[2]) @ pose
+        # No traffic changes a view that much from one scan to the next.
+        lost = conflict > GROSS and size < _NEW_KEY and last[1].conflict(view, since_last) > GROSS
+        fits = conflict < self._usual or not (lost or self._refuted(key[1], view, step))
         self._conflicts.append(conflict)
         self._usual = max(CLEAR, 0.95 * self._usual)
         self._evidence += (size > _NOTICEABLE) * (1 if conflict < FITS else -1)
         self._since_key, self._since_jump = self._since_key + 1, self._since_jump + 1
         if not fits:
-            sudden = last is key or self._refuted(last[1], view, np.linalg.inv(last[2]) @ pose)
+            sudden = lost or last is key or self._refuted(last[1], view, since_last)
             if self._jump and self._since_jump < _KEY_LIFE:
                 self._fault = self._fault or (self._jump[0], number)
             elif not sudden or self._since_jump < 3:

@@ -85,7 +85,10 @@ def _matched(path: Path, leading: NDArray, poses: Poses, recording: Recording) -
         others.append(Reading("", poses[recording.lines(len(poses), path)], times=own))
     if counted:
         by_number = dict(zip(leading[:, 0].tolist(), poses, strict=True))
-        found = [by_number.get(n, np.full((4, 4), np.nan)) for n in recording.frame_numbers]
+        numbers = (
+            range(len(recording)) if recording.frame_numbers is None else recording.frame_numbers
+        )
+        found = [by_number.get(n, np.full((4, 4), np.nan)) for n in numbers]
         others.append(Reading(", by frame number", np.array(found)))
     readings = others + by_time if counted else by_time + others
     if readings := [each for each in readings if are_known(each.poses).any()]:

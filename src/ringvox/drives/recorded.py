@@ -104,7 +104,9 @@ class RecordedDrive(Drive[int]):
     @property
     def clock_offset(self) -> float:
         """Seconds by which the clock of its bag's /tf is ahead of the scans'."""
-        return self.reading.clock_offset if self.reading else 0.0
+        if self.reading and self.reading.in_tf:
+            return self.reading.clock_offset
+        return self.frames.tf_offset() if self.frames else 0.0
 
     def steps(
         self, numbers: Sequence[int] | None = None
@@ -291,9 +293,8 @@ class RecordedDrive(Drive[int]):
             view_of(cloud, conventions, self.fixes[n].given if self.in_map else None).xyz
             for n, cloud in self._samples.items()
         ]
-        placed = [n for n, fix in self.fixes.items() if fix.pose is not None]
-        parts = groupby(placed, lambda n: self.fixes[n].part)
-        travel = sum((travel_of(self.sensor_poses(list(own))) for _, own in parts), np.zeros(3))
+        parts = (list(own) for _, own in groupby(self.numbers, lambda n: self.fixes[n].stretch))
+        travel = sum((travel_of(self.sensor_poses(own)) for own in parts), np.zeros(3))
         try:
             return find_mount(conventions, given, self.sensor, scans, vehicle, travel)
         except ConfigError as error:

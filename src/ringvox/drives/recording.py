@@ -93,9 +93,11 @@ class Recording:
 
     @cached_property
     def seconds(self) -> Seconds:
-        """Its `times`, or else those of a usual sensor, for which a missing number is a scan."""
-        numbers = self.frame_numbers
-        return (numbers - numbers[0]) * _ASSUMED_PERIOD if self.times is None else self.times
+        """Its `times`, or else those of a usual sensor, with a few missing scans but no gap."""
+        if self.times is not None:
+            return self.times
+        numbers = np.arange(len(self)) if self.frame_numbers is None else self.frame_numbers
+        return np.diff(numbers, prepend=numbers[0]).clip(max=10).cumsum() * _ASSUMED_PERIOD
 
     @cached_property
     def logged(self) -> Seconds:
@@ -108,11 +110,11 @@ class Recording:
         return Counter(envelope.tf_frame for name, envelope in self._headers if name)
 
     @cached_property
-    def frame_numbers(self) -> NDArray[np.int64]:
-        """Those in the files' names, or else the scans' places."""
+    def frame_numbers(self) -> NDArray[np.int64] | None:
+        """Those in the files' names, if they have any."""
         numbers = None if self.bags else names.last_numbers(self.paths)
         if numbers is None or numbers[-1] >= 1e9 or names.times_in(self.paths) is not None:
-            return np.arange(len(self))
+            return None
         return numbers.astype(np.int64)
 
     def beside(self, name: str) -> Path | None:
@@ -127,7 +129,9 @@ class Recording:
         numbers = self.frame_numbers
         if count == len(self):
             return np.arange(count)
-        if not self.bags and numbers[0] != 1 and numbers[-1] < count:  # 1 may be the first line
+        if (
+            numbers is not None and numbers[0] != 1 and numbers[-1] < count
+        ):  # 1 may be the first line
             return numbers
         raise DataError(
             f"{path} has {count:,} lines, and {self} has {len(self):,} scans. "

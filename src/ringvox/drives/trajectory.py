@@ -18,6 +18,7 @@ Poses = NDArray[np.float64]
 
 _OVERHANG = 0.2  # seconds; a recording's first scan often precedes its first pose
 _LONGEST_SILENCE = 1.0  # seconds between two poses, for interpolating
+_LONGEST_STEP = 20.0  # metres between two poses, for telling the direction of travel
 
 
 class Trajectory:
@@ -84,7 +85,8 @@ def tum_row(stamp: Any, position: Any, rotation: Any) -> list[float]:
 def travel_of(poses: Poses) -> NDArray[np.float64]:
     """(3,) the sum of the steps between these poses, in metres, in the frame that they move."""
     midway = (poses[:-1, :3, :3] + poses[1:, :3, :3]) / 2
-    return np.nansum(np.einsum("nji,nj->ni", midway, np.diff(poses[:, :3, 3], axis=0)), 0)
+    steps = np.einsum("nji,nj->ni", midway, np.diff(poses[:, :3, 3], axis=0))
+    return steps[np.linalg.norm(steps, axis=1) < _LONGEST_STEP].sum(0)
 
 
 class FrameTree:

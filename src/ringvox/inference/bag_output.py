@@ -99,7 +99,7 @@ class BagOutput:
         if self._writer:
             self._writer.finish()
             self._file.close()
-            self._manifest.commit(scans=self._scans, mounts=self._mounts)
+            self._manifest.commit(scans=self._scans, failed=failed, mounts=self._mounts)
         return []
 
     def _open(self) -> McapWriter:
@@ -118,7 +118,7 @@ class BagOutput:
         offset = round(drive.clock_offset * 1e9)
         first = logged[drive.numbers[0]] - LONGEST_INTERVAL if drive.options.start else -np.inf
         last = logged[drive.numbers[-1]] + LONGEST_INTERVAL if drive.options.end else np.inf
-        static: dict[str, Transform] = {}
+        static, sent = dict[str, Transform](), set[str]()
         for topic, time, message in frames.messages(*frames.tf_topics):
             own = [
                 Transform(
@@ -133,7 +133,8 @@ class BagOutput:
             ]
             if topic.endswith("tf_static"):
                 static |= {each.child.lstrip("/"): each for each in own}
-            elif first <= time <= last:
+            elif first <= time <= last or any(t.child.lstrip("/") not in sent for t in own):
+                sent.update(t.child.lstrip("/") for t in own)  # some are only sent once
                 writer.transforms(topic, round(time * 1e6) * 1000, own)
         if static:
             writer.transforms(

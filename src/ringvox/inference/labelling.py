@@ -25,7 +25,7 @@ from ringvox.inference.sidecars import (
 from ringvox.io.clouds import Cloud, find_clouds
 from ringvox.io.clouds.cloud import Columns, with_free_names
 from ringvox.io.files import remove_drafts, write_file
-from ringvox.io.manifest import Facts, Manifest, agree, state_of
+from ringvox.io.manifest import MANIFEST, Facts, Manifest, agree, made_within, state_of
 from ringvox.io.voxel_rows import occupancy_bytes
 from ringvox.options import plain
 from ringvox.structures import Grid, LabelSpace
@@ -43,7 +43,9 @@ def list_inputs(given: Sequence[Path], out: Path) -> tuple[dict[Path, Path], lis
     left_out = []
     for path in given:
         found, others = find_clouds(path, skipped=[out])
-        left_out += others
+        made = made_within(path)  # by an earlier run, of these very scans
+        found = [each for each in found if each not in made]
+        left_out += [each for each in others if each not in made and each.name != MANIFEST]
         inputs |= {
             file: out if file == path else out / file.parent.relative_to(path)
             for file in found or [path]  # which then fails
@@ -100,9 +102,16 @@ class Copies:
             if (path := self.folders[task] / CLASSES).exists() and path.read_bytes() != table:
                 raise ConfigError(f"{path} is another model's, or was edited. Give another --out.")
         self._earlier = {path: facts for path, facts in manifest.files() if "source" in facts}
-        names = {path.name for path in inputs}
+        if any("checkpoint" not in facts for _, facts in manifest.files()):
+            raise ConfigError(f"{out} holds what `densify` wrote. Give another --out.")
+        homes = {
+            own / folder.relative_to(out) / path.name
+            for own in self.folders.values()
+            for path, folder in inputs.items()
+        }
         for path, facts in self._earlier.items():
-            if facts["checkpoint"] != job["checkpoint"] and Path(facts["source"]).name not in names:
+            home = path.parent / Path(facts["source"]).name, path.parent.parent  # of a file or bag
+            if facts["checkpoint"] != job["checkpoint"] and homes.isdisjoint(home):
                 raise ConfigError(f"{path} is another model's, and would stay. Give another --out.")
         self._poses = PoseLog(manifest, lambda path: _identity(path) in self.protected)
 
@@ -121,7 +130,7 @@ class Copies:
         }
         self._job |= {
             "mount": plain(drive.mount.conventions),
-            "beside": state_of(recording.consulted),
+            "beside": state_of(p for p in recording.consulted if not manifest.facts_of(p)),
         }
         self._done, self._outdated, self._removed = set[int](), set[int](), list[Path]()
         targets = {n: self._targets(n).values() for n in drive.wanted if recording.copy_name(n)}
@@ -192,11 +201,15 @@ class Copies:
             self._removed += self._poses.describing(folders)
         self._commit()
         if folders and (self._drive.is_drive or self._drive.reading):
-            self._poses.add(self._drive, self._folders, self._job, self._shared)
+            copied = {n: f for n, f in self._folders.items() if self._has_copy(n)}
+            self._poses.add(self._drive, copied, self._job, self._shared)
 
     def finish(self, failed: int) -> list[str]:
         """Write each drive's poses and times. Returns what to tell of those."""
         return self._poses.write()
+
+    def _has_copy(self, number: int) -> bool:
+        return next(iter(self._targets(number).values())).exists()
 
     def _commit(self) -> None:
         self._manifest.commit(self._removed)

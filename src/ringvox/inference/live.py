@@ -1,6 +1,5 @@
 """Labelling a drive scan by scan, as its scans arrive."""
 
-from dataclasses import replace
 from math import isfinite
 from typing import Any
 
@@ -45,7 +44,7 @@ class LiveDrive:
         **conventions: Any,
     ) -> None:
         self._predictor, self._sweeps, self._in_map = predictor, sweeps, in_map
-        self._conventions = replace(predictor.conventions, **conventions)
+        self._conventions = predictor.conventions.updated(**conventions)
         self._given = [name for name, value in conventions.items() if value is not None]
         with options_spelled("`{}`"):
             predictor.require_inputs(sweeps, drive=True)

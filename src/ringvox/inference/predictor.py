@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,7 +95,7 @@ class Predictor:
         With `sweeps=0`, a model that was trained on sweeps or images is given this scan alone.
         The other options are those of `Conventions`.
         """
-        stated = replace(self.conventions, **conventions)
+        stated = self.conventions.updated(**conventions)
         with options_spelled("`{}`"):
             self.require_inputs(sweeps, drive=False)
             cloud = cloud_of_array(points, stated)
@@ -181,7 +181,7 @@ class Predictor:
 
     def sensor(self, conventions: Conventions) -> Sensor:
         """Without one, scans stay as they are, and only recovering rings needs a stand-in."""
-        if self.spec.sensor is None and mount_text(conventions):
+        if self.spec.sensor is None and mount_text(conventions.updated(units="m")):
             raise ConfigError(
                 "The model was trained on frames that did not name their sensor. Leave out height, "
                 "forward, up and tilt, and give scans in the frame of those."

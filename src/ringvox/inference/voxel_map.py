@@ -90,7 +90,7 @@ class MapFiles:
                 manifest.stage(own, content, self._job)
                 written.append(own)
             stale = set(self.earlier).difference(written) if written else ()
-            manifest.commit(stale, scans=gathered.scans, **facts)
+            manifest.commit(stale, scans=gathered.scans, failed=failed, **facts)
         return written
 
 

@@ -64,6 +64,8 @@ class Manifest:
             raise ConfigError(
                 f"{path} exists, and is not as ringvox wrote it. Move it, or choose another place."
             )
+        if facts and earlier.get("failed"):  # so its inputs may have been mended
+            facts = {key: value for key, value in facts.items() if key != "state"}
         if not overwrite and not (facts and agree(earlier, facts)):
             raise ConfigError(
                 f"{path} already exists, from other inputs or options. Choose another place, or "
@@ -101,7 +103,8 @@ class Manifest:
 
     def discard(self) -> None:
         while self._staged:
-            draft_of(self._staged.popitem()[0]).unlink(missing_ok=True)
+            with suppress(OSError):  # it may never have been written
+                draft_of(self._staged.popitem()[0]).unlink()
 
     def relative(self, path: Path) -> str:
         """As it names files and inputs, so that they can be moved together."""

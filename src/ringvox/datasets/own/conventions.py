@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import scipy  # which imports a part on its first use
@@ -119,27 +119,29 @@ def forward_of(conventions: Conventions, sensor: Sensor) -> Axis:
     return conventions.forward or (sensor.forward if sensor.forward not in conventions.up else "z")
 
 
-def with_recorded_mount(conventions: Conventions, cloud: Cloud) -> Conventions:
-    """A labelled copy says how `label` took its sensor to be mounted. What is stated stands."""
-    stated = {name: getattr(conventions, name) for name in MOUNT_FIELDS}
-    stated = {name: value for name, value in stated.items() if value != getattr(Conventions, name)}
+def recorded_mount(cloud: Cloud) -> dict[str, Any]:
+    """The conventions with which `label` read a copy's sensor, as its header says."""
     try:
-        recorded = with_tuples(json.loads(cloud.mount or "{}"))
-        if any(recorded.get(axis) != stated[axis] for axis in ("up", "forward") if axis in stated):
-            recorded.pop("tilt", None)  # which is from other axes
-        return replace(
-            conventions, **{n: recorded[n] for n in MOUNT_FIELDS if n in recorded} | stated
-        )
+        return _unusual(Conventions(**with_tuples(json.loads(cloud.mount or "{}"))))
     except (ValueError, TypeError, AttributeError, ConfigError):
         raise DataError(
             f"{cloud.source} has a damaged mount in its header. Label it again."
         ) from None
 
 
+def with_recorded_mount(conventions: Conventions, cloud: Cloud) -> Conventions:
+    """What is stated stands."""
+    return replace(conventions, **recorded_mount(cloud)).updated(**_unusual(conventions))
+
+
 def mount_text(conventions: Conventions) -> str:
     """For a copy's header. It is empty for a sensor that is taken to be as in training."""
-    mount = {name: getattr(conventions, name) for name in MOUNT_FIELDS}
-    return json.dumps(mount) * any(mount[name] != getattr(Conventions, name) for name in mount)
+    return json.dumps(mount) if (mount := _unusual(conventions)) else ""
+
+
+def _unusual(conventions: Conventions) -> dict[str, Any]:
+    values = {name: getattr(conventions, name) for name in (*MOUNT_FIELDS, "units")}
+    return {name: value for name, value in values.items() if value != getattr(Conventions, name)}
 
 
 def is_on_road(conventions: Conventions) -> bool:
