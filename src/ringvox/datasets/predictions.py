@@ -31,7 +31,8 @@ def _covering(reader: Reader, folder: Path) -> Path:
     if missing := [path for path in paths if not path.is_file()]:
         raise DataError(
             f"{len(missing):,} of the {len(reader.frame_ids):,} frames of the split "
-            f"{reader.split} have no prediction, starting with {missing[0]}. {PREDICT_AGAIN}"
+            f"{reader.split} have no prediction, starting with {missing[0]}. {PREDICT_AGAIN} "
+            "Another tool's files must be named and placed like that one."
         )
     return folder
 

@@ -1,4 +1,4 @@
-"""Poses from the scans alone, by KISS-ICP (Vizzo et al., 2023), refined and put to the test."""
+"""Poses from the scans alone, each put to the test. KISS-ICP (Vizzo et al., 2023) searches."""
 
 import math
 from collections import deque
@@ -41,7 +41,6 @@ class Track:
         self._step: tuple[Pose, float] | None = None  # the latest, and its seconds
         self._usual = CLEAR  # a conflict that needs no search; traffic raises it
         self._recent = deque([self._thinned(view)[1]], maxlen=3)  # the latest scans, placed
-        self._icp.local_map.update(self._recent[0], self._pose)
 
     def follow(self, view: View, time: float) -> Pose | None:
         """The next scan's pose, if one fits. Only then does it join the track."""
@@ -49,7 +48,7 @@ class Track:
         guess, seconds = np.eye(4), time - self._time
         if self._step:
             guess = _scaled(self._step[0], seconds / self._step[1] if self._step[1] > 0 else 1)
-        starts = chain([guess], self.shifts(), self._turns())
+        starts = chain([guess] * (2 if self._step else 1), self.shifts(), self._turns())
         step, conflict = self.search(
             view, starts, min(self._usual, FITS) if self._step else CLEAR / 2, sparse
         )
@@ -58,7 +57,6 @@ class Track:
             return None
         self._view, self._pose, self._time = view, _scaled(self._pose @ step, 1), time
         self._step, self._usual = (step, seconds), max(CLEAR, 1.3 * conflict)
-        self._icp.local_map.update(dense, self._pose)
         self._recent.append(moved(self._pose, dense))
         return self._pose
 
@@ -68,11 +66,17 @@ class Track:
         """The step from the latest scan that has the least conflict, and that, by ICP from each
         start until one is low `enough`."""
         sparse = self._thinned(view)[0] if sparse is None else sparse
-        best, align = (np.eye(4), math.inf), self._icp.registration.align_points_to_map
-        surfaces = _Surfaces(np.vstack(self._recent))
-        for start in starts:
-            pose, kernel = _scaled(self._pose @ start, 1), _KERNEL * self._scale
-            pose = align(sparse, self._icp.local_map, pose, 3 * kernel, kernel)
+        best, recent = (np.eye(4), math.inf), np.vstack(self._recent)
+        surfaces, voxels, kernel = _Surfaces(recent), self._icp.local_map, _KERNEL * self._scale
+        voxels.clear()
+        for number, start in enumerate(starts):
+            pose = _scaled(self._pose @ start, 1)
+            if number:  # the first is usually near, and needs no coarse search
+                if number == 1:
+                    voxels.add_points(recent)
+                pose = self._icp.registration.align_points_to_map(
+                    sparse, voxels, pose, 3 * kernel, kernel
+                )
             pose = surfaces.refined(sparse, pose, self._scale)
             step = np.linalg.inv(self._pose) @ pose
             if (conflict := self._view.conflict(view, step)) < best[1]:

@@ -81,7 +81,7 @@ class PoseCheck:
         if (conflict := key.conflict(view, step)) < self._usual:
             return False
         track = Track(key, self._up)
-        starts = [step] if conflict < FITS else chain([step], track.shifts())
+        starts = [step, step] if conflict < FITS else chain([step, step], track.shifts())
         found, least = track.search(view, starts, CLEAR / 2)
         correction = view.size_of(np.linalg.inv(step) @ found)
         if math.isnan(conflict):

@@ -32,9 +32,10 @@ def view_of(cloud: Cloud, conventions: Conventions, in_map: Pose | None = None) 
 
 
 def with_storage(
-    readings: Iterable[Reading], samples: Mapping[int, Cloud], conventions: Conventions
+    readings: list[Reading], samples: Mapping[int, Cloud], conventions: Conventions
 ) -> Iterator[Reading]:
     """Each with `in_map` set. Scans may be in the poses' frame if they look taken from there."""
+    samples = samples if any(each.in_map is not False for each in readings) else {}
     stored = {n: view_of(replace(c, viewpoint=None), conventions) for n, c in samples.items()}
     stored = {n: view for n, view in stored.items() if len(view.xyz) >= FEWEST_POINTS}
 

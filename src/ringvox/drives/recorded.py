@@ -267,7 +267,7 @@ class RecordedDrive(Drive[int]):
         if not sure:
             self.notes.append("They are not a drive, since the first few cannot be registered.")
             return {}
-        self.notes.append("Poses are estimated by kiss-icp.")
+        self.notes.append("Poses are estimated, with kiss-icp.")
         return {
             n: (pose, part, cause) if sizes[part] > 1 else (None, 0, cause or "no scan fits it")
             for n, (pose, part, cause) in placed.items()

@@ -19,7 +19,6 @@ from ringvox.io.voxel_arrays import npz_bytes, read_grids
 from ringvox.structures import NOISE, Labels, Occupancy
 
 _PREDICTED = "arr_0 or pred"  # the challenge's array is unnamed, and SparseOcc's is `pred`
-_LAYOUT = "Another tool's files must be TOKEN.npz, all in one folder."
 _MOST_OTHERS = 0.25  # of a grid; a real one is about 94% free, and under 1% others
 # By class. Noise is a thing of no listed class, which is what "others" holds.
 _FILE_IDS = np.zeros(NOISE + 1, np.uint8)
@@ -72,7 +71,7 @@ class Occ3DReader(NuScenesOccupancyReader):
 
     def read_prediction(self, folder: Path, frame_id: str) -> Occupancy:
         path, limits = folder / self.prediction_path(frame_id), {_PREDICTED: OCC3D.num_classes}
-        (ids,) = read_grids(path, limits, self.grid, f"{PREDICT_AGAIN} {_LAYOUT}")
+        (ids,) = read_grids(path, limits, self.grid, PREDICT_AGAIN)
         with heuristic():
             if (others := (ids == 0).mean()) > _MOST_OTHERS:
                 raise DataError(
