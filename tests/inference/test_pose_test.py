@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 pytest.importorskip("kiss_icp")
-from drive_files import Drive, pose_of, save_folder, save_kitti
+from drive_files import Drive, moved, pose_of, save_folder, save_kitti
 from scipy.spatial.transform import Rotation
 
 from ringvox.datasets import SemanticKittiReader
@@ -132,6 +132,16 @@ def test_where_scans_cannot_tell_given_poses_stand_and_none_are_made_up(place):
     assert not recorded(drive).is_drive
     found = recorded(drive, drive.poses)
     np.testing.assert_allclose(found.sensor_poses(found.numbers), drive.relative, atol=1e-6)
+    with pytest.raises(ConfigError, match="do not fit"):  # but they do show a climb
+        recorded(drive, [pose_of(z=n) @ pose for n, pose in enumerate(drive.poses)])
+
+
+def test_scans_in_a_map_s_frame_are_not_estimated_when_their_poses_fail():
+    drive = random_drive(0)[0]
+    scans = [moved(pose, scan) for pose, scan in zip(drive.poses, drive.scans, strict=True)]
+    scans[5:] = [moved(pose_of(yaw=5 * n), scan) for n, scan in enumerate(scans[5:])]
+    with pytest.raises(ConfigError, match="stored in that frame"):
+        recorded(drive._replace(scans=scans), drive.poses, named=False)
 
 
 def test_sharp_turns_and_a_partial_scan_cost_nothing():

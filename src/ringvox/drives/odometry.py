@@ -108,9 +108,8 @@ class Track:
         standing = self._ground.is_under(xyz)
         near = ~standing & (np.linalg.norm(xyz, axis=1) < _NEAR_GROUND * self._scale)
         (sparse, dense), (few, ground) = (self._icp.voxelize(xyz[own]) for own in (standing, near))
-        return np.vstack([sparse, few[:: 1 + 10 * len(few) // (len(sparse) + 1)]]), np.vstack(
-            [dense, ground]
-        )
+        few = few[:: 1 + 10 * len(few) // (len(sparse) + 1)]
+        return np.vstack([sparse, few]), np.vstack([dense, ground])
 
 
 class _Surfaces:

@@ -190,6 +190,7 @@ class RecordedDrive(Drive[int]):
         if self.reading:
             return self._given(self.reading, jumps)
         refuted = [each for each in misfits if each.stated] or list(misfits) * named
+        refuted.sort(key=lambda each: not each.in_map)
         if refuted and asked != ESTIMATE:
             self._trusts_tf = not recording.bags
             first, last = misfits[refuted[0]]
@@ -197,6 +198,11 @@ class RecordedDrive(Drive[int]):
                 f"The poses of {refuted[0].source} do not fit the scans, first from scan "
                 f"{first} to scan {last} ({recording.source(last)})."
             )
+            if refuted[0].in_map:
+                raise ConfigError(
+                    f"{fault} The scans seem to be stored in that frame, so give the poses that "
+                    "placed them; or if they are not, --poses estimate."
+                )
             if named:
                 raise ConfigError(
                     f"{fault} Give --poses estimate; or if they are an IMU's, a camera's or the "

@@ -29,7 +29,7 @@ class View:
     """What a sensor saw in one scan, from its (N, 3) points around the sensor."""
 
     def __init__(self, xyz: Points) -> None:
-        self.xyz = xyz
+        self.xyz = xyz = xyz[np.einsum("ij,ij->i", xyz, xyz) < 1e16]  # a damaged value may be vast
         self._cells, self._ranges = _cells_and_ranges(xyz)
         reach = np.quantile(self._ranges, 0.95) if len(xyz) else 0
         self.scale = float(np.clip(reach / 25, 0.25, 1))  # metres: 1 outdoors, less in a room
