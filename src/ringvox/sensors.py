@@ -90,14 +90,12 @@ class Conventions:
                 f'columns is {self.columns}. Give one string, like "x,y,z,intensity".'
             )
         origin, tilt = ((0, 0, 0) if each is None else each for each in (self.origin, self.tilt))
-        if not all(map(isfinite, [self.height or 0, *origin, *tilt])) or {
-            len(origin),
-            len(tilt),
-        } != {3}:
+        finite = all(map(isfinite, [self.height or 0, *origin, *tilt]))
+        if not finite or len(origin) != 3 or len(tilt) != 3:
             raise ConfigError("Give one number for the height, and three for the origin or tilt.")
 
     def updated(self, **stated: Any) -> Self:
-        """A tilt is from its own axes, so it goes with them."""
+        """These conventions with the `stated` ones. Other axes drop the tilt from the old ones."""
         turned = any(stated.get(n, getattr(self, n)) != getattr(self, n) for n in ("up", "forward"))
         return replace(replace(self, tilt=None) if turned else self, **stated)
 

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ringvox.datasets.oddities import heuristic, note_oddity
 from ringvox.datasets.plausibility import FEW, require_intensity, require_one_scan, varies
+from ringvox.datasets.rings import IN_ORDER, recover_rings
 from ringvox.errors import DataError
-from ringvox.geometry import apply_pose, rings_from_order
+from ringvox.geometry import apply_pose
 from ringvox.io.binary import UNPACK_SCANS, count_points, read_points, require_width
 from ringvox.sensors import Sensor
 from ringvox.structures import Scan
@@ -43,7 +44,8 @@ class Drive(ABC, Generic[Key]):
 
     def rings(self, points: Tensor) -> tuple[Tensor, str | None]:
         """(N,) for a file's rows; and what they were guessed from, if the file lacks them."""
-        return rings_from_order(points[:, :3]), "the order of its points"
+        rings, way = recover_rings(points[:, :3], self.sensor.beams)
+        return rings, None if way == IN_ORDER else way
 
     @abstractmethod
     def poses(self, keys: Sequence[Key]) -> NDArray[np.float64]:

@@ -15,6 +15,7 @@ from ringvox.drives.recording import Recording
 from ringvox.drives.trajectory import FrameTree, Poses, Trajectory, are_known, tum_row
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose
+from ringvox.io.clouds import Cloud
 
 _VEHICLE = ("base_footprint", "base_link", "ego_vehicle", "ego", "vehicle", "base")
 _LIDAR = re.compile(
@@ -26,8 +27,10 @@ _POSES = [f"geometry_msgs/msg/{name}Stamped" for name in ("Pose", "PoseWithCovar
 
 
 class BagFrames:
-    """`frame` is the scans'. With `body_only`, poses are those of the vehicle or the odometry's own
-    frame, since the caller knows where the sensor is in that."""
+    """A bag's tree of frames, and the readings of its poses. `frame` is that of the scans.
+
+    With `body_only`, poses are those of the vehicle or the odometry's own frame, since the caller
+    knows where the sensor is in that."""
 
     def __init__(self, recording: Recording, body_only: bool = False) -> None:
         from ringvox.io.clouds.bags import TRANSFORMS
@@ -46,6 +49,11 @@ class BagFrames:
     def messages(self, *topics: str) -> Iterator[tuple[str, float, Any]]:
         return (each for bag in self.recording.bags for each in bag.decoded(topics))
 
+    def other_frame(self, cloud: Cloud) -> str | None:
+        """The frame of a message that is not in the same one as the rest."""
+        named = cloud.envelope.tf_frame if cloud.envelope else self.frame
+        return None if named == self.frame else named
+
     def tf_offset(self) -> float:
         """Seconds by which the clock of /tf is ahead of the scans', if they share no time."""
         times, edges = self.recording.seconds, [e for _, e in self.tree.edges.values() if e.moves]
@@ -58,7 +66,7 @@ class BagFrames:
         return trajectory.ahead_of_recorder - float(scans)
 
     def vehicle_from(self, sensor: str, clock_offset: float) -> Pose | None:
-        """A sensor's frame that is just the vehicle's is a placeholder, and tells nothing."""
+        """The sensor's pose in the vehicle. The identity is a placeholder, and gives None."""
         if not self.vehicle or not self.tree.joins(self.vehicle, sensor):
             return None
         poses = self.tree.poses(self.vehicle, sensor, self.recording.seconds + clock_offset)

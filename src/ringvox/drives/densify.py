@@ -21,6 +21,7 @@ from ringvox.drives.timeline import LONGEST_INTERVAL, Fix
 from ringvox.drives.view import View
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, moved
+from ringvox.io.binary import read_points
 from ringvox.io.files import draft_of, remove_drafts
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
 from ringvox.io.voxel_arrays import npz_bytes
@@ -74,7 +75,7 @@ class _Taken(NamedTuple):
 
 
 class Densifier:
-    """It takes the scans of each drive in order, and then writes the labels of them all. Nothing
+    """A maker of occupancy labels, which takes each drive's scans and then writes them all. Nothing
     in the `manifest`'s folder changes until then."""
 
     def __init__(self, manifest: Manifest, job: Facts, overwrite: bool, target: Target) -> None:
@@ -203,5 +204,5 @@ class Densifier:
         return View(self._xyz(number).numpy() - self._scans[number].rays_start)
 
     def _xyz(self, number: int) -> Tensor:
-        rows = np.fromfile(draft_of(scan_path(self.out, number)), "f4").reshape(-1, 5)
+        rows = read_points(draft_of(scan_path(self.out, number)), 5)
         return torch.from_numpy(rows[:, :3].copy())

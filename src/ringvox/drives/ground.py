@@ -20,6 +20,7 @@ class Ground(NamedTuple):
     height: float  # of the origin above it
 
     def is_under(self, xyz: Points) -> NDArray[np.bool_]:
+        """(N,): which of the points stand clearly above it."""
         return xyz @ self.up + self.height > _CLEARANCE
 
 

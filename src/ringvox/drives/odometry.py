@@ -142,7 +142,7 @@ class _Surfaces:
 
 
 class Odometry:
-    """`up` is where the sensor is expected to have the sky."""
+    """An estimator of poses, scan by scan in order. `up` is where the sky is expected."""
 
     def __init__(self, up: Vector) -> None:
         self._up, self._parts = up, 0

@@ -18,7 +18,7 @@ _KEY_LIFE = 20  # scans, since the surroundings change even at rest
 
 
 class PoseCheck:
-    """It takes each scan that has a pose, in order. `up` is where the sky is expected.
+    """The test of one series of poses, scan by scan in order. `up` is where the sky is expected.
 
     Poses may jump once in a while, as when odometry restarts, if they fit before and after. Any
     other misfit condemns them.
@@ -46,13 +46,16 @@ class PoseCheck:
         since_last = np.linalg.inv(last[2]) @ pose
         # No traffic changes a view that much from one scan to the next.
         lost = conflict > GROSS and size < _NEW_KEY and last[1].conflict(view, since_last) > GROSS
-        fits = conflict < self._usual or not (lost or self._refuted(key[1], view, step))
+        fits = conflict < self._usual or not (lost or self._refuted(key[1], view, step, conflict))
         self._conflicts.append(conflict)
         self._usual = max(CLEAR, 0.95 * self._usual)
         self._evidence += (size > _NOTICEABLE) * (1 if conflict < FITS else -1)
         self._since_key, self._since_jump = self._since_key + 1, self._since_jump + 1
         if not fits:
-            sudden = lost or last is key or self._refuted(last[1], view, since_last)
+            sudden = lost or last is key
+            sudden = sudden or self._refuted(
+                last[1], view, since_last, last[1].conflict(view, since_last)
+            )
             if self._jump and self._since_jump < _KEY_LIFE:
                 self._fault = self._fault or (self._jump[0], number)
             elif not sudden or self._since_jump < 3:
@@ -76,9 +79,9 @@ class PoseCheck:
     def mean_conflict(self) -> float:
         return float(np.nan_to_num(self._conflicts or [0], nan=FITS).mean())
 
-    def _refuted(self, key: View, view: View, step: Pose) -> bool:
+    def _refuted(self, key: View, view: View, step: Pose, conflict: float) -> bool:
         """Traffic makes conflicts too, so a pose is only wrong if ICP finds another."""
-        if (conflict := key.conflict(view, step)) < self._usual:
+        if conflict < self._usual:
             return False
         track = Track(key, self._up)
         starts = [step, step] if conflict < FITS else chain([step, step], track.shifts())

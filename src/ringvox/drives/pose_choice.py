@@ -10,7 +10,6 @@ import numpy as np
 from ringvox.datasets.own.conventions import AXES, sampled_xyz
 from ringvox.drives.pose_check import PoseCheck
 from ringvox.drives.readings import Reading
-from ringvox.drives.trajectory import are_known
 from ringvox.drives.view import CLEAR, FEWEST_POINTS, View
 from ringvox.errors import DataError
 from ringvox.geometry import Pose
@@ -19,13 +18,15 @@ from ringvox.sensors import Conventions
 
 
 class Choice(NamedTuple):
+    """The reading that the scans bear out, if any, and where they refute the others."""
+
     reading: Reading | None
     jumps: list[int]  # the scans at which its poses start afresh
     misfits: dict[Reading, tuple[int, int]]  # the first stretch of scans that refutes each other
 
 
 def view_of(cloud: Cloud, conventions: Conventions, in_map: Pose | None = None) -> View:
-    """It is empty if the cloud has no positions, which is reported in its turn."""
+    """A cloud's view. It is empty if the cloud has no positions, which is reported later."""
     with suppress(DataError):
         return View(sampled_xyz(cloud, conventions, in_map))
     return View(np.zeros((0, 3)))
@@ -34,7 +35,7 @@ def view_of(cloud: Cloud, conventions: Conventions, in_map: Pose | None = None) 
 def with_storage(
     readings: list[Reading], samples: Mapping[int, Cloud], conventions: Conventions
 ) -> Iterator[Reading]:
-    """Each with `in_map` set. Scans may be in the poses' frame if they look taken from there."""
+    """The readings with `in_map` set. It may be true if the scans look taken from the poses."""
     samples = samples if any(each.in_map is not False for each in readings) else {}
     stored = {n: view_of(replace(c, viewpoint=None), conventions) for n, c in samples.items()}
     stored = {n: view for n, view in stored.items() if len(view.xyz) >= FEWEST_POINTS}
@@ -71,7 +72,7 @@ def choose(
         if not (standing := [each for each in standing if not checks[each].misfit(False)]):
             break
     misfits = {each: found for each in readings if (found := checks[each].misfit(True))}
-    left = [each for each in readings if each not in misfits and are_known(each.poses).any()]
+    left = [each for each in readings if each not in misfits]
     left = [r for r in left if checks[r].confirmed] or [r for r in left if r.stated and placed[r]]
     if not left:
         return Choice(None, [], misfits)

@@ -17,6 +17,8 @@ from ringvox.io.pose_files import are_rotations, as_matrices, read_rows, says_w_
 
 @dataclass(frozen=True, eq=False)
 class Reading:
+    """One way to read an input as the poses of a recording's scans."""
+
     source: str  # for messages
     poses: Poses  # of the sensor in some world, for each scan of the recording
     stated: bool = True  # or else it is a guess, which the scans must bear out
@@ -29,7 +31,7 @@ class Reading:
 
 
 def file_readings(path: Path, recording: Recording) -> list[Reading]:
-    """The likeliest first."""
+    """The readings of a file of poses, the likeliest first."""
     recording.consulted.append(path)
     leading, layouts = _layouts(path, read_rows(path))
     readings = [

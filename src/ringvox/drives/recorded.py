@@ -40,6 +40,8 @@ Placed = dict[int, tuple[Pose | None, int, str]]
 
 @dataclass(frozen=True)
 class DriveOptions:
+    """The user's choice of a drive's poses, and of the scans that are taken."""
+
     poses: str | None = None  # a file, a topic, `estimate` or `none`
     extrinsic: Sequence[float] | None = None  # x, y, z, roll, pitch and yaw in what the poses move
     start: float | None = None  # seconds from the first scan
@@ -59,6 +61,8 @@ class DriveOptions:
 
 @dataclass(frozen=True)
 class Step:
+    """One scan of a drive, with when and where it was taken."""
+
     number: int  # in its recording
     cloud: Cloud
     fix: Fix
@@ -69,7 +73,8 @@ class Step:
 
 
 class RecordedDrive(Drive[int]):
-    """A key is a scan's number. Scans and poses are in the frame of a model's `sensor`.
+    """A user's recording with its poses tested and its mount found. A key is a scan's number,
+    and scans and poses are in the frame of a model's `sensor`.
 
     `given` names the conventions that the user has stated. If it is None they all stand, as a lone
     scan's do.
@@ -140,9 +145,9 @@ class RecordedDrive(Drive[int]):
 
     def _step(self, number: int, read: Callable[[], Cloud]) -> Step:
         cloud, fix = read(), self.fixes[number]
-        if self.frames and cloud.envelope and cloud.envelope.tf_frame != self.frames.frame:
+        if self.frames and (stray := self.frames.other_frame(cloud)) is not None:
             raise DataError(
-                f"{cloud.source} is in the frame '{cloud.envelope.tf_frame}', and the others in "
+                f"{cloud.source} is in the frame '{stray}', and the others in "
                 f"'{self.frames.frame}'. To label each scan alone, give --poses none."
             )
         if self.reading and self.in_map and fix.given is None:
@@ -168,7 +173,7 @@ class RecordedDrive(Drive[int]):
         raise ConfigError(f"{recording} lasts {since.max():.1f} s. Give --start and --end in that.")
 
     def _placed(self) -> Placed:
-        """It is empty if the scans are to stay alone."""
+        """Each scan's pose, given or estimated. It is empty if the scans are to stay alone."""
         recording, asked, conventions = self.recording, self.options.poses, self.mount.conventions
         named = asked not in (None, ESTIMATE) or bool(self.options.extrinsic)
         readings = [] if asked == NONE else self._readings()
@@ -283,9 +288,7 @@ class RecordedDrive(Drive[int]):
         clouds = self.recording.readable(self.mount.conventions.columns, self.numbers)
         bar = tqdm(clouds, f"{activity} poses", len(self.numbers), False, disable=None, delay=1)
         for number, cloud in bar:
-            if not (
-                self.frames and cloud.envelope and cloud.envelope.tf_frame != self.frames.frame
-            ):
+            if not self.frames or self.frames.other_frame(cloud) is None:
                 yield number, cloud
 
     def _found_mount(self, given: Collection[str]) -> Mount:

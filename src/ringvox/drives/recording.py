@@ -129,9 +129,8 @@ class Recording:
         numbers = self.frame_numbers
         if count == len(self):
             return np.arange(count)
-        if (
-            numbers is not None and numbers[0] != 1 and numbers[-1] < count
-        ):  # 1 may be the first line
+        # Names that start at 1 may count lines, and not frames.
+        if numbers is not None and numbers[0] != 1 and numbers[-1] < count:
             return numbers
         raise DataError(
             f"{path} has {count:,} lines, and {self} has {len(self):,} scans. "
@@ -169,16 +168,18 @@ def group_files(paths: Iterable[Path], wants_one: bool = False) -> list[list[Pat
 
 
 def _joined(bags: list[Path]) -> list[list[Path]]:
-    """Each starts as the one before it ends."""
-    groups, end = list[list[Path]](), np.nan
+    """The bags in groups, in which each starts as the one before it ends."""
+    if len(bags) == 1:
+        return [bags]
+    groups, last_end = list[list[Path]](), np.nan
     for path in names.in_order(bags):
-        start, last = np.nan, end
-        with suppress(DataError), ExitStack() as stack:
-            start, end = stack.enter_context(open_bag(path)).span if bags[1:] else (start, end)
-        if not -LONGEST_INTERVAL / 20 < start - last < LONGEST_INTERVAL:
+        start = end = np.nan
+        with suppress(DataError), open_bag(path) as bag:
+            start, end = bag.span
+        if not -LONGEST_INTERVAL / 20 < start - last_end < LONGEST_INTERVAL:
             groups.append([])
         groups[-1].append(path)
-        end = np.nan if np.isnan(start) else end
+        last_end = end
     return groups
 
 

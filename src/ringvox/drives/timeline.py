@@ -27,7 +27,7 @@ class Fix:
 
 
 class Timeline:
-    """It takes a drive's scans in order. Unless they are `timed`, their times show no gaps."""
+    """What gives each scan in turn its `Fix`. Unless they are `timed`, times show no gaps."""
 
     def __init__(self, timed: bool = True) -> None:
         self._timed, self._last = timed, Fix(np.nan)

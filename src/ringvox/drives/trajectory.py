@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ringvox.datasets.drive import usual_interval
 from ringvox.drives.names import Seconds
+from ringvox.geometry import pose_matrices
 
 Poses = NDArray[np.float64]
 """(N, 4, 4), with NaN for one that is not known."""
@@ -58,11 +59,7 @@ def poses_of(rows: NDArray[np.float64]) -> Poses:
     """From (N, 7): x, y, z and a quaternion with w last."""
     poses, known = np.full((len(rows), 4, 4), np.nan), np.isfinite(rows).all(1) & rows[:, 3:].any(1)
     if known.any():
-        poses[known] = np.eye(4)
-        poses[known, :3, :3] = scipy.spatial.transform.Rotation.from_quat(
-            rows[known, 3:]
-        ).as_matrix()
-        poses[known, :3, 3] = rows[known, :3]
+        poses[known] = pose_matrices(rows[known, :3], np.roll(rows[known, 3:], 1, axis=1))
     return poses
 
 

@@ -31,7 +31,7 @@ _TOPIC, _FRAME = "/points", "lidar"  # for scans that come from files
 
 
 class BagOutput:
-    """For one drive's `sources`. It takes its place at `finish`, before `stack` closes."""
+    """The MCAP of one drive's `sources`. It takes its place at `finish`, before `stack` closes."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Writing a labelled copy of each scan, without ever touching an input."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -68,7 +68,7 @@ def label_fields(cloud: Cloud, result: PointLabels) -> Columns:
 
 
 class Copies:
-    """A folder of them. A joint model fills a folder for each task, `seg` and `occ`.
+    """A folder of labelled copies. A joint model fills a folder for each task, `seg` and `occ`.
 
     `inputs` has the folder for each file's or bag's copy. The `job` has the checkpoint and options.
     """
@@ -84,12 +84,8 @@ class Copies:
         grid_format: GridFormat = "npy",
     ) -> None:
         self.spaces, self.inputs, self.overwrite = spaces, inputs, overwrite
-        self.colour, self.grid_format, self._manifest, self._run = (
-            colour,
-            grid_format,
-            manifest,
-            job,
-        )
+        self.colour, self.grid_format = colour, grid_format
+        self._manifest, self._run = manifest, job
         self.out = out = manifest.folder
         if out.exists() and not out.is_dir():
             raise ConfigError(f"{out} is a file. Give a folder as --out.")
@@ -101,8 +97,9 @@ class Copies:
             # Earlier labels in the folder would be read by the new table, so not even on request.
             if (path := self.folders[task] / CLASSES).exists() and path.read_bytes() != table:
                 raise ConfigError(f"{path} is another model's, or was edited. Give another --out.")
-        self._earlier = {path: facts for path, facts in manifest.files() if "source" in facts}
-        if any("checkpoint" not in facts for _, facts in manifest.files()):
+        listed = dict(manifest.files())
+        self._earlier = {path: facts for path, facts in listed.items() if "source" in facts}
+        if any("checkpoint" not in facts for facts in listed.values()):
             raise ConfigError(f"{out} holds what `densify` wrote. Give another --out.")
         homes = {
             own / folder.relative_to(out) / path.name
@@ -127,22 +124,13 @@ class Copies:
             **self._run,
             "inputs": [*map(manifest.relative, places)],
             "drive": drive.is_drive,
-        }
-        self._job |= {
             "mount": plain(drive.mount.conventions),
             "beside": state_of(p for p in recording.consulted if not manifest.facts_of(p)),
         }
         self._done, self._outdated, self._removed = set[int](), set[int](), list[Path]()
         targets = {n: self._targets(n).values() for n in drive.wanted if recording.copy_name(n)}
         for number, own in targets.items():
-            found = [manifest.facts_of(path) for path in own]
-            same = [each and agree(each, {**self._job, **self._facts(number)}) for each in found]
-            self._done |= {number} if all(same) and not self.overwrite else set()
-            for path in (
-                p for p, each, ok in zip(own, found, same, strict=True) if each and not ok
-            ):
-                manifest.claim(path, None, self.overwrite)
-                self._outdated.add(number)
+            self._compare_with_earlier(number, own)
         self._staging, paths = bool(self._outdated), {p for own in targets.values() for p in own}
         self._folders = {number: next(iter(own)).parent for number, own in targets.items()}
         names = {path.name for path in paths} | {own_grid_path(path).name for path in paths}
@@ -208,6 +196,16 @@ class Copies:
         """Write each drive's poses and times. Returns what to tell of those."""
         return self._poses.write()
 
+    def _compare_with_earlier(self, number: int, copies: Collection[Path]) -> None:
+        """Note whether a scan's copies are done or outdated. Raise if they may not be replaced."""
+        found = {path: facts for path in copies if (facts := self._manifest.facts_of(path))}
+        wanted = {**self._job, **self._facts(number)} if found else {}
+        if outdated := [path for path, facts in found.items() if not agree(facts, wanted)]:
+            self._manifest.claim(outdated[0], None, self.overwrite)
+            self._outdated.add(number)
+        elif len(found) == len(copies) and not self.overwrite:
+            self._done.add(number)
+
     def _has_copy(self, number: int) -> bool:
         return next(iter(self._targets(number).values())).exists()
 
@@ -219,10 +217,8 @@ class Copies:
         """Whether other copies stay in its folders. They may be of the same input folder's other
         files, by the same model."""
         manifest, recording, shares = self._manifest, self._drive.recording, False
-        folders, own = (
-            {path.parent for path in targets},
-            set(map(manifest.relative, recording.paths)),
-        )
+        folders = {path.parent for path in targets}
+        own = set(map(manifest.relative, recording.paths))
         for path, facts in self._earlier.items():
             if path.parent in folders and path not in targets:
                 beside = facts["inputs"] == self._job["inputs"] and facts["source"] not in own

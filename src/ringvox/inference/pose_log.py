@@ -20,7 +20,7 @@ class _Log(NamedTuple):
 
 
 class PoseLog:
-    """They go in each folder of a drive's copies; and for a run of one drive, at the top too."""
+    """A run's files of poses and times: beside each drive's copies, and a lone drive's on top."""
 
     def __init__(self, manifest: Manifest, is_input: Callable[[Path], bool]) -> None:
         self._manifest, self._is_input = manifest, is_input

@@ -22,7 +22,7 @@ Facts = Mapping[str, Any]
 
 
 class Manifest:
-    """That of a folder; or with a `name`, the hidden one of that file in it.
+    """The record of what ringvox wrote in a folder; or with a `name`, of that one file in it.
 
     Files are staged as hidden drafts, and take their places together. Leaving its `with` block
     removes the drafts that are left.
@@ -50,7 +50,7 @@ class Manifest:
                 yield path, self._with_job([*versions.values()][-1])
 
     def facts_of(self, path: Path) -> Facts | None:
-        """If the file is as ringvox wrote it."""
+        """What is recorded of a file, if it is still as ringvox wrote it."""
         versions = self._files.get(self.relative(path)) if path.is_file() else None
         entry = versions.get(file_digest(path)) if versions else None
         return entry and self._with_job(entry)
@@ -113,9 +113,9 @@ class Manifest:
     def _learn(self, line: dict[str, Any]) -> None:
         if "file" not in line:
             self._jobs[line.pop("job")] = line
-        elif (
-            line["job"] in self._jobs and ".." not in Path("a", line["file"]).relative_to("a").parts
-        ):
+            return
+        name = Path(line["file"])
+        if line["job"] in self._jobs and not name.is_absolute() and ".." not in name.parts:
             self._files[line["file"]].pop(line["sha256"], None)
             self._files[line["file"]][line["sha256"]] = line
 
@@ -132,7 +132,7 @@ def digest_of(facts: object) -> str:
 
 
 def state_of(paths: Iterable[Path]) -> str:
-    """It changes when one of these inputs does, and is quicker than reading them."""
+    """A digest of the inputs' sizes and times, which is quicker than reading them."""
     files = (
         file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
     )

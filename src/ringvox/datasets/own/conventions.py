@@ -130,12 +130,12 @@ def recorded_mount(cloud: Cloud) -> dict[str, Any]:
 
 
 def with_recorded_mount(conventions: Conventions, cloud: Cloud) -> Conventions:
-    """What is stated stands."""
+    """The conventions with the mount in a copy's header, where they state none of their own."""
     return replace(conventions, **recorded_mount(cloud)).updated(**_unusual(conventions))
 
 
 def mount_text(conventions: Conventions) -> str:
-    """For a copy's header. It is empty for a sensor that is taken to be as in training."""
+    """The mount and units as JSON, for a copy's header. It is empty if they are as in training."""
     return json.dumps(mount) if (mount := _unusual(conventions)) else ""
 
 

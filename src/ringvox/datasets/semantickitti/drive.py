@@ -7,11 +7,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ringvox.datasets.drive import Drive, usual_interval
 from ringvox.datasets.reader import find_level
-from ringvox.datasets.rings import IN_ORDER, recover_rings
 from ringvox.errors import DataError
 from ringvox.io.pose_files import as_matrices, read_rows
 from ringvox.sensors import Inputs, Sensor
@@ -56,10 +54,6 @@ class KittiDrive(Drive[str]):
 
     def scan_path(self, key: str) -> Path:
         return frame_path(self.sequences, key, "velodyne", ".bin")
-
-    def rings(self, points: Tensor) -> tuple[Tensor, str | None]:
-        rings, way = recover_rings(points[:, :3], self.sensor.beams)
-        return rings, None if way == IN_ORDER else way
 
     def poses(self, keys: Sequence[str]) -> NDArray[np.float64]:
         path, numbers = self.sequences / keys[0][:2] / "poses.txt", [int(key[3:]) for key in keys]
