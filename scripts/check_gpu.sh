@@ -17,7 +17,7 @@ models=("${@:2}")
 
 "$python" - 2>>"$log" <<'PYTHON'
 import sys, torch
-from ringvox.hardware import gpu_fault
+from ringvox.devices import gpu_fault
 from ringvox.sparse.choice import backend_for
 
 if fault := gpu_fault() or (not torch.cuda.is_available() and "torch sees no GPU here."):

@@ -10,8 +10,8 @@ import torch
 from ringvox.datasets import recognise
 from ringvox.datasets.nuscenes.benchmarks import OCCUPANCY_READERS
 from ringvox.datasets.reader import existing_folder
+from ringvox.devices import require_usable_gpu
 from ringvox.errors import ConfigError, RingvoxError
-from ringvox.hardware import require_usable_gpu
 from ringvox.task_names import TaskChoice
 
 TASKS = get_args(TaskChoice)

@@ -56,6 +56,11 @@ def small_pvp(grid=SMALL_GRID, label_space=OPENOCCUPANCY, **options):
         "grp_window": (2, 2, 2),
         "head_width": 16,
         "trained_voxels": 2048,
+        "point_widths": (),
+        "point_pooling": "mean",
+        "downsampling": "tiled",
+        "grp_blocks": 1,
+        "drop_path": 0.0,
     }
     return PVP(replace(label_space, grid=grid), **sizes | options)
 

@@ -22,6 +22,11 @@ model:
         occ:
           class_path: ringvox.models.PVP
           init_args:
+            point_widths: []
+            point_pooling: mean
+            downsampling: tiled
+            grp_blocks: 1
+            drop_path: 0.0
             polar_shape: [192, 256, 32]
             z_strides: [1, 1, 8]
             lidar_widths: [12, 16, 24, 32]

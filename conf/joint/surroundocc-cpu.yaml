@@ -25,6 +25,11 @@ model:
         occ:
           class_path: ringvox.models.PVP
           init_args:
+            point_widths: []
+            point_pooling: mean
+            downsampling: tiled
+            grp_blocks: 1
+            drop_path: 0.0
             polar_shape: [288, 384, 16]
             z_strides: [1, 1, 4]  # fine levels keep the label grid's layers
             lidar_widths: [12, 16, 24, 48]

@@ -5,6 +5,11 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
+        point_widths: []
+        point_pooling: mean
+        downsampling: tiled
+        grp_blocks: 1
+        drop_path: 0.0
         polar_shape: [256, 384, 40]
         z_strides: [1, 1, 8]
         lidar_widths: [12, 16, 24, 32]

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ringvox.datasets import READERS, SAMPLE, Reader, resolve_root
+from ringvox.devices import keep_freed_memory
 from ringvox.errors import RingvoxError
-from ringvox.hardware import keep_freed_memory
 from ringvox.sparse import Backend, VoxelSet, use_backend
 from ringvox.sparse.choice import using_backend
 from ringvox.structures import Scan

@@ -10,7 +10,7 @@ __all__ = ["load", "rapid"]
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `ringvox --help` does not wait for torch.
     if name == "rapid":
-        from ringvox.models.rapid_seg.descriptor.rapid import rapid
+        from ringvox.models.rapid_seg.descriptor import rapid
 
         return rapid
     if name == "load":

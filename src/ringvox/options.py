@@ -1,6 +1,7 @@
 """Constructors' arguments as plain data, in the form that recipes and checkpoints hold."""
 
 import inspect
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import is_dataclass
 from functools import partial
@@ -37,6 +38,18 @@ class Configurable:
         return self
 
 
+def class_path(owner: type) -> str:
+    """The import path that a checkpoint stores for a class.
+
+    For a class of ringvox it is the public one, such as `ringvox.models.PVP`, so that the class
+    may move to another file.
+    """
+    package = ".".join(owner.__module__.split(".")[:2])
+    exported = getattr(sys.modules.get(package), owner.__qualname__, None) is owner
+    module = package if package.startswith("ringvox.") and exported else owner.__module__
+    return f"{module}.{owner.__qualname__}"
+
+
 def plain(value: Any) -> Any:
     """As lists, dicts, strings and numbers."""
     if isinstance(value, Configurable):
@@ -44,8 +57,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, type):
         value = partial(value)
     if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
-        name = f"{value.func.__module__}.{value.func.__qualname__}"
-        return {"class_path": name, "init_args": plain(value.keywords)}
+        return {"class_path": class_path(value.func), "init_args": plain(value.keywords)}
     if is_dataclass(value):
         value = vars(value)
     if isinstance(value, Mapping):

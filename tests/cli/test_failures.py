@@ -13,8 +13,8 @@ import torch
 from ranks import as_srun_would, fit_and_count, fit_and_then, run_each, synchronised_norm
 
 from ringvox.cli import main
+from ringvox.devices import gpu_fault
 from ringvox.errors import ConfigError
-from ringvox.hardware import gpu_fault
 from ringvox.training import Task
 from ringvox.training.run import machine
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
-from ringvox.datasets.own.conventions import adapt
-from ringvox.datasets.rings import recover_rings
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.clouds.arrays import as_pcd, cloud_of
+from ringvox.scans.conventions import adapt
+from ringvox.scans.rings import recover_rings
 from ringvox.sensors import Conventions
 
 

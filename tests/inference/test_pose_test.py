@@ -11,11 +11,11 @@ from drive_files import Drive, moved, pose_of, save_folder, save_kitti
 from scipy.spatial.transform import Rotation
 
 from ringvox.datasets import SemanticKittiReader
-from ringvox.datasets.own.conventions import level_axes
 from ringvox.datasets.synthetic.street import BOX, Street
 from ringvox.drives.recorded import DriveOptions, RecordedDrive
 from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError
+from ringvox.scans.conventions import level_axes
 
 SEEDS, COUNT = range(4), 14
 

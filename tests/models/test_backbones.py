@@ -6,7 +6,7 @@ from helpers import random_scan, small_rapid_seg
 
 from ringvox.models import LitePT
 from ringvox.models.backbones import LinearHead
-from ringvox.models.backbones.curves import order_along
+from ringvox.nn.curves import order_along
 from ringvox.sparse import VoxelSet
 from ringvox.structures import Batch, Frame
 

@@ -178,7 +178,7 @@ def test_a_trained_network_gains_the_time_lag_and_predicts_as_before(variant, wi
         for lag in (False, True)
     )
     before.begin_stage(before.stage)  # C is then R
-    after.load_state_dict(after.completed(before.state_dict()))
+    after.load_state_dict(after.adapt_state_dict(before.state_dict()))
     torch.testing.assert_close(after(batch), before(batch), rtol=1e-4, atol=1e-4)
 
 

@@ -10,8 +10,9 @@ from scipy.spatial.transform import Rotation
 from ringvox import devices, rapid
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.errors import ConfigError
-from ringvox.models.rapid_seg.descriptor import device_neighbours, neighbours
-from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
+from ringvox.models.rapid_seg.descriptor import Descriptor
+from ringvox.neighbours import search as neighbours
+from ringvox.neighbours import torch_search as device_neighbours
 from ringvox.sparse import use_backend
 
 

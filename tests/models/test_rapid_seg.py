@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.models.rapid_seg.class_aware_loss import _balanced_sample, class_aware_contrast
-from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
+from ringvox.models.rapid_seg.descriptor import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention
 from ringvox.sparse import VoxelSet

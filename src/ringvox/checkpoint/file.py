@@ -99,7 +99,7 @@ class Checkpoint:
         saved = {n.removeprefix(prefix): w for n, w in self.weights.items() if n.startswith(prefix)}
         saved |= {name: weight for name, weight in own.items() if name.startswith(fresh)}
         if fresh and isinstance(module, Network):
-            saved = dict(module.completed(saved))
+            saved = dict(module.adapt_state_dict(saved))
         ours, theirs = ({name: w.shape for name, w in each.items()} for each in (own, saved))
         if different := sorted(name for name, _ in ours.items() ^ theirs.items()):
             name = min(different, key=lambda name: (name not in saved, name not in own))

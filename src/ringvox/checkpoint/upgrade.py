@@ -59,7 +59,15 @@ _OWN_OPTIONS = {"PVP": {"polar_shape", "return_spreads"}, "RapidSeg": {"predict_
 KEPT_ON_RESUMING = {
     "SegmentationTask": ("model.network.interpolate", "data.augment.paste_cars"),
     "OccupancyTask": tuple(
-        f"model.network.{name}" for name in ("downsampling", "block_size", "line_of_travel")
+        f"model.network.{name}"
+        for name in (
+            "downsampling",
+            "block_size",
+            "line_of_travel",
+            "point_pooling",
+            "grp_blocks",
+            "drop_path",
+        )
     ),
 }
 
@@ -68,7 +76,7 @@ def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -
     """In place. If `trusted`, it may import a user's data module for its label space."""
     if (number := _known(checkpoint["ringvox"]["format"], source)) < 2:
         _checkpoint_to_2(checkpoint, source, trusted)
-    ours = checkpoint["ringvox"]
+    ours = checkpoint["ringvox"] = _with_public_paths(checkpoint["ringvox"])
     for later in (each for each in _ADDED if each > number):
         ours["model"]["network"] = _network_to(later, ours["model"]["network"])
         ours |= {"config": _options_to(later, ours["config"]), "format": later}
@@ -95,6 +103,19 @@ def upgrade_predictions(record: Config, source: object) -> Config:
     if number < 3:
         record = record | {"data": record["data"] | {"random_sweeps": False}}
     return _with_added_options(record, number)
+
+
+def _with_public_paths(value: Any) -> Any:
+    """Replace each `ringvox.training.data.X` by `ringvox.training.X`, and likewise for models.
+
+    Up to 0.3.0, a stock Trainer's checkpoint named the file that defined each class.
+    """
+    if not isinstance(value, dict):
+        return value
+    value = {key: _with_public_paths(part) for key, part in value.items()}
+    if isinstance(path := value.get("class_path"), str):
+        value["class_path"] = re.sub(r"^(ringvox\.(?:models|training))\..+(\.\w+)$", r"\1\2", path)
+    return value
 
 
 def _known(number: int, source: object) -> int:

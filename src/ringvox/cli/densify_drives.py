@@ -15,14 +15,6 @@ from tqdm import tqdm
 from ringvox.cli.drives import Progress, drive_options, typed_conventions
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.datasets.label_spaces import label_space_of
-from ringvox.datasets.own.conventions import AXES, recorded_mount, sensor_xyz
-from ringvox.datasets.own.truth import (
-    Truth,
-    classes_of,
-    label_file,
-    read_any_labels,
-    without_labels,
-)
 from ringvox.drives.densify import Densifier
 from ringvox.drives.recorded import RecordedDrive
 from ringvox.drives.recording import Recording, group_files, open_recordings, require_bag_for_topic
@@ -33,6 +25,14 @@ from ringvox.io.clouds import Cloud, find_clouds, is_bag
 from ringvox.io.clouds.cloud import has_return
 from ringvox.io.documents import parse_yaml
 from ringvox.io.manifest import Manifest, made_within, state_of
+from ringvox.scans.conventions import AXES, recorded_mount, sensor_xyz
+from ringvox.scans.labels import (
+    Truth,
+    classes_of,
+    label_file,
+    read_any_labels,
+    without_labels,
+)
 from ringvox.sensors import Conventions
 from ringvox.structures import LabelSpace
 

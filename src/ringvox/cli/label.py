@@ -19,6 +19,7 @@ from ringvox.cli.drives import (
     with_axes_joined,
 )
 from ringvox.cli.trust import TRUST, take_trust
+from ringvox.devices import keep_freed_memory
 from ringvox.drives.recorded import ESTIMATE, RecordedDrive
 from ringvox.drives.recording import (
     Recording,
@@ -27,7 +28,6 @@ from ringvox.drives.recording import (
     require_bag_for_topic,
 )
 from ringvox.errors import ConfigError, DataError
-from ringvox.hardware import keep_freed_memory
 from ringvox.inference.drive_labeller import DriveLabeller
 from ringvox.inference.labelling import Copies, GridFormat, list_inputs
 from ringvox.inference.predictor import Predictor, load

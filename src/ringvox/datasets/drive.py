@@ -12,12 +12,18 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from ringvox.datasets.oddities import heuristic, note_oddity
-from ringvox.datasets.plausibility import FEW, require_intensity, require_one_scan, varies
-from ringvox.datasets.rings import IN_ORDER, recover_rings
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose
 from ringvox.io.binary import UNPACK_SCANS, count_points, read_points, require_width
+from ringvox.scans.plausibility import (
+    FEW,
+    heuristic,
+    note_oddity,
+    require_intensity,
+    require_one_scan,
+    varies,
+)
+from ringvox.scans.rings import IN_ORDER, recover_rings
 from ringvox.sensors import Sensor
 from ringvox.structures import Scan
 

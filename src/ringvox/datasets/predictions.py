@@ -8,12 +8,12 @@ from pathlib import Path, PurePosixPath
 from torch import Tensor
 from tqdm import tqdm
 
-from ringvox.datasets.oddities import screen
 from ringvox.datasets.reader import PREDICT_AGAIN, Reader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import read_json
 from ringvox.io.files import replacing
 from ringvox.metrics import BenchmarkConfusion, Report
+from ringvox.scans.plausibility import screen
 from ringvox.structures import TaskName
 
 

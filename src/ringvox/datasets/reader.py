@@ -14,20 +14,21 @@ from numpy.random import Generator
 from torch import Tensor
 
 from ringvox.datasets.frame_checks import scan_fault, truth_fault, with_usual_dtypes
-from ringvox.datasets.oddities import (
-    SAMPLED_FRAMES,
-    any_implausible,
-    collecting_oddities,
-    note_oddity,
-    screen,
-    without_remedy,
-)
-from ringvox.datasets.plausibility import require_intensity, require_one_scan
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import map_npy
 from ringvox.io.files import npy_bytes, write_file
 from ringvox.io.voxel_rows import Axes, read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
+from ringvox.scans.plausibility import (
+    SAMPLED_FRAMES,
+    any_implausible,
+    collecting_oddities,
+    note_oddity,
+    require_intensity,
+    require_one_scan,
+    screen,
+    without_remedy,
+)
 from ringvox.sensors import Conventions, Inputs, Provenance
 from ringvox.structures import (
     NOISE,

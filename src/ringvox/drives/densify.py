@@ -14,10 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.own.conventions import Adapted, is_on_road
 from ringvox.datasets.own.densified import INDEX, Index, scan_bytes, scan_path, voxels_path
 from ringvox.datasets.superimposing import Source, beyond_vehicle, superimpose
-from ringvox.drives.timeline import LONGEST_INTERVAL, Fix
+from ringvox.drives.timeline import LONGEST_INTERVAL, StampedPose
 from ringvox.drives.view import View
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, moved
@@ -26,6 +25,7 @@ from ringvox.io.files import draft_of, remove_drafts
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
 from ringvox.io.voxel_arrays import npz_bytes
 from ringvox.options import plain
+from ringvox.scans.conventions import Adapted, is_on_road
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import LabelSpace
 
@@ -99,7 +99,7 @@ class Densifier:
         self._mounts.append(conventions)
         self._stretch: int | None = None
 
-    def add(self, adapted: Adapted, classes: Tensor, fix: Fix) -> None:
+    def add(self, adapted: Adapted, classes: Tensor, fix: StampedPose) -> None:
         """`classes` (N,) are those of its returns. A scan without a pose is of no use."""
         if fix.pose is None:
             return

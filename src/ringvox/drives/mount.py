@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy  # which imports a part on its first use
 
-from ringvox.datasets.own.conventions import AXES, forward_of, level_axes
 from ringvox.drives.ground import Ground, Vector, find_ground
 from ringvox.drives.view import Points
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose
+from ringvox.scans.conventions import AXES, forward_of, level_axes
 from ringvox.sensors import MOUNT_FIELDS, Axis, Conventions, Sensor
 
 _GIVEN, _TF, _GROUND, _USUAL = "given", "from /tf", "from the ground", "as in training"

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringvox.datasets.own.conventions import AXES, sampled_xyz
 from ringvox.drives.pose_check import PoseCheck
 from ringvox.drives.readings import Reading
 from ringvox.drives.view import CLEAR, FEWEST_POINTS, View
 from ringvox.errors import DataError
 from ringvox.geometry import Pose
 from ringvox.io.clouds import Cloud
+from ringvox.scans.conventions import AXES, sampled_xyz
 from ringvox.sensors import Conventions
 
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ringvox.datasets.drive import Drive
-from ringvox.datasets.own.conventions import AXES, Adapted, adapt
 from ringvox.drives.bag_frames import BagFrames
 from ringvox.drives.mount import Mount, find_mount
 from ringvox.drives.odometry import Odometry
@@ -21,12 +20,13 @@ from ringvox.drives.pose_check import JUMP
 from ringvox.drives.pose_choice import choose, view_of, with_storage
 from ringvox.drives.readings import Reading, file_readings
 from ringvox.drives.recording import Recording
-from ringvox.drives.timeline import Fix, Timeline
+from ringvox.drives.timeline import StampedPose, Timeline
 from ringvox.drives.trajectory import Poses, travel_of
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose
 from ringvox.io.clouds import Cloud
 from ringvox.io.pose_files import MAP_POSES, POSES
+from ringvox.scans.conventions import AXES, Adapted, adapt
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Scan
 
@@ -65,7 +65,7 @@ class Step:
 
     number: int  # in its recording
     cloud: Cloud
-    fix: Fix
+    fix: StampedPose
     in_map: Pose | None = None  # as `adapt` takes it
 
     def adapted(self, mount: Mount, sensor: Sensor) -> Adapted:

@@ -17,7 +17,7 @@ from ringvox.drives.names import Seconds
 from ringvox.drives.timeline import LONGEST_INTERVAL
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.clouds import Cloud, is_bag, open_bag, read_cloud
-from ringvox.io.clouds.cloud import Envelope, copy_name
+from ringvox.io.clouds.cloud import MessageHeader, copy_name
 from ringvox.io.pose_files import TIMES, read_rows
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ class Recording:
         return seconds
 
     @cached_property
-    def _headers(self) -> list[tuple[str, Envelope]]:
+    def _headers(self) -> list[tuple[str, MessageHeader]]:
         return [header for bag in self.bags for header in bag.headers(self.topic)]
 
     @cached_property

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringvox.datasets.drive import choose_sweeps, merge_sweeps, sweep_step, usual_interval
-from ringvox.datasets.own.conventions import Adapted
 from ringvox.geometry import Pose
+from ringvox.scans.conventions import Adapted
 from ringvox.structures import Scan
 
 LONGEST_INTERVAL = 2.0  # seconds between scans that follow one another
 
 
 @dataclass(frozen=True)
-class Fix:
+class StampedPose:
     """When and where a scan was taken."""
 
     time: float  # seconds
@@ -27,13 +27,13 @@ class Fix:
 
 
 class Timeline:
-    """What gives each scan in turn its `Fix`. Unless they are `timed`, times show no gaps."""
+    """Gives each scan in turn its `StampedPose`. Unless they are `timed`, times show no gaps."""
 
     def __init__(self, timed: bool = True) -> None:
-        self._timed, self._last = timed, Fix(np.nan)
+        self._timed, self._last = timed, StampedPose(np.nan)
         self._first_from_world: Pose | None = None
 
-    def add(self, time: float, given: Pose | None, part: int = 0, cause: str = "") -> Fix:
+    def add(self, time: float, given: Pose | None, part: int = 0, cause: str = "") -> StampedPose:
         """`cause` says why the scan has no pose, or starts a new part."""
         last, pose = self._last, None
         if given is not None:
@@ -45,7 +45,7 @@ class Timeline:
                 seconds > LONGEST_INTERVAL
             )
         follows = not cause and pose is not None and last.pose is not None and part == last.part
-        self._last = Fix(time, pose, given, part, last.stretch + (not follows), cause)
+        self._last = StampedPose(time, pose, given, part, last.stretch + (not follows), cause)
         return self._last
 
 
@@ -57,7 +57,7 @@ class Sweeps:
         self._scans: deque[tuple[Scan, Pose, float]] = deque()  # the newest first
         self._stretch = 0
 
-    def add(self, adapted: Adapted, fix: Fix) -> None:
+    def add(self, adapted: Adapted, fix: StampedPose) -> None:
         if fix.stretch != self._stretch:
             self._scans.clear()
         self._stretch = fix.stretch

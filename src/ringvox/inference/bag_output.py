@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from ringvox.datasets.own.conventions import position_fields, sensor_xyz
 from ringvox.drives.bag_frames import BagFrames
 from ringvox.drives.recorded import RecordedDrive, Step
 from ringvox.drives.timeline import LONGEST_INTERVAL
@@ -19,11 +18,12 @@ from ringvox.inference.labelling import label_fields
 from ringvox.inference.predictor import PointLabels, VoxelLabels
 from ringvox.inference.sidecars import colours_of, remarks_on
 from ringvox.io.clouds.bags import CLASSES, OCCUPANCY, nanoseconds
-from ringvox.io.clouds.cloud import Envelope, with_free_names
+from ringvox.io.clouds.cloud import MessageHeader, with_free_names
 from ringvox.io.clouds.mcap_writer import McapWriter, Transform
 from ringvox.io.files import remove_drafts, writing_to
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
 from ringvox.options import plain
+from ringvox.scans.conventions import position_fields, sensor_xyz
 from ringvox.sensors import UNITS
 from ringvox.structures import LabelSpace, TaskName
 
@@ -66,7 +66,7 @@ class BagOutput:
     def write(self, step: Step, result: PointLabels | VoxelLabels) -> None:
         writer, cloud, topic = self._writer or self._open(), step.cloud, self._topic
         stamp = max(round(step.fix.time * 1e6), 0) * 1000  # float64 has no nanoseconds
-        envelope = cloud.envelope or Envelope(stamp, stamp, _FRAME)
+        envelope = cloud.envelope or MessageHeader(stamp, stamp, _FRAME)
         envelope = replace(envelope, frame=envelope.frame or _FRAME)  # viewers need one
         columns = dict(cloud.columns) if cloud.envelope else self._as_ros_has_them(step)
         self._place(writer, step, envelope)
@@ -141,7 +141,9 @@ class BagOutput:
                 "/tf_static", int(logged[drive.numbers[0]] * 1e3) * 10**6, static.values()
             )
 
-    def _describe(self, writer: McapWriter, topic: str, at: Envelope, space: LabelSpace) -> None:
+    def _describe(
+        self, writer: McapWriter, topic: str, at: MessageHeader, space: LabelSpace
+    ) -> None:
         if topic not in self._described:
             scale = UNITS[self._drive.mount.conventions.units] if self._drive.recording.bags else 1
             remarks = remarks_on(space, space.grid.voxel_size / scale if space.grid else None)
@@ -170,7 +172,7 @@ class BagOutput:
         self._linked |= {root, world}
         return world, sensor, root if above else world
 
-    def _place(self, writer: McapWriter, step: Step, envelope: Envelope) -> None:
+    def _place(self, writer: McapWriter, step: Step, envelope: MessageHeader) -> None:
         drive, pose = self._drive, step.fix.given
         if self._link is None or pose is None:
             return

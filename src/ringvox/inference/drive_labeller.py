@@ -1,6 +1,5 @@
 """A model along a drive: it keeps the sweeps, and adds each result to a map."""
 
-from ringvox.datasets.own.conventions import Adapted
 from ringvox.datasets.superimposing import beyond_vehicle
 from ringvox.drives.mount import Mount
 from ringvox.drives.recorded import Step
@@ -8,6 +7,7 @@ from ringvox.drives.timeline import Sweeps
 from ringvox.geometry import moved
 from ringvox.inference.predictor import PointLabels, Predictor, VoxelLabels
 from ringvox.inference.voxel_map import DriveMap
+from ringvox.scans.conventions import Adapted
 
 
 class DriveLabeller:

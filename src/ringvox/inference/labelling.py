@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from ringvox.datasets.own.conventions import mount_text
 from ringvox.drives.recorded import RecordedDrive, Step
 from ringvox.errors import ConfigError
 from ringvox.inference import pose_log
@@ -28,6 +27,7 @@ from ringvox.io.files import remove_drafts, write_file
 from ringvox.io.manifest import MANIFEST, Facts, Manifest, agree, made_within, state_of
 from ringvox.io.voxel_rows import occupancy_bytes
 from ringvox.options import plain
+from ringvox.scans.conventions import mount_text
 from ringvox.structures import Grid, LabelSpace
 from ringvox.task_names import TaskName, subfolder
 

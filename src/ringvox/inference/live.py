@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ringvox.datasets.own.conventions import AXES, options_spelled, sampled_xyz
 from ringvox.drives.mount import Mount, find_mount
 from ringvox.drives.odometry import Odometry
 from ringvox.drives.pose_check import JUMP, PoseCheck
 from ringvox.drives.recorded import Step
-from ringvox.drives.timeline import Fix, Timeline
+from ringvox.drives.timeline import StampedPose, Timeline
 from ringvox.drives.view import View
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose
@@ -20,6 +19,7 @@ from ringvox.inference.drive_labeller import DriveLabeller
 from ringvox.inference.predictor import PointLabels, Predictor, VoxelLabels, cloud_of_array
 from ringvox.inference.voxel_map import DriveMap
 from ringvox.io.pose_files import are_rotations
+from ringvox.scans.conventions import AXES, options_spelled, sampled_xyz
 
 
 class LiveDrive:
@@ -86,7 +86,7 @@ class LiveDrive:
         self._labeller, self.pose, self._count = labeller, fix.pose, self._count + 1
         return result
 
-    def _fix(self, view: View, time: float, pose: Pose | None) -> Fix:
+    def _fix(self, view: View, time: float, pose: Pose | None) -> StampedPose:
         """It cannot look ahead, so at any pose that does not fit it starts afresh."""
         if pose is None:
             return self._timeline.add(time, *self._odometry.place(view, time))

@@ -17,15 +17,15 @@ from ringvox.checkpoint.file import NETWORKS, read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets import SemanticKittiReader
 from ringvox.datasets.own import densified
-from ringvox.datasets.own.conventions import Adapted, adapt, mount_text, options_spelled
+from ringvox.devices import gpu_fault
 from ringvox.drives.timeline import Sweeps
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, apply_pose
-from ringvox.hardware import gpu_fault
 from ringvox.inference.placement import placed
 from ringvox.io.clouds import Cloud
 from ringvox.io.clouds.arrays import cloud_of
-from ringvox.models import Joint, Network
+from ringvox.models import Network
+from ringvox.scans.conventions import Adapted, adapt, mount_text, options_spelled
 from ringvox.sensors import Conventions
 from ringvox.structures import Batch, Frame, Occupancy, Sensor, TaskName
 
@@ -220,7 +220,7 @@ def load(checkpoint: str | Path, device: str | None = None, trust: bool = False)
     """
     saved = read_checkpoint(checkpoint, trust)
     network = saved.new_network(trust)
-    if len(network.label_spaces) > 1 and not isinstance(network, Joint):
+    if len(network.label_spaces) > 1 and not network.parts():
         raise DataError(f"{checkpoint} has several tasks. Use `Task.load_from_checkpoint`.")
     saved.load_into(network, prefix="network.")
     if device is None and (fault := gpu_fault()):

@@ -14,9 +14,6 @@ import torch
 
 from ringvox.datasets import NuScenesReader, Reader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
-from ringvox.datasets.oddities import collecting_oddities
-from ringvox.datasets.own.conventions import AXES
-from ringvox.datasets.plausibility import USUAL_SPREAD, likely_units, middle_and_spread
 from ringvox.datasets.predictions import predictions_in
 from ringvox.drives.bag_frames import BagFrames
 from ringvox.drives.mount import nearest_axis
@@ -39,6 +36,13 @@ from ringvox.io.clouds import SUFFIXES, Cloud, find_clouds, is_bag
 from ringvox.io.clouds.cloud import has_return
 from ringvox.io.pose_files import POSES, as_matrices, read_rows
 from ringvox.io.voxel_rows import Axes, read_occupancy
+from ringvox.scans.conventions import AXES
+from ringvox.scans.plausibility import (
+    USUAL_SPREAD,
+    collecting_oddities,
+    likely_units,
+    middle_and_spread,
+)
 from ringvox.sensors import UNITS, Axis
 from ringvox.structures import LabelSpace
 from ringvox.viz.scene import (

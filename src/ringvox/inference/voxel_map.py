@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ringvox.datasets.own.conventions import options_spelled
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose, moved
 from ringvox.inference.sidecars import voxel_file
 from ringvox.io.files import remove_drafts
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
+from ringvox.scans.conventions import options_spelled
 from ringvox.structures import Grid, LabelSpace, TaskName
 
 _POINTS_VOXEL = 0.2  # metres, as the occupancy benchmarks have

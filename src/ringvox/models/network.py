@@ -1,7 +1,7 @@
 """What training asks of a network. Subclass one of these to plug in your own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,11 +57,19 @@ class Network(nn.Module, Configurable, ABC):
     def load_pretrained(self) -> None:
         """Called when training starts. A part that has no weights yet may fetch published ones."""
 
+    def parts(self) -> Mapping[TaskName, "Network"]:
+        """The single-task networks that this one is made of, by task. Most networks have none."""
+        return {}
+
+    def frozen_tasks(self) -> Collection[TaskName]:
+        """The tasks whose part is never trained, so that their labels teach the network nothing."""
+        return ()
+
     def class_layers(self) -> Sequence[nn.Module]:
         """The layers that give the classes' logits, which fine-tuning starts afresh."""
         return []
 
-    def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def adapt_state_dict(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """For `--init_from`: another network's `weights`, with any that this one adds to them."""
         return weights
 

@@ -38,7 +38,7 @@ class Linear(nn.Linear):
         return linear(input, self.weight, Epilogue(self.bias, relu=relu))
 
 
-class Perceptron(nn.Sequential):
+class MLP(nn.Sequential):
     """`Linear` layers and ReLUs in turn. Each ReLU is fused into the layer before it."""
 
     @classmethod

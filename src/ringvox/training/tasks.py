@@ -33,11 +33,11 @@ from ringvox.sensors import Provenance
 from ringvox.sparse.norm import Norm
 from ringvox.structures import Batch, LabelSpace
 from ringvox.task_names import TaskChoice, TaskName, tasks_of
+from ringvox.training import lightning_internals as internals
 from ringvox.training.data import LidarData
 from ringvox.training.loading import run_seed
 from ringvox.training.odd_frames import OddFrames
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
-from ringvox.training.run import lightning_internals as internals
 from ringvox.training.schedule import Schedule
 from ringvox.training.staged_ddp import IdleWeights
 
@@ -132,10 +132,9 @@ class Task(LightningModule, Configurable):
                     f"the data module has other classes: {space.benchmark}'s. Build it from the "
                     "module's label_space."
                 )
-        if isinstance(self.network, Joint):
-            if data.task != "joint":
-                raise ConfigError('The network has both tasks. Give the data module task="joint".')
-            data.needs_voxels = not self.network.backbone_rate
+        if self.network.parts().keys() - given.keys():
+            raise ConfigError('The network has both tasks. Give the data module task="joint".')
+        data.needs_voxels = "seg" in self.network.frozen_tasks()
         self.confusions = self._confusions(own | given)  # the benchmarks' own rules
 
     def configure_callbacks(self) -> list[Callback]:

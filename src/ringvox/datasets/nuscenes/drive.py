@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ringvox.datasets.drive import Drive, usual_interval
 from ringvox.datasets.nuscenes.index import CAMERAS, VERSIONS, KeyFrame, load_index
-from ringvox.datasets.plausibility import FEW
 from ringvox.datasets.reader import find_level
-from ringvox.datasets.rings import recover_rings
 from ringvox.errors import DataError
 from ringvox.geometry import TO_PIXEL_CORNERS
 from ringvox.io.images import read_image
+from ringvox.scans.plausibility import FEW
+from ringvox.scans.rings import recover_rings
 from ringvox.sensors import Inputs, Sensor
 from ringvox.structures import Cameras, Scan
 

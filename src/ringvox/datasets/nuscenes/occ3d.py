@@ -11,11 +11,11 @@ from torch import Tensor
 from ringvox.datasets.nuscenes.classes import OCC3D
 from ringvox.datasets.nuscenes.index import KeyFrame
 from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
-from ringvox.datasets.oddities import heuristic
 from ringvox.datasets.reader import PREDICT_AGAIN
 from ringvox.errors import DataError
 from ringvox.io.files import write_file
 from ringvox.io.voxel_arrays import npz_bytes, read_grids
+from ringvox.scans.plausibility import heuristic
 from ringvox.structures import NOISE, Labels, Occupancy
 
 _PREDICTED = "arr_0 or pred"  # the challenge's array is unnamed, and SparseOcc's is `pred`

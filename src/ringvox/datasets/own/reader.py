@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ringvox.datasets.oddities import screen
-from ringvox.datasets.own.conventions import Adapted, adapt, options_spelled, with_recorded_mount
-from ringvox.datasets.own.truth import Truth, classes_of, label_file, read_truth, without_labels
 from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
 from ringvox.datasets.semantickitti import SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
 from ringvox.io.clouds import Cloud, find_clouds, is_bag, left_out_notes, read_cloud
+from ringvox.scans.conventions import Adapted, adapt, options_spelled, with_recorded_mount
+from ringvox.scans.labels import Truth, classes_of, label_file, read_truth, without_labels
+from ringvox.scans.plausibility import screen
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Frame, Labels, LabelSpace, Oddity, Scan
 

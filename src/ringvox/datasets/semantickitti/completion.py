@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringvox.datasets.oddities import heuristic
 from ringvox.datasets.reader import DENSIFIED_MARKER, PREDICT_AGAIN, existing_folder
 from ringvox.datasets.semantickitti.classes import (
     COMPLETION_GRID,
@@ -19,6 +18,7 @@ from ringvox.datasets.semantickitti.points import SPLITS, SemanticKittiReader
 from ringvox.errors import DataError
 from ringvox.io.binary import require_file, to_classes
 from ringvox.io.files import write_file
+from ringvox.scans.plausibility import heuristic
 from ringvox.structures import FREE, NOISE, Occupancy
 
 _FRAMES = {"train": 3_834, "val": 815, "trainval": 4_649, "test": 3_901}

@@ -22,7 +22,7 @@ from ringvox.io.clouds.arrays import as_pcd
 from ringvox.io.clouds.cloud import (
     Cloud,
     Columns,
-    Envelope,
+    MessageHeader,
     distinctly_named,
     explaining,
     require_few_values,
@@ -112,13 +112,15 @@ class Bag:
                 self._cloud, f"{self.path}, message {number} of {topic}", name, envelope, message
             )
 
-    def headers(self, topic: str) -> Iterator[tuple[str, Envelope]]:
+    def headers(self, topic: str) -> Iterator[tuple[str, MessageHeader]]:
         """For each, without decoding its points: its copy's name, or none if it is damaged."""
         return ((name, envelope) for _, name, envelope, _ in self._scans(topic))
 
-    def _scans(self, topic: str) -> Iterator[tuple[int, str, Envelope, tuple[Any, bytes] | None]]:
+    def _scans(
+        self, topic: str
+    ) -> Iterator[tuple[int, str, MessageHeader, tuple[Any, bytes] | None]]:
         """As many as it lists."""
-        path, folder, envelope = self.path, _folder(topic), Envelope(0, 0, "")
+        path, folder, envelope = self.path, _folder(topic), MessageHeader(0, 0, "")
         namesakes = (c for c in self._connections if _folder(c.topic) == folder and c.topic < topic)
         first, messages = sum(each.msgcount for each in namesakes), self._readable([topic])
         folder = f"{path.resolve().name if path.is_dir() else path.name}/{folder}"
@@ -131,7 +133,9 @@ class Bag:
                 order = "<" if self._ros1 or raw[1:2] == b"\1" else ">"
                 seconds, part, length = struct.unpack_from(f"{order}iII", raw, 4)
                 (frame,) = struct.unpack_from(f"{length}s", raw, 16)
-                envelope = Envelope(seconds * 10**9 + part, logged, frame.rstrip(b"\0").decode())
+                envelope = MessageHeader(
+                    seconds * 10**9 + part, logged, frame.rstrip(b"\0").decode()
+                )
                 name = f"{folder}/{first + number:06d}_{seconds}.{part:09d}.pcd"
             yield number, name, envelope, message
 
@@ -179,7 +183,7 @@ class Bag:
         return (store.deserialize_ros1 if self._ros1 else store.deserialize_cdr)(raw, kind)
 
     def _cloud(
-        self, source: str, name: str, envelope: Envelope, stored: tuple[Any, bytes] | None
+        self, source: str, name: str, envelope: MessageHeader, stored: tuple[Any, bytes] | None
     ) -> Cloud:
         if stored is None:
             raise DataError(

@@ -33,7 +33,7 @@ class Marks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Envelope:
+class MessageHeader:
     """What a bag says of a message, besides its points."""
 
     stamp: int  # nanoseconds, by the sensor's clock
@@ -59,7 +59,7 @@ class Cloud:
     marks: Mapping[str, str] = field(default_factory=dict)  # by our fields, the checksum
     remarks: Sequence[str] = ()  # what a file of voxels, or a bag, of ours says of its contents
     mount: str = ""  # as a copy's `Marks` have it
-    envelope: Envelope | None = None
+    envelope: MessageHeader | None = None
     # If its format has a place for (N, 3) colours that they cannot simply be added to.
     with_colours: Callable[[NDArray[np.uint8]], "Cloud"] | None = None
 

@@ -7,7 +7,7 @@ import numpy as np
 from mcap.writer import CompressionType, Writer
 
 from ringvox.io.clouds.bags import DTYPES, POINT_CLOUD, STRING, TF, types
-from ringvox.io.clouds.cloud import Columns, Envelope
+from ringvox.io.clouds.cloud import Columns, MessageHeader
 
 _DATATYPES = {dtype: number for number, dtype in reversed(DTYPES.items())}
 # Reliable and transient local, so that a viewer that joins late is still sent the message.
@@ -38,7 +38,7 @@ class McapWriter:
         self._channels: dict[str, int] = {}
         self._writer.start("ros2", "ringvox")
 
-    def cloud(self, topic: str, envelope: Envelope, columns: Columns) -> None:
+    def cloud(self, topic: str, envelope: MessageHeader, columns: Columns) -> None:
         """Packed colours are declared as a float, which is how PCL and RViz have them."""
         layout = np.dtype([(name, f"<{c.dtype.str[1:]}") for name, c in columns.items()], True)
         points, fields = np.zeros(len(next(iter(columns.values()))), layout), []

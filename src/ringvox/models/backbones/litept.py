@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
 from ringvox.models.backbones import Backbone
-from ringvox.models.backbones.curves import CURVES, order_along
+from ringvox.nn.curves import CURVES, order_along
 from ringvox.nn.pooling import group_max
 from ringvox.nn.sparse_layers import RowNorm, SparseConv
 from ringvox.sparse import SparseTensor, VoxelSet

@@ -1,6 +1,6 @@
 """The joint network: RAPiD-Seg runs once on the points, and PVP completes what it found."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -139,6 +139,12 @@ class Joint(Network):
     def load_pretrained(self) -> None:
         self.seg.load_pretrained()
         self.occ.load_pretrained()
+
+    def parts(self) -> Mapping[TaskName, Network]:
+        return {"seg": self.seg, "occ": self.occ}
+
+    def frozen_tasks(self) -> Collection[TaskName]:
+        return [] if self.backbone_rate else ["seg"]
 
     def class_layers(self) -> list[nn.Module]:
         own = self.painter.from_classes, self.painter.votes

@@ -12,7 +12,7 @@ from ringvox.geometry import planar_range
 from ringvox.models.pvp.additions import Additions, ScanFeatures
 from ringvox.models.pvp.cell_grid import CellGrid, sample_dense, sample_sparse
 from ringvox.models.pvp.painting import ClassPrior
-from ringvox.nn.linear import Linear, Perceptron
+from ringvox.nn.linear import MLP, Linear
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, Batch, Grid, Occupancy
 
@@ -179,7 +179,7 @@ def _occupied(logits: Tensor) -> Tensor:
 def _classifier(
     in_channels: int, hidden: Sequence[int], num_classes: int, free_logit: float
 ) -> nn.Sequential:
-    layers = Perceptron.of(in_channels, *hidden, 1 + num_classes)
+    layers = MLP.of(in_channels, *hidden, 1 + num_classes)
     with torch.no_grad():  # start from the prior: most of space is free
         layers[-1].get_parameter("bias")[FREE] = free_logit
     return layers

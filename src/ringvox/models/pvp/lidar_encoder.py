@@ -11,7 +11,7 @@ from ringvox.devices import tally, uncompiled
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.cell_grid import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking, sparse_layer
-from ringvox.nn.linear import Perceptron
+from ringvox.nn.linear import MLP
 from ringvox.nn.pooling import group_max, group_mean
 from ringvox.nn.sparse_layers import ConvNorm, RowNorm, SparseConv, SparseNorm
 from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve
@@ -30,7 +30,7 @@ class CellEncoder(nn.Module):
         super().__init__()
         self.grid, self.pool = grid, {"mean": group_mean, "max": group_max}[pooling]
         self.channels = channels
-        self.point = Perceptron.of(9, *widths, rectified=True)
+        self.point = MLP.of(9, *widths, rectified=True)
         self.cell = nn.Sequential(
             nn.Linear(widths[-1] + 1, channels, bias=False), RowNorm(channels)
         )

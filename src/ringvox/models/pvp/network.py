@@ -85,25 +85,25 @@ class PVP(OccupancyNetwork):
         z_strides: tuple[int, int, int] = (2, 2, 2),
         stacking: Stacking = "serial",
         lidar_widths: tuple[int, int, int, int] = (16, 32, 64, 128),
-        dense_widths: tuple[int, ...] = (80, 160, 320, 640),
+        dense_widths: tuple[int, ...] = (64, 128, 256, 512),
         blocks: int = 2,
         block_depth: int = 2,
-        grp_blocks: int = 1,
+        grp_blocks: int = 2,
         grp_window: tuple[int, int, int] = (4, 4, 2),
         head_width: int = 128,
         split_threshold: float = 0.3,
         trained_blocks: float = 1.0,
-        trained_voxels: int = 262144,
+        trained_voxels: int = 196608,
         cross_entropy_weight: float = 1.0,
         cells: Literal["polar", "cartesian"] = "polar",
         refine: bool = True,
         occupied_threshold: float | Literal["argmax"] = "argmax",
         return_spreads: tuple[int, ...] = (),
         camera: CameraOptions = CameraOptions(),
-        point_widths: tuple[int, ...] = (),
-        point_pooling: Pooling = "mean",
-        downsampling: Downsampling = "tiled",
-        drop_path: float = 0.0,
+        point_widths: tuple[int, ...] = (32, 64),
+        point_pooling: Pooling = "max",
+        downsampling: Downsampling = "spreading",
+        drop_path: float = 0.1,
         block_size: int | Literal["auto"] = "auto",
         additions: bool = True,
         fine_features: bool = True,
@@ -174,7 +174,7 @@ class PVP(OccupancyNetwork):
     def class_layers(self) -> list[nn.Module]:
         return [self.head.coarse[-1], *([self.head.fine[-1]] if self.head.refine else [])]
 
-    def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def adapt_state_dict(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """The head unfolds the volume into the label grid's layers, so another grid starts anew."""
         own = {name: w for name, w in self.state_dict().items() if name.startswith("head.unfold.")}
         return {**weights, **{n: w for n, w in own.items() if weights.get(n, w).shape != w.shape}}

@@ -16,7 +16,7 @@ from ringvox.losses import cross_entropy, lovasz_softmax
 from ringvox.models.backbones import Backbone, LinearHead
 from ringvox.models.backbones.unet import UNet, UNetOptions
 from ringvox.models.network import SegmentationNetwork
-from ringvox.models.rapid_seg.descriptor.rapid import Descriptor
+from ringvox.models.rapid_seg.descriptor import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
 from ringvox.models.rapid_seg.rules import RULES
 from ringvox.models.rapid_seg.segmenter import Segmented, Segmenter
@@ -178,7 +178,7 @@ class RapidSeg(SegmentationNetwork):
         }
         return [part for part in trains if part is not None and not trains[part]]
 
-    def completed(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def adapt_state_dict(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """R takes the R of a C. A network gains the time lag, and a plain one on `raw_input`
         RAPiD's features too, at no weight."""
         ring, prefix = self.ring_segmenter, "ring_segmenter."

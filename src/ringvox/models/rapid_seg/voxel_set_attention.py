@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.nn.attention_pooling import attention_pool
-from ringvox.nn.linear import Linear, Perceptron, linear
+from ringvox.nn.linear import MLP, Linear, linear
 from ringvox.sparse import Epilogue
 
 
@@ -17,7 +17,7 @@ class VoxelSetAttention(nn.Module):
 
     def __init__(self, in_channels: int, width: int, slots: int) -> None:
         super().__init__()
-        self.embed = Perceptron.of(in_channels, width, rectified=True)
+        self.embed = MLP.of(in_channels, width, rectified=True)
         self.key = nn.Linear(width, width, bias=False)
         self.value = Linear(width, width)
         self.codes = nn.Parameter(torch.randn(slots, width))

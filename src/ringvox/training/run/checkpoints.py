@@ -13,8 +13,8 @@ from ringvox.checkpoint.file import read_checkpoint
 from ringvox.errors import RingvoxError
 from ringvox.io.files import replacing
 from ringvox.options import Config
+from ringvox.training.lightning_internals import is_accumulating
 from ringvox.training.run.directory import RunDirectory
-from ringvox.training.run.lightning_internals import is_accumulating
 from ringvox.training.run.resuming import same_frames
 from ringvox.training.tasks import Task
 

@@ -25,7 +25,7 @@ _GONE = "The first rank has gone without a word. The system may have killed it f
 _NO_MEMORY = ("out of memory", "allocate memory", "ALLOC_FAILED")
 
 
-class Lifeline(Callback):
+class RankWatchdog(Callback):
     """A thread on each rank watches the store through which they met, under any launcher.
 
     The ranks also end together, since `srun --wait` counts from the first that ends.

@@ -10,9 +10,9 @@ from lightning import Callback, LightningModule, Trainer
 
 from ringvox.errors import RingvoxError
 from ringvox.structures import Batch
+from ringvox.training.lightning_internals import is_accumulating
 from ringvox.training.loading import STOP_SIGNALS
 from ringvox.training.run.checkpoints import Checkpoints
-from ringvox.training.run.lightning_internals import is_accumulating
 
 
 class Terminated(Exception):

@@ -10,8 +10,8 @@ import torch
 
 from ringvox.checkpoint.file import Checkpoint
 from ringvox.datasets import READERS, Reader
-from ringvox.datasets.oddities import collecting_oddities
 from ringvox.datasets.reader import at_even_steps
+from ringvox.scans.plausibility import collecting_oddities
 from ringvox.training.data import LidarData
 
 _COMPARED = 4  # scans, of those that two splits seem to share

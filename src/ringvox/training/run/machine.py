@@ -15,8 +15,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
+from ringvox.devices import gpu_emulates_bf16, keep_freed_memory, require_usable_gpu
 from ringvox.errors import ConfigError
-from ringvox.hardware import gpu_emulates_bf16, keep_freed_memory, require_usable_gpu
 from ringvox.sparse.norm import SummedNorm
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the interactive shell

@@ -10,10 +10,10 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from ringvox.checkpoint.file import Checkpoint
 from ringvox.datasets import Reader
-from ringvox.datasets.oddities import collecting_oddities
 from ringvox.errors import ConfigError
 from ringvox.io.files import file_digest
 from ringvox.options import Config, differences, flatten, free_options, plain, with_args
+from ringvox.scans.plausibility import collecting_oddities
 from ringvox.sensors import Inputs
 from ringvox.structures import Occupancy
 from ringvox.training.data import LidarData

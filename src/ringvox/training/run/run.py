@@ -28,7 +28,7 @@ from ringvox.training.odd_frames import OddFrames
 from ringvox.training.run import held_out, messages, resuming, starting, tracking
 from ringvox.training.run.checkpoints import Checkpoints, WholeFiles
 from ringvox.training.run.directory import RunDirectory
-from ringvox.training.run.failure import Lifeline
+from ringvox.training.run.failure import RankWatchdog
 from ringvox.training.run.guard import Diverged, Guard, Terminated
 from ringvox.training.run.machine import suit_machine
 from ringvox.training.run.reporting import PredictionWriter, Reporter
@@ -171,7 +171,7 @@ class Run:
             callbacks.append(PredictionWriter(directory, self.reader))
         self.guard = Guard(self.saving, self.options.save_minutes)
         callbacks += [self.guard, self.reporter, self.odd_frames]
-        self.lifeline = Lifeline()
+        self.lifeline = RankWatchdog()
         callbacks += [Throughput(), messages.StagePlan(), self.lifeline]
         if options["enable_progress_bar"] is not False and not _any(callbacks, ProgressBar):
             callbacks.append(StageProgressBar() if sys.stdout.isatty() else ProgressLines())

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
 from ringvox import __version__
-from ringvox.training.run.lightning_internals import wandb_arguments
+from ringvox.training.lightning_internals import wandb_arguments
 from ringvox.viz import picture
 from ringvox.viz.scene import Scene
 

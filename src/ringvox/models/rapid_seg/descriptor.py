@@ -18,13 +18,13 @@ from torch import Tensor
 
 from ringvox.devices import constant, on_host, uncompiled
 from ringvox.errors import ConfigError
-from ringvox.models.rapid_seg.descriptor.device_neighbours import nearest_on_device
-from ringvox.models.rapid_seg.descriptor.distance_rows import (
+from ringvox.neighbours.distance_rows import (
     rows_on_device,
     rows_on_host,
     scan_range,
 )
-from ringvox.models.rapid_seg.descriptor.neighbours import nearest_in_region
+from ringvox.neighbours.search import nearest_in_region
+from ringvox.neighbours.torch_search import nearest_on_device
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 

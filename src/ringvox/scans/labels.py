@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.own.fields import find_field, usual_fields
-from ringvox.datasets.plausibility import FEW, varies
 from ringvox.errors import DataError
 from ringvox.io.binary import read_ids
 from ringvox.io.clouds import Cloud
+from ringvox.scans.fields import find_field, usual_fields
+from ringvox.scans.plausibility import FEW, varies
 from ringvox.sensors import Conventions
 from ringvox.structures import LabelSpace
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringvox.devices import constant
-from ringvox.models.backbones.curves import spread_bits
+from ringvox.nn.curves import spread_bits
 from ringvox.sparse.choice import uses_triton
 
 _RUN = 64  # points

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringvox.devices import in_threads
-from ringvox.models.rapid_seg.descriptor.azimuth_walk import walk_by_azimuth
-from ringvox.models.rapid_seg.descriptor.lanes import LANES
-from ringvox.models.rapid_seg.descriptor.tree_search import build_tree, search_tree
+from ringvox.neighbours.azimuth_walk import walk_by_azimuth
+from ringvox.neighbours.lanes import LANES
+from ringvox.neighbours.tree_search import build_tree, search_tree
 
 _LONGEST_WALK = 6000  # points in a region; a laser ring has fewer
 

@@ -7,12 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.oddities import heuristic, note_oddity
-from ringvox.datasets.plausibility import FEW, middle_and_spread, require_intensity, varies
-from ringvox.datasets.rings import APPROXIMATE, are_beams, could_be_beams, recover_rings
 from ringvox.errors import DataError
 from ringvox.io.clouds.cloud import Cloud
 from ringvox.io.widths import in_words
+from ringvox.scans.plausibility import (
+    FEW,
+    heuristic,
+    middle_and_spread,
+    note_oddity,
+    require_intensity,
+    varies,
+)
+from ringvox.scans.rings import APPROXIMATE, are_beams, could_be_beams, recover_rings
 from ringvox.sensors import Conventions
 
 # An Ouster gives both of the first two, and only reflectivity is calibrated.

@@ -12,14 +12,13 @@ import scipy  # which imports a part on its first use
 import torch
 from numpy.typing import NDArray
 
-from ringvox.datasets.oddities import heuristic
-from ringvox.datasets.own.fields import find_field, intensity_of, rings_of
-from ringvox.datasets.plausibility import middle_and_spread, require_one_scan
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, pose_matrices
 from ringvox.io.binary import require_scan_size
 from ringvox.io.clouds.cloud import Cloud, has_return
 from ringvox.options import with_tuples
+from ringvox.scans.fields import find_field, intensity_of, rings_of
+from ringvox.scans.plausibility import heuristic, middle_and_spread, require_one_scan
 from ringvox.sensors import MOUNT_FIELDS, UNITS, Axis, Conventions, Sensor
 from ringvox.structures import Scan
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringvox.jit import cached_jit
-from ringvox.models.rapid_seg.descriptor.lanes import (
+from ringvox.neighbours.lanes import (
     LANES,
     buffers,
     candidate,

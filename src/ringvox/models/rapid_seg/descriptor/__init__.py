@@ -1,1 +1,0 @@
-"""The RAPiD descriptor, and the search for neighbours behind it."""

@@ -1,0 +1,1 @@
+"""Converts a scan from any sensor to the convention that a model expects, and checks it."""
