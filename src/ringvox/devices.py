@@ -1,4 +1,8 @@
-"""What differs between a CPU and a GPU, where each value that the host waits for stalls a step."""
+"""Helpers for code that runs on both a CPU and a GPU, and checks that torch can use the GPU.
+
+On a GPU, each value that the host waits for stalls the step, so `constant` and `tally` avoid that.
+On a CPU, compiled loops run on torch's own threads through `in_threads`.
+"""
 
 import ctypes
 import os
@@ -16,17 +20,26 @@ from torch import Tensor
 
 from ringvox.errors import ConfigError
 
-HOST_DEVICES = {"cpu"}  # tests empty it, to run on a CPU what a GPU would
+HOST_DEVICES = {"cpu"}  # tests empty this set, to run the GPU's code paths on a CPU
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's numbers for these `mallopt` settings
+_TURING = (7, 5)  # the oldest compute capability that torch's builds after CUDA 12.6 support
+_LEGACY_BUILD = "pytorch.org's cu126 build (CUDA 12.6) of torch 2.14 or earlier"
+_MATCHING_BUILD = (
+    "the builds that pytorch.org gives for the CUDA version that `nvidia-smi` shows; or for a "
+    f"V100 or older GPU, {_LEGACY_BUILD}"
+)
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_OpenMPTask = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Keeps `torch.compile` out of numba's loops, our caches and the sparse layers between them.
+    """Decorate a function that `torch.compile` must not trace, such as one that calls numba.
 
-    It is `torch.compiler.disable`, put off because importing the compiler takes seconds.
+    This is `torch.compiler.disable`, applied only once the compiler has been imported, because
+    importing it takes seconds.
     """
     disabled: list[Callable[_Arguments, _Result]] = []
 
@@ -40,41 +53,46 @@ def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
 
 def on_host(tensor: Tensor) -> bool:
-    """Whether loops and early exits suit this tensor better than whole-tensor operations."""
+    """Check whether a tensor is on a CPU, where loops can beat whole-tensor operations."""
     return tensor.device.type in HOST_DEVICES
 
 
 @uncompiled
 def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_tensor(values)`, copied to the device only once. It is shared: never change it."""
+    """Return `values` as a tensor on the device of `like`, and by default in its dtype.
+
+    The tensor is cached, so it is copied to the device only once. Never change it in place.
+    """
     return _constant(tuple(values), dtype or like.dtype, like.device)
 
 
 @lru_cache(maxsize=1024)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # it may be used in training later
+    with torch.inference_mode(False):  # training may use the cached tensor later
         return torch.tensor(values, dtype=dtype, device=device)
 
 
 def in_threads(kernel: Callable[..., _Result], *args: Any, most: int) -> list[_Result]:
-    """`kernel(*args, thread, threads)` on as many threads as torch may use, and at `most` so many.
+    """Call `kernel(*args, thread, threads)` on each thread, and return the results in order.
 
-    They are torch's own OpenMP threads. Those spin between its operations, so any others would
-    have to fight them for the cores.
+    `threads` is torch's thread count, capped at `most`. The calls run on torch's own OpenMP
+    threads, which spin between its operations and would take the cores from any other pool.
     """
     threads = min(torch.get_num_threads(), most)
     if threads <= 1 or _openmp_parallel() is None:
         return [kernel(*args, 0, 1)]
-    remaining, results, errors = iter(range(threads)), {}, []
+    remaining = iter(range(threads))
+    results = {}
+    errors = []
 
     def work(_: object) -> None:
         try:
             for thread in remaining:
                 results[thread] = kernel(*args, thread, threads)
-        except BaseException as error:  # it cannot pass through C
+        except BaseException as error:  # an exception cannot propagate through C
             errors.append(error)
 
-    _openmp_parallel()(_Work(work), None, torch.get_num_threads(), 0)
+    _openmp_parallel()(_OpenMPTask(work), None, torch.get_num_threads(), 0)
     if errors:
         raise errors[0]
     return [results[thread] for thread in range(threads)]
@@ -82,39 +100,48 @@ def in_threads(kernel: Callable[..., _Result], *args: Any, most: int) -> list[_R
 
 @cache
 def _openmp_parallel() -> Any:
+    """Find the C function that starts a parallel region in torch's OpenMP; None without one."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 def tally(values: Tensor, bins: int) -> Tensor:
-    """`bincount` of (N,) values below `bins`, which on a GPU would ask for their maximum."""
+    """Count how often each integer in [0, bins) occurs among (N,) `values`.
+
+    This equals `torch.bincount`, which on a GPU would make the host wait for the largest value.
+    """
     counts = values.new_zeros(bins, dtype=torch.long)
     return counts.index_add_(0, values, torch.ones_like(values, dtype=torch.long))
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_TURING = (7, 5)  # the oldest compute capability that torch's builds after CUDA 12.6 support
-_LEGACY_BUILD = "pytorch.org's cu126 build (CUDA 12.6) of torch 2.14 or earlier"
-_MATCHING_BUILD = (
-    "the builds that pytorch.org gives for the CUDA version that `nvidia-smi` shows; or for a "
-    f"V100 or older GPU, {_LEGACY_BUILD}"
-)
+def keep_freed_memory() -> None:
+    """Tell glibc to keep freed memory, so that each large tensor need not be paged in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def gpu_fault() -> str | None:
-    """Why torch cannot use an NVIDIA GPU that is here, with the remedy. None if all is well."""
+    """Explain why torch cannot use this machine's NVIDIA GPU, and how to mend that.
+
+    Returns None if torch can use the GPU, or if there is none, or if it is hidden on purpose.
+    """
     if torch.version.hip or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     remedy = _MATCHING_BUILD
     with warnings.catch_warnings(action="ignore"):
         if torch.cuda.is_available():
-            if _has_kernels_for(capability := torch.cuda.get_device_capability()):
+            capability = torch.cuda.get_device_capability()
+            if _has_kernels_for(capability):
                 return None
-            gpu, cause = torch.cuda.get_device_name(), "it has no kernels for that generation"
+            gpu = torch.cuda.get_device_name()
+            cause = "it has no kernels for that generation"
             if capability < _TURING:
                 remedy = _LEGACY_BUILD
         elif gpu := _listed_gpu():
-            needs = f"it needs a driver for CUDA {torch.version.cuda}"
-            cause = needs if torch.version.cuda else "it is a build for the CPU"
+            cause = "it is a build for the CPU"
+            if torch.version.cuda:
+                cause = f"it needs a driver for CUDA {torch.version.cuda}"
         else:
             return None
     return (
@@ -125,18 +152,21 @@ def gpu_fault() -> str | None:
 
 
 def gpu_emulates_bf16() -> bool:
-    """Whether the GPU is older than Ampere, as a T4, an RTX 20xx and a V100 are."""
+    """Check whether the GPU lacks native bfloat16, as those before Ampere (T4, V100) do."""
     return torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def require_usable_gpu() -> None:
-    """If there is one. Training would otherwise go to the CPU unnoticed."""
+    """Raise if there is a GPU that torch cannot use, so that no run goes to the CPU unnoticed."""
     if fault := gpu_fault():
         raise ConfigError(fault)
 
 
 def _has_kernels_for(capability: tuple[int, int]) -> bool:
-    """Machine code runs on later GPUs of its generation, and PTX on any later one."""
+    """Check whether this build of torch can run on a GPU of this compute capability.
+
+    Machine code (`sm_*`) runs on later GPUs of its generation, and PTX (`compute_*`) on any later.
+    """
     for name in torch.cuda.get_arch_list():
         kind, number = name.split("_")
         built = divmod(int(number.rstrip("af")), 10)
@@ -146,6 +176,7 @@ def _has_kernels_for(capability: tuple[int, int]) -> bool:
 
 
 def _listed_gpu() -> str:
+    """Return the name of the first GPU that `nvidia-smi` lists, or an empty string."""
     if not shutil.which("nvidia-smi"):
         return ""
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
@@ -156,11 +187,3 @@ def _listed_gpu() -> str:
     if "mismatch" in result.stdout:  # a driver that was updated without a restart
         return "GPU"
     return "" if result.returncode else result.stdout.partition("\n")[0].strip()
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Otherwise every big tensor is paged in afresh."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

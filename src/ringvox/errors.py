@@ -1,11 +1,11 @@
-"""Faults that the user can mend. The command line prints them without a traceback."""
+"""Errors that the user can mend. The command line prints them without a traceback."""
 
 import re
 from pathlib import Path
 
 
 class RingvoxError(Exception):
-    """Its message names the cause and the remedy."""
+    """The base class of errors that a user can mend. A message names the cause and the remedy."""
 
 
 class DataError(RingvoxError):
@@ -17,12 +17,13 @@ class ConfigError(RingvoxError, ValueError):
 
 
 class WriteError(RingvoxError):
-    """An output cannot be written. Whatever was there before is intact."""
+    """An output file cannot be written. Any earlier file at its path is intact."""
 
 
 def explain_missing_module(message: object) -> str | None:
-    """Why an import failed and what mends it, if `message` says that a module was not found."""
-    if not (found := re.search(r"No module named '([\w.]+)'", str(message))):
+    """Turn a "No module named ..." message into advice. Return None for any other message."""
+    found = re.search(r"No module named '([\w.]+)'", str(message))
+    if not found:
         return None
     name = found[1]
     if "." not in name and (Path(f"{name}.py").is_file() or Path(name).is_dir()):

@@ -14,10 +14,11 @@ _FROM_IMPORT = re.compile(r"^from ([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def cached_jit(**options: Any) -> Callable[[Any], Any]:
-    """`numba.njit(cache=True)` that also notices edits to the modules that the function imports.
+    """Decorate a function as `numba.njit(cache=True)` does, but also notice edits to its imports.
 
-    numba watches only a function's own file, yet compiles in the helpers and constants of others.
-    It names a cache file after the function, so the name is given a digest of those sources.
+    numba watches only the function's own file, although it compiles in helpers and constants from
+    other files. It names the cache file after the function, so a digest of all those sources is
+    appended to the function's name.
     """
 
     def compile_lazily(function: Any) -> Any:
@@ -29,9 +30,10 @@ def cached_jit(**options: Any) -> Callable[[Any], Any]:
 
 @cache
 def _sources_digest(module: str) -> str:
-    """A digest of the module's source, and of all that it imports from its own package."""
+    """Hash a module's source and, recursively, all that it imports from its own package."""
     sources: dict[str, str] = {}
-    package, waiting = module.partition(".")[0], [module]
+    package = module.partition(".")[0]
+    waiting = [module]
     while waiting:
         name = waiting.pop()
         if name in sources or name.partition(".")[0] != package or name not in sys.modules:

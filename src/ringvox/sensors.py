@@ -1,4 +1,7 @@
-"""How frames are recorded and read. A model keeps this from its training, and expects the same."""
+"""Descriptions of a LiDAR, of a model's inputs, and of how scan files are to be read.
+
+A checkpoint stores these for its training data, so that new scans can be adapted to match.
+"""
 
 from dataclasses import dataclass, replace
 from math import inf, isfinite
@@ -8,31 +11,48 @@ from ringvox.errors import ConfigError
 
 Axis = Literal["x", "y", "z", "-x", "-y", "-z"]
 
-UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048}
-MOUNT_FIELDS = "height", "forward", "up", "tilt"  # of `Conventions`
+UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048}  # metres in each unit
+MOUNT_FIELDS = "height", "forward", "up", "tilt"  # the `Conventions` that describe a mount
 
 
 @dataclass(frozen=True)
 class Sensor:
-    """The convention that a dataset's scans follow, and that a model trained on them expects."""
+    """A dataset's LiDAR and its mount, which a model trained on that dataset expects.
+
+    Attributes:
+        beams: The number of laser beams, which is the number of rings in a scan.
+        height: The LiDAR's height above the road, in metres.
+        forward: The axis of the LiDAR's frame that points ahead. z is always up.
+        max_intensity: The intensity in the dataset's files that becomes reflectivity 1.
+        elevation: The angles of the lowest and highest beam, in degrees above the horizon.
+    """
 
     beams: int
-    height: float  # above the road
-    forward: Literal["x", "y"]  # z is always up
-    max_intensity: float  # the file value that is reflectivity 1
-    elevation: tuple[float, float]  # lowest and highest beam, in degrees
+    height: float
+    forward: Literal["x", "y"]
+    max_intensity: float
+    elevation: tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a model is given besides the key frame's scan. Each is an option of a data module."""
+    """The inputs that a model gets besides the key frame's scan. Each is a data option.
 
-    sweeps: int = 0  # earlier scans
-    min_distance: float = 0.0  # metres; points this near their sensor in both x and y are dropped
+    Attributes:
+        sweeps: The number of earlier scans that are merged into the key frame.
+        min_distance: Points within this many metres of their sensor, in both x and y, are dropped.
+        cameras: The names of the cameras whose images are read.
+        image_size: The height and width that images are resized to, in pixels.
+        blank_images: Whether the images are replaced by black ones, to measure what they add.
+        random_sweeps: Whether some training frames get fewer sweeps, down to none.
+    """
+
+    sweeps: int = 0
+    min_distance: float = 0.0
     cameras: tuple[str, ...] = ()
-    image_size: tuple[int, int] = (896, 1600)  # height and width
+    image_size: tuple[int, int] = (896, 1600)
     blank_images: bool = False
-    random_sweeps: bool = False  # training drew fewer sweeps too, down to none
+    random_sweeps: bool = False
 
     def __post_init__(self) -> None:
         if self.sweeps < 0:
@@ -42,29 +62,33 @@ class Inputs:
 
     @property
     def exceed_one_scan(self) -> bool:
+        """True if the model needs more than one scan: it was always given sweeps, or cameras."""
         return bool((self.sweeps and not self.random_sweeps) or self.cameras)
 
     def __str__(self) -> str:
-        return f"{self.sweeps} sweeps, {len(self.cameras)} cameras" + ", blank" * self.blank_images
+        text = f"{self.sweeps} sweeps, {len(self.cameras)} cameras"
+        return f"{text}, blank" if self.blank_images else text
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """How a sensor's files are to be read. What is left out is taken to be as in training.
+    """The axes, units and fields of a user's scan files. Unset ones are as in training.
 
     Args:
-        height: Of the origin above the road, in metres. 0 for a frame on the ground.
+        height: The height of the origin above the road, in metres; 0 for a frame on the ground.
         forward: The axis that points ahead.
         up: The axis that points up.
-        units: Of x, y and z.
-        origin: Where the sensor is, in the file's own coordinates. By default a PCD's VIEWPOINT,
-            or else 0.
-        intensity_max: The value that is full reflectivity. By default 1 or 255, as the values show.
-        intensity_field: Its name, if it is not a usual one; or `none`.
-        ring_field: The same. With `none`, rings are recovered.
+        units: The unit of x, y and z.
+        origin: The sensor's position in the file's own coordinates. The default is a PCD's
+            VIEWPOINT, or else 0.
+        intensity_max: The intensity that means full reflectivity. The default is 1 or 255,
+            whichever fits the values.
+        intensity_field: The name of the intensity field, if it is an unusual one; or `none`.
+        ring_field: The name of the ring field, if it is an unusual one. With `none`, rings are
+            recovered from the points.
         columns: The names of a bare array's columns, in order, such as `x,y,z,_,intensity`.
-        tilt: Roll, pitch and yaw of those axes from level, in degrees, as in ROS: a positive pitch
-            points down.
+        tilt: The roll, pitch and yaw of the file's axes from level, in degrees. As in ROS, a
+            positive pitch points down.
     """
 
     height: float | None = None
@@ -95,16 +119,30 @@ class Conventions:
             raise ConfigError("Give one number for the height, and three for the origin or tilt.")
 
     def updated(self, **stated: Any) -> Self:
-        """These conventions with the `stated` ones. Other axes drop the tilt from the old ones."""
-        turned = any(stated.get(n, getattr(self, n)) != getattr(self, n) for n in ("up", "forward"))
-        return replace(replace(self, tilt=None) if turned else self, **stated)
+        """Return a copy with the `stated` fields replaced.
+
+        A new `up` or `forward` also clears the old `tilt`, which was measured from the old axes.
+        """
+        axes = stated.get("up", self.up), stated.get("forward", self.forward)
+        if axes != (self.up, self.forward):
+            stated.setdefault("tilt", None)
+        return replace(self, **stated)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """All of these, as a frame carries them."""
+    """The sensor, input options and file conventions of the training data.
 
-    sensor: Sensor | None = None  # unknown for a frame that no reader made
+    Every frame and batch carries one, and a checkpoint stores that of its training data.
+
+    Attributes:
+        sensor: The LiDAR that recorded the scans; None for a frame that no reader made.
+        inputs: The sweeps and cameras that come with each key frame.
+        conventions: The axes, units and fields that the scan files were read with.
+        sweep_period: The seconds from one sweep to the next; None if unknown or without sweeps.
+    """
+
+    sensor: Sensor | None = None
     inputs: Inputs = Inputs()
     conventions: Conventions = Conventions()
-    sweep_period: float | None = None  # seconds from one sweep to the next, if there are any
+    sweep_period: float | None = None
