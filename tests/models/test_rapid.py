@@ -1,4 +1,4 @@
-"""The descriptor against brute force, and its invariances."""
+"""Tests of the RAPiD descriptor: its agreement with brute force, and its invariances."""
 
 import numpy as np
 import pytest
@@ -11,12 +11,12 @@ from ringvox import devices, rapid
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.errors import ConfigError
 from ringvox.models.rapid_seg.descriptor import Descriptor
-from ringvox.neighbours import search as neighbours
-from ringvox.neighbours import torch_search as device_neighbours
+from ringvox.neighbours import kd_tree, torch_search
 from ringvox.sparse import use_backend
 
 
 def brute_force(xyz, reflectivity, region, k=(10, 7, 5), cut=2.0):
+    """Compute the RAPiD rows point by point, straight from the definition."""
     xyz, reflectivity = xyz.astype(float), reflectivity.astype(float)
     found = []
     for j, point in enumerate(xyz):
@@ -39,7 +39,7 @@ def brute_force(xyz, reflectivity, region, k=(10, 7, 5), cut=2.0):
 
 @st.composite
 def clouds(draw):
-    """Clusters at the origin, across the azimuth's seam and in each band, with duplicates."""
+    """Draw a scan with a cluster in each range band and some duplicate points, in 1-4 regions."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     count = draw(st.integers(1, 250))
     centres = np.array([[0, 0, 0], [-9, 0, 0], [0, 20, 0], [30, -18, 1], [60, 5, 0]])
@@ -52,22 +52,23 @@ def clouds(draw):
     )
 
 
-@pytest.mark.parametrize("search", ["walk", "tree", "device"])
+@pytest.mark.parametrize("host_devices", [{"cpu"}, set()], ids=["k-d tree", "torch search"])
 @given(clouds(), st.sampled_from([2.0, None]))
-def test_equals_brute_force(search, cloud, cut):
+def test_rapid_rows_equal_brute_force(host_devices, cloud, cut):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(neighbours, "_LONGEST_WALK", 0 if search == "tree" else 10**6)
-        patch.setattr(devices, "HOST_DEVICES", set() if search == "device" else {"cpu"})
-        patch.setattr(device_neighbours, "_RUN", 16)
-        patch.setattr(device_neighbours, "_SLAB", 7)
-        patch.setattr(device_neighbours, "_BOXES", 40)
+        patch.setattr(devices, "HOST_DEVICES", host_devices)
+        # Small limits, so that these small clouds take every branch.
+        patch.setattr(kd_tree, "_LARGE_REGION", 60)
+        patch.setattr(torch_search, "_RUN_LENGTH", 16)
+        patch.setattr(torch_search, "_RUN_PAIRS_AT_ONCE", 7)
+        patch.setattr(torch_search, "_BOX_PAIRS_AT_ONCE", 40)
         actual = rapid(*cloud, max_distance=cut)
     np.testing.assert_allclose(actual, brute_force(*cloud, cut=cut or np.inf), atol=1e-5)
 
 
 @given(clouds(), st.sampled_from([2.0, None]))
 @settings(max_examples=25 if torch.cuda.is_available() else 4)
-def test_triton_s_search_equals_brute_force(cloud, cut):
+def test_the_triton_search_equals_brute_force(cloud, cut):
     fused = pytest.importorskip("ringvox.sparse.fused.neighbours")
     use_backend("triton")
     cloud = cloud if torch.cuda.is_available() else [column[:100] for column in cloud]
@@ -80,8 +81,9 @@ def test_triton_s_search_equals_brute_force(cloud, cut):
 
 
 @pytest.mark.parametrize("normalisation", ["log", "scan_max"])
-def test_a_batch_s_scans_have_the_rows_that_each_has_alone(normalisation, device):
-    sizes, descriptor = [900, 0, 40, 500], Descriptor(normalisation=normalisation)
+def test_a_scan_has_the_same_rows_alone_and_in_a_batch(normalisation, device):
+    sizes = [900, 0, 40, 500]
+    descriptor = Descriptor(normalisation=normalisation)
     scans = [
         (torch.randn(n, 3) * n / 300, torch.rand(n) * n, torch.randint(3, (n,))) for n in sizes
     ]
@@ -95,14 +97,14 @@ def test_a_batch_s_scans_have_the_rows_that_each_has_alone(normalisation, device
 
 
 @given(clouds(), st.integers(0, 1000), st.sampled_from([1, -1]))
-def test_unchanged_by_rotation_and_reflection(cloud, seed, handedness):
+def test_rows_are_unchanged_by_rotation_and_reflection(cloud, seed, handedness):
     xyz, *rest = cloud
     turned = handedness * Rotation.random(random_state=seed).apply(xyz)
     np.testing.assert_allclose(rapid(turned, *rest), rapid(*cloud), atol=1e-5)
 
 
 @given(clouds(), st.tuples(*[st.floats(-500, 500)] * 3))
-def test_with_one_k_unchanged_by_translation(cloud, shift):
+def test_rows_with_one_k_are_unchanged_by_translation(cloud, shift):
     xyz, *rest = cloud
     np.testing.assert_allclose(rapid(xyz + shift, *rest, k=6), rapid(*cloud, k=6), atol=1e-5)
 
@@ -117,7 +119,7 @@ def test_rows_follow_their_points_when_shuffled(cloud, on_lattice):
     assert rapid(*shuffled, sort_rows=True).tolist() == sorted(rapid(*cloud).tolist())
 
 
-def test_a_worked_example_as_arrays_and_as_tensors(device):
+def test_rapid_matches_a_worked_example_for_arrays_and_tensors(device):
     # Neighbour distances span 0.3 to 0.4, so g has slope 0.1 over reflectivities 0 to 1.
     cloud = np.array([[5, 0, 0], [5, 0.3, 0], [5, 0.7, 0]]), np.array([0, 0, 1.0]), np.zeros(3)
     expected = [[0.3], [0.3], [np.hypot(0.4, 0.1)]]
@@ -129,25 +131,25 @@ def test_a_worked_example_as_arrays_and_as_tensors(device):
 
 
 def test_a_stray_point_leaves_the_other_rows_alone():
-    xyz, shade = np.random.default_rng(0).normal(size=(200, 3)), np.linspace(0, 1, 200)
-    with_stray = rapid(np.vstack([xyz, [1e4, 0, 0]]), np.append(shade, 0.5), np.zeros(201))
-    np.testing.assert_array_equal(with_stray[:-1], rapid(xyz, shade, np.zeros(200)))
+    xyz = np.random.default_rng(0).normal(size=(200, 3))
+    reflectivity = np.linspace(0, 1, 200)
+    with_stray = rapid(np.vstack([xyz, [1e4, 0, 0]]), np.append(reflectivity, 0.5), np.zeros(201))
+    np.testing.assert_array_equal(with_stray[:-1], rapid(xyz, reflectivity, np.zeros(200)))
 
 
-def test_one_class_holding_the_scan_is_not_searched_by_the_quadratic_walk(monkeypatch):
-    monkeypatch.delattr(neighbours, "walk_by_azimuth")
+def test_one_region_of_100_000_points_on_a_line_has_exact_rows():
     line = np.column_stack([np.zeros((100_000, 2)), np.arange(100_000) * 0.01])
     rows = rapid(line, np.zeros(len(line)), np.zeros(len(line)), k=4)
     np.testing.assert_allclose(rows[2:-2], [[0.01, 0.01, 0.02, 0.02]] * 99_996, atol=1e-6)
 
 
-def test_the_authors_normalisation_replaces_large_entries():
+def test_scan_max_normalisation_replaces_large_entries():
     xyz = torch.tensor([[1.0, 0, 0], [1, 1, 0], [1, 10, 0]])
     rows = Descriptor((2, 2, 2), normalisation="scan_max").rows(xyz, torch.zeros(3), torch.zeros(3))
     torch.testing.assert_close(rows[0], torch.tensor([0.1, 0.1]))
 
 
-def test_bad_arguments_are_refused():
+def test_rapid_refuses_wrong_shapes_and_nan():
     with pytest.raises(ConfigError, match=r"xyz \(N, 3\)"):
         rapid(np.zeros((3, 4)), np.zeros(3), np.zeros(3))
     with pytest.raises(ConfigError, match="finite"):
@@ -157,7 +159,9 @@ def test_bad_arguments_are_refused():
 @pytest.mark.parametrize(
     ("reader", "folder"), [(SemanticKittiReader, "semantickitti"), (NuScenesReader, "nuscenes")]
 )
-def test_real_rings_equal_brute_force_and_are_well_scaled(real_data, reader, folder):
+def test_rows_of_real_scans_equal_brute_force_and_spread_over_the_unit_range(
+    real_data, reader, folder
+):
     reader = reader(real_data / folder)
     scan = reader.scan(reader.frame_ids[0])
     assert len(scan.ring.unique()) == reader.sensor.beams
