@@ -1,3 +1,5 @@
+"""Tests of the losses against their definitions."""
+
 import pytest
 import torch
 
@@ -13,16 +15,18 @@ def semantic_affinity(*given):
 
 
 def lovasz_by_definition(probabilities, target):
-    """The Lovász extension: sorted errors times the Jaccard loss that each one adds."""
+    """Sum the sorted errors, each times the Jaccard loss that it adds, for each class."""
     losses = []
     for label in target.unique():
         members = set((target == label).nonzero()[:, 0].tolist())
         errors = ((target == label).float() - probabilities[:, label]).abs()
-        wrong, loss, before = set(), 0, 0
+        wrong = set()
+        loss = before = 0
         for index in errors.argsort(descending=True).tolist():
             wrong.add(index)
             jaccard = len(wrong) / len(members | wrong)
-            loss, before = loss + errors[index] * (jaccard - before), jaccard
+            loss = loss + errors[index] * (jaccard - before)
+            before = jaccard
         losses.append(loss)
     return torch.stack(losses).mean()
 
@@ -43,7 +47,7 @@ def affinity_by_definition(score, truth):
         ),
     ],
 )
-def test_value_and_gradient_equal_the_definition(loss, definition, device):
+def test_loss_and_gradient_equal_the_definition(loss, definition, device):
     logits = (2 * torch.randn(80, 6, device=device)).requires_grad_()
     target = torch.randint(4, (80,), device=device)  # two classes are absent
     values = [function(logits.softmax(1), target) for function in (loss, definition)]
@@ -54,12 +58,12 @@ def test_value_and_gradient_equal_the_definition(loss, definition, device):
 @pytest.mark.parametrize(
     "loss", [cross_entropy, lovasz_softmax, geometric_affinity, semantic_affinity]
 )
-def test_nothing_to_score_costs_nothing(loss):
+def test_an_empty_input_has_zero_loss_and_a_gradient(loss):
     value = loss(torch.zeros(0, 5, requires_grad=True), torch.zeros(0).long())
     assert value == 0 and value.requires_grad
 
 
 @pytest.mark.parametrize("loss", [lovasz_softmax, geometric_affinity, semantic_affinity])
 @pytest.mark.parametrize("target", [[0, 0, 0], [1, 1, 1], [0, 1, 2]])
-def test_a_perfect_prediction_costs_nothing(loss, target):
+def test_a_perfect_prediction_has_zero_loss(loss, target):
     assert loss(torch.eye(3)[target], torch.tensor(target)) == pytest.approx(0, abs=1e-5)

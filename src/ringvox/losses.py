@@ -1,4 +1,4 @@
-"""Classification losses on M elements. They are float32, and zero, not NaN, when M is 0."""
+"""Classification losses on M points or voxels. Each is float32, and is 0 when M is 0."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,11 @@ from torch.nn import functional as F
 
 from ringvox.devices import on_host, uncompiled
 
+_EPSILON = 1e-6  # added to both terms of a ratio, so that 0 / 0 costs nothing
+
 
 def cross_entropy(logits: Tensor, target: Tensor, class_weights: Tensor | None = None) -> Tensor:
-    """The weighted mean for (M, C) logits and (M,) classes in [0, C)."""
+    """Return the class-weighted mean cross-entropy of (M, C) logits for (M,) classes in [0, C)."""
     if not len(target):
         return logits.float().sum()
     return F.cross_entropy(logits.float(), target, class_weights)
@@ -16,55 +18,72 @@ def cross_entropy(logits: Tensor, target: Tensor, class_weights: Tensor | None =
 
 @uncompiled
 def lovasz_softmax(probabilities: Tensor, target: Tensor) -> Tensor:
-    """The Lovász extension of 1 - IoU (Berman et al., 2018), over the classes present.
+    """Return the Lovász-softmax loss (Berman et al., 2018), a surrogate for 1 - mIoU.
 
+    `probabilities` is (M, C), and `target` is (M,) in [0, C). The mean is over the classes present.
     The loss is linear in the errors once they are sorted, so the sort stays out of the graph.
     """
     if not len(target):
         return probabilities.sum()
     is_class = target == torch.arange(probabilities.shape[1], device=target.device)[:, None]
-    misses, present = probabilities.T - is_class.float(), is_class.any(1)  # (C, M) and (C,)
-    errors, slopes = misses.detach().abs(), torch.zeros(is_class.shape, device=target.device)
+    residuals = probabilities.T - is_class.float()  # (C, M)
+    present = is_class.any(1)
+    errors = residuals.detach().abs()
     if on_host(target):
+        slopes = torch.zeros(is_class.shape, device=target.device)
         for label in present.nonzero()[:, 0]:
             error, truth = errors[label], is_class[label]
-            # Past the class's last element the Jaccard loss is flat; smaller errors weigh nothing.
+            # An error below the least of the class's own members has no slope, so needs no sorting.
             rows = (error >= error[truth].min()).nonzero()[:, 0]
             slopes[label, rows] = _jaccard_slopes(error[rows], truth[rows])
     else:
         slopes = _jaccard_slopes(errors, is_class) * present[:, None]
-    return (slopes * misses).sum() / present.sum().clamp(min=1)
+    return (slopes * residuals).sum() / present.sum().clamp(min=1)
 
 
 def _jaccard_slopes(errors: Tensor, truth: Tensor) -> Tensor:
-    """The loss's derivative by each probability, along the last axis."""
+    """Return the Lovász loss's derivative by each probability, with classes along leading axes.
+
+    `errors` (..., M) are the absolute errors, and `truth` (..., M) marks the class's members.
+    """
     # Non-negative floats order as their bits do, and integers sort several times faster.
     order = (-errors.view(torch.int32)).argsort(stable=True)
-    hits = truth.gather(-1, order)
-    # One long sum, since a GPU gives each row's to one block of threads.
-    seen = hits.flatten().cumsum(0, dtype=torch.int32).view_as(hits)
-    left = seen[..., -1:] - seen  # of the class's elements, after this one
-    union = left + torch.arange(1, hits.shape[-1] + 1, device=hits.device, dtype=torch.float32)
-    # The steps of 1 - left / union: a hit takes one from the left, and a miss adds to the union.
-    steps = torch.where(hits, -1, left / (union - 1).clamp_(min=1)).div_(union)
+    member = truth.gather(-1, order)
+    # One flat sum is faster on a GPU, which would give each row to a single block of threads.
+    seen = member.flatten().cumsum(0, dtype=torch.int32).view_as(member)
+    # With the i largest errors counted as wrong, the Jaccard loss is 1 - intersection / union.
+    intersection = seen[..., -1:] - seen
+    wrong = torch.arange(1, member.shape[-1] + 1, device=member.device, dtype=torch.float32)
+    union = intersection + wrong
+    # A wrong member takes one from the intersection, and any other error adds one to the union.
+    steps = torch.where(member, -1, intersection / (union - 1).clamp_(min=1)).div_(union)
     return torch.empty_like(steps).scatter_(-1, order, steps)
 
 
 def affinities(probabilities: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """-ln precision - ln recall - ln specificity of soft predictions: for occupied against free,
-    which is class 0; and the mean over the classes present."""
-    total, is_class = (
-        len(target),
-        target[:, None] == torch.arange(probabilities.shape[1], device=target.device),
-    )
-    # A column for each class, and a last one for occupied.
+    """Return the geometric and the semantic affinity loss of an occupancy prediction.
+
+    An affinity loss is -ln precision - ln recall - ln specificity, with soft counts. The geometric
+    one scores occupied against free. The semantic one is the mean over the classes present.
+
+    Args:
+        probabilities: (M, C) class probabilities, where class 0 is free space.
+        target: (M,) the true classes.
+    """
+    is_class = target[:, None] == torch.arange(probabilities.shape[1], device=target.device)
+    # There is a column for each class, and a last one for occupied.
     soft = torch.cat([probabilities, 1 - probabilities[:, :1]], 1)
     truth = torch.cat([is_class, ~is_class[:, :1]], 1)
-    hits, predicted, actual = (soft * truth).sum(0), soft.sum(0), truth.sum(0)
-    others = total - actual
-    parts = torch.stack([hits, hits, others - (predicted - hits)])
-    wholes, present = torch.stack([predicted, actual, others]), actual > 0
-    # The constant makes 0 / 0 cost nothing.
-    losses = (wholes + 1e-6).log() - (parts.clamp(min=0) + 1e-6).log()
-    classes, occupied = (losses * (present & (wholes > 0))).sum(0).split([len(actual) - 1, 1])
+    true_positives = (soft * truth).sum(0)
+    predicted = soft.sum(0)
+    positives = truth.sum(0)
+    negatives = len(target) - positives
+    true_negatives = negatives - (predicted - true_positives)
+    # The three rows are precision, recall and specificity.
+    numerators = torch.stack([true_positives, true_positives, true_negatives])
+    denominators = torch.stack([predicted, positives, negatives])
+    losses = (denominators + _EPSILON).log() - (numerators.clamp(min=0) + _EPSILON).log()
+    present = positives > 0
+    by_column = (losses * (present & (denominators > 0))).sum(0)
+    classes, occupied = by_column.split([probabilities.shape[1], 1])
     return occupied.sum(), classes.sum() / present[:-1].sum().clamp(min=1)

@@ -1,3 +1,5 @@
+"""Tests of RAPiD-Seg's backbones and of their linear head."""
+
 from itertools import product
 
 import pytest
@@ -6,7 +8,7 @@ from helpers import random_scan, small_rapid_seg
 
 from ringvox.models import LitePT
 from ringvox.models.backbones import LinearHead
-from ringvox.nn.curves import order_along
+from ringvox.models.backbones.litept import order_along
 from ringvox.sparse import VoxelSet
 from ringvox.structures import Batch, Frame
 
@@ -15,7 +17,7 @@ def small_litept(in_channels):
     return LitePT(in_channels, (6, 18, 18), (1, 4, 1), (8, 8), conv_stages=1, patch=64)
 
 
-def test_the_head_is_trilinear_among_the_voxels_that_exist(device):
+def test_the_head_interpolates_trilinearly_between_occupied_voxels(device):
     voxels, _ = VoxelSet.of(
         torch.randint(2, (90,)).to(device), torch.randint(-9, 9, (90, 3)).to(device)
     )
@@ -33,7 +35,7 @@ def test_the_head_is_trilinear_among_the_voxels_that_exist(device):
 
 
 @pytest.mark.parametrize("curve", [2, 3])
-def test_hilbert_s_curve_only_steps_to_neighbours(curve):
+def test_the_hilbert_curve_only_steps_to_adjacent_voxels(curve):
     cube = torch.tensor(list(product(range(8), repeat=3))) - 3
     voxels, _ = VoxelSet.of(torch.zeros(512).long(), cube)
     assert (voxels.coords[order_along(voxels, curve)].diff(dim=0).abs().sum(1) == 1).all()
@@ -41,7 +43,7 @@ def test_hilbert_s_curve_only_steps_to_neighbours(curve):
 
 @pytest.mark.parametrize("backbone", [None, small_litept])
 @pytest.mark.parametrize("raw_input", [None, "round"])
-def test_c_starts_as_exactly_r(backbone, raw_input, device):
+def test_the_class_stage_starts_with_the_predictions_of_the_ring_stage(backbone, raw_input, device):
     network = small_rapid_seg(backbone=backbone, raw_input=raw_input).to(device)
     batch = Batch.collate([Frame("", random_scan(count)) for count in (900, 40)]).to(device)
     network.begin_stage("ring")

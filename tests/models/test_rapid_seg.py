@@ -1,3 +1,5 @@
+"""Tests of RAPiD-Seg: its stages, its forward pass, and its parts against their definitions."""
+
 from dataclasses import replace
 
 import pytest
@@ -7,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ringvox.models.backbones.unet import UNet, UNetOptions
-from ringvox.models.rapid_seg.class_aware_loss import _balanced_sample, class_aware_contrast
+from ringvox.models.rapid_seg.class_aware_loss import class_aware_contrast, sample_anchors
 from ringvox.models.rapid_seg.descriptor import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention
@@ -34,7 +36,10 @@ def batch_of(*scans):
 
 
 def trained_in(network, stage, batch):
-    """By its second step: C's new inputs start at no weight."""
+    """Train a stage for two steps, and return the names of the parameters with a gradient.
+
+    One step would not do, since the weights of the class feature start at zero.
+    """
     network.begin_stage(stage)
     for _ in range(2):
         network.zero_grad()
@@ -46,7 +51,7 @@ def trained_in(network, stage, batch):
 @pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
 def test_each_stage_trains_all_of_its_part_and_nothing_else(options, device):
     network = small_rapid_seg(**options).to(device)
-    batch = batch_of(random_scan(1500), random_scan(1000)).to(device)
+    batch = batch_of(random_scan(600), random_scan(400)).to(device)
     trained = set()
     for stage in network.stages:
         part = {name for name, _ in network.named_parameters() if name.startswith(stage)}
@@ -55,13 +60,13 @@ def test_each_stage_trains_all_of_its_part_and_nothing_else(options, device):
     assert trained == dict(network.named_parameters()).keys()
 
 
-def test_an_unfrozen_autoencoder_trains_on_with_r():
+def test_the_ring_stage_trains_an_unfrozen_autoencoder():
     network = small_rapid_seg(variant="ring", autoencoder=AutoencoderOptions(freeze=False))
     trained = trained_in(network, "ring", batch_of(random_scan(1500)))
     assert trained == dict(network.named_parameters()).keys()
 
 
-def test_c_starts_from_r_and_leaves_it_untouched():
+def test_the_class_stage_copies_the_ring_segmenter_and_leaves_it_unchanged():
     network = small_rapid_seg(class_regions="pseudo")
     before = {name: value.clone() for name, value in network.ring_segmenter.state_dict().items()}
     network.begin_stage("class")
@@ -71,8 +76,9 @@ def test_c_starts_from_r_and_leaves_it_untouched():
     torch.testing.assert_close(network.ring_segmenter.state_dict(), before)
 
 
-def test_a_finished_model_can_still_predict_with_r():
-    network, batch = small_rapid_seg().eval(), batch_of(random_scan(500))
+def test_predict_with_ring_skips_the_class_pass():
+    network = small_rapid_seg().eval()
+    batch = batch_of(random_scan(500))
     with_c = network(batch)
     network.predict_with_ring = True
     with_r = network(batch)
@@ -82,7 +88,8 @@ def test_a_finished_model_can_still_predict_with_r():
 
 
 def test_a_scan_alone_gives_the_same_output_as_in_a_batch(device):
-    network, scan = small_rapid_seg().to(device), random_scan(900)
+    network = small_rapid_seg().to(device)
+    scan = random_scan(900)
     other = random_scan(1200, spread=30)
     network.losses(batch_of(scan, other).to(device))
     network.eval()
@@ -91,7 +98,8 @@ def test_a_scan_alone_gives_the_same_output_as_in_a_batch(device):
 
 
 def test_true_scrambled_and_absent_labels_give_identical_logits():
-    network, scan = small_rapid_seg(class_regions="truth").eval(), random_scan(800)
+    network = small_rapid_seg(class_regions="truth").eval()
+    scan = random_scan(800)
     expected = network(batch_of(scan))
     for labels in (scan.labels[torch.randperm(len(scan))], None):
         assert torch.equal(network(batch_of(replace(scan, labels=labels))), expected)
@@ -99,14 +107,16 @@ def test_true_scrambled_and_absent_labels_give_identical_logits():
 
 @pytest.mark.parametrize(("variant", "used"), [("class", True), ("ring", True), ("pdd", False)])
 def test_rings_reach_the_logits_through_the_descriptor(variant, used):
-    network, scan = small_rapid_seg(variant=variant).eval(), random_scan(800)
+    network = small_rapid_seg(variant=variant).eval()
+    scan = random_scan(800)
     one_ring = replace(scan, ring=torch.zeros_like(scan.ring))
     assert torch.equal(network(batch_of(scan)), network(batch_of(one_ring))) != used
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
 def test_nearly_empty_scans_train_and_predict(count):
-    network, batch = small_rapid_seg(), batch_of(random_scan(count))
+    network = small_rapid_seg()
+    batch = batch_of(random_scan(count))
     for stage in network.stages:
         network.begin_stage(stage)
         loss = sum(network.losses(batch).values())
@@ -116,7 +126,8 @@ def test_nearly_empty_scans_train_and_predict(count):
 
 
 def test_every_stage_runs_under_bfloat16(device):
-    network, batch = small_rapid_seg().to(device), batch_of(random_scan(600)).to(device)
+    network = small_rapid_seg().to(device)
+    batch = batch_of(random_scan(600)).to(device)
     for stage in network.stages:
         network.begin_stage(stage)
         with torch.autocast(device, torch.bfloat16):
@@ -126,8 +137,10 @@ def test_every_stage_runs_under_bfloat16(device):
 
 
 def test_voxel_set_attention_equals_a_softmax_in_each_voxel():
-    attention, projection = VoxelSetAttention(5, 16, slots=3), nn.Linear(16, 4)
-    points, voxel = torch.randn(40, 5), torch.arange(40) % 7
+    attention = VoxelSetAttention(5, 16, slots=3)
+    projection = nn.Linear(16, 4)
+    points = torch.randn(40, 5)
+    voxel = torch.arange(40) % 7
     slots = []
     for index in range(7):
         embedded = attention.embed(points[voxel == index])
@@ -143,14 +156,17 @@ def test_the_inner_autoencoder_passes_information_between_neighbours_only():
     voxels, voxel = VoxelSet.of(
         torch.zeros(3).long(), torch.tensor([[0, 0, 0], [0, 0, 1], [9, 0, 0]])
     )
-    autoencoder, rows = NestedAutoencoder(4, AutoencoderOptions()), torch.rand(3, 4)
+    autoencoder = NestedAutoencoder(4, AutoencoderOptions())
+    rows = torch.rand(3, 4)
     changed = torch.cat([1 - rows[:1], rows[1:]])
     moved = (autoencoder(rows, voxel, voxels) != autoencoder(changed, voxel, voxels)).any(1)
     assert moved.tolist() == [True, True, False]
 
 
-def test_the_contrastive_term_equals_a_loop_over_anchors():
-    embeddings, labels, frame = torch.randn(40, 3), torch.randint(4, (40,)), torch.arange(40) % 2
+def test_the_contrastive_loss_equals_a_loop_over_anchors():
+    embeddings = torch.randn(40, 3)
+    labels = torch.randint(4, (40,))
+    frame = torch.arange(40) % 2
     labels[0] = 7  # alone in its class, so it must not be paired with itself
     terms = []
     for i in labels.nonzero()[:, 0]:
@@ -166,7 +182,7 @@ def test_the_contrastive_term_equals_a_loop_over_anchors():
 
 def test_anchors_are_balanced_by_class():
     labels = torch.tensor([0] * 50 + [1] * 500 + [2] * 20)
-    assert labels[_balanced_sample(labels, labels * 0, 30)].bincount().tolist() == [0, 15, 15]
+    assert labels[sample_anchors(labels, labels * 0, 30)].bincount().tolist() == [0, 15, 15]
 
 
 @pytest.mark.parametrize(("width", "millions"), [(1.0, 37.9), (1.6, 96.5)])

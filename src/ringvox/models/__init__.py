@@ -1,4 +1,4 @@
-"""The two papers' networks, and one that joins them, as plain `nn.Module`s."""
+"""RAPiD-Seg, PVP and the joint network that combines them, as plain `nn.Module`s."""
 
 from ringvox.models.backbones import Backbone
 from ringvox.models.backbones.litept import LitePT

@@ -1,4 +1,4 @@
-"""What training asks of a network. Subclass one of these to plug in your own."""
+"""The base classes of all networks. Subclass one to train a network of your own."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -12,15 +12,15 @@ from ringvox.options import Configurable
 from ringvox.structures import Batch, Labels, LabelSpace, Occupancy, TaskName
 
 Predictions = dict[TaskName, Sequence[Labels]]
-"""For each task, each frame's labels."""
+"""The predicted labels of each frame of a batch, by task."""
 
 
 class Network(nn.Module, Configurable, ABC):
-    """A network that knows its own losses, and may train in stages.
+    """A network that computes its own losses and predictions, and may train in stages.
 
     Args:
-        label_space: The benchmark's classes; for several tasks, a sequence of each one's.
-        stages: Each stage's name and its share of the training steps, in order.
+        label_space: The benchmark's classes. A network for several tasks takes one for each task.
+        stages: Each stage's name and its fraction of the training steps, in order.
     """
 
     leading_arguments = 1
@@ -33,16 +33,19 @@ class Network(nn.Module, Configurable, ABC):
         super().__init__()
         require_effect(self)
         spaces = [label_space] if isinstance(label_space, LabelSpace) else label_space
-        self.label_space, self.label_spaces = spaces[0], {space.task: space for space in spaces}
+        self.label_space = spaces[0]
+        self.label_spaces = {space.task: space for space in spaces}
         self.stages = dict(stages or {"all": 1.0})
-        self.rate_factors = dict.fromkeys(self.stages, 1.0)  # on the optimiser's peak rate
-        # It is saved with the weights, but is no buffer: weight averaging would average that.
+        # Each stage's factor on the optimiser's peak learning rate.
+        self.rate_factors = dict.fromkeys(self.stages, 1.0)
+        # The stage is saved with the weights. It is no buffer, since weight averaging mixes those.
         self.stage = list(self.stages)[-1]
         self.register_state_dict_post_hook(_save_stage)
         self.register_load_state_dict_pre_hook(_restore_stage)
 
     @property
     def stage_index(self) -> int:
+        """The position of the current stage in `stages`."""
         return list(self.stages).index(self.stage)
 
     @property
@@ -51,42 +54,43 @@ class Network(nn.Module, Configurable, ABC):
         return self.stage
 
     def begin_stage(self, stage: str) -> None:
-        """Called before the stage's first optimiser step."""
+        """Switch to a training stage. The task calls this before the stage's first step."""
         self.stage = stage
 
     def load_pretrained(self) -> None:
-        """Called when training starts. A part that has no weights yet may fetch published ones."""
+        """Fetch published weights for parts that have none yet, when training starts."""
 
     def parts(self) -> Mapping[TaskName, "Network"]:
-        """The single-task networks that this one is made of, by task. Most networks have none."""
+        """Return the single-task networks inside a joint network, by task. Others have none."""
         return {}
 
     def frozen_tasks(self) -> Collection[TaskName]:
-        """The tasks whose part is never trained, so that their labels teach the network nothing."""
+        """List the tasks whose part of the network is never trained, and so needs no labels."""
         return ()
 
     def class_layers(self) -> Sequence[nn.Module]:
-        """The layers that give the classes' logits, which fine-tuning starts afresh."""
+        """List the layers that output class logits. Fine-tuning on new classes resets them."""
         return []
 
     def adapt_state_dict(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """For `--init_from`: another network's `weights`, with any that this one adds to them."""
+        """Fit another network's weights to this one, for `--init_from`. The default keeps them."""
         return weights
 
     def idle_parts(self) -> Sequence[nn.Module]:
-        """The parts that the current stage does not train. Under DDP they are frozen."""
+        """List the modules that the current stage does not train. Under DDP they are frozen."""
         return []
 
     def slow_parts(self) -> Mapping[nn.Module, float]:
-        """The parts that learn at a share of the optimiser's rate, such as a pretrained one."""
+        """Map each module that learns more slowly to its fraction of the learning rate."""
         return {}
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """The current stage's loss terms on a labelled batch, weighted, to be summed."""
+        """Return the current stage's weighted loss terms, by name. Training sums them."""
 
     @abstractmethod
-    def predictions(self, batch: Batch) -> Predictions: ...
+    def predictions(self, batch: Batch) -> Predictions:
+        """Predict the labels of each frame of the batch, by task."""
 
 
 def _save_stage(network: Network, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -99,23 +103,27 @@ def _restore_stage(network: Network, state: dict[str, Any], prefix: str, *_: Any
 
 
 class SegmentationNetwork(Network):
+    """The base class of networks that label every point of a scan."""
+
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """(N, num_classes) logits for the batch's points. Column c is class c + 1."""
+        """Return (N, num_classes) logits for the batch's points. Column c is class c + 1."""
 
     def predictions(self, batch: Batch) -> Predictions:
         return point_predictions(self(batch), batch)
 
 
 def point_predictions(scores: Tensor, batch: Batch) -> Predictions:
-    """From (N, num_classes) logits or votes."""
+    """Turn a batch's (N, num_classes) logits or votes into each frame's point labels."""
     return {"seg": (scores.argmax(1) + 1).split(list(batch.sizes))}
 
 
 class OccupancyNetwork(Network):
+    """The base class of networks that label every voxel around the vehicle."""
+
     @abstractmethod
     def forward(self, batch: Batch) -> list[Occupancy]:
-        """Each frame's occupancy on the label space's grid."""
+        """Predict each frame's occupancy on the label space's grid."""
 
     def predictions(self, batch: Batch) -> Predictions:
         return {"occ": self(batch)}

@@ -1,1 +1,1 @@
-"""Layers that both models use."""
+"""Layers and pooling operations that both RAPiD-Seg and PVP use."""

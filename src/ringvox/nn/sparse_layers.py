@@ -1,17 +1,75 @@
-"""Convolutions and blocks on a `SparseTensor`."""
+"""Layers on the features of sparse voxels: linear layers, convolutions and batch norms.
 
-from collections.abc import Callable
+An `Epilogue` is the bias, norm, residual and ReLU that a layer applies as it stores its output.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 from math import prod
-from typing import cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from ringvox.nn.linear import linear
-from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve
+from ringvox.devices import uncompiled
+from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve, numba_backend
+from ringvox.sparse.choice import uses_numba
 from ringvox.sparse.norm import Norm, folded, normalise
+
+Rows = Tensor | Sequence[Tensor]
+"""A linear layer's input: one (..., C) tensor, or several (V, C) that count as concatenated."""
+
+
+@uncompiled
+def linear(rows: Rows, weight: Tensor, epilogue: Epilogue = Epilogue()) -> Tensor:
+    """Multiply `rows` by a (C_out, C_in) weight, and apply the `epilogue`.
+
+    Inference on a CPU uses a numba loop, since BLAS is slow on many narrow rows and fuses no bias
+    or ReLU.
+    """
+    parts = [rows] if isinstance(rows, Tensor) else rows
+    shape = parts[0].shape[:-1]
+    needs_torch = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+    if (
+        not needs_torch
+        and shape
+        # Shapes that do not fit are left to torch, which raises the error.
+        and all(uses_numba(part) and part.shape[:-1] == shape for part in parts)
+        and sum(part.shape[-1] for part in parts) == weight.shape[1]
+    ):
+        epilogue.require_fit(shape.numel(), len(weight))
+        flat = [part.flatten(0, -2) for part in parts]
+        return numba_backend.linear(flat, weight.T, epilogue).unflatten(0, shape)
+    joined = torch.cat(list(parts), 1) if len(parts) > 1 else parts[0]
+    if epilogue.gain is None:
+        return epilogue.after_norm(nn.functional.linear(joined, weight, epilogue.bias))
+    return epilogue(nn.functional.linear(joined, weight))
+
+
+class Linear(nn.Linear):
+    """An `nn.Linear` that is faster on a CPU, takes its input in parts, and can fuse a ReLU."""
+
+    def forward(self, input: Rows, relu: bool = False) -> Tensor:
+        return linear(input, self.weight, Epilogue(self.bias, relu=relu))
+
+
+class MLP(nn.Sequential):
+    """A multi-layer perceptron of `Linear` layers, each with the ReLU after it fused in."""
+
+    @classmethod
+    def of(cls, *widths: int, rectified: bool = False) -> Self:
+        """Build an MLP with these widths, the input's first. `rectified` ends it with a ReLU."""
+        layers = [layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.ReLU())]
+        return cls(*layers) if rectified else cls(*layers[:-1])
+
+    def forward(self, input: Rows) -> Tensor:
+        layers = list(self)
+        rows = cast(Tensor, input)
+        for index in range(0, len(layers), 2):
+            rows = layers[index](rows, relu=index + 1 < len(layers))
+        return rows
 
 
 def _triple(size: int | Shape) -> Shape:
@@ -23,13 +81,13 @@ def _kernel_weight(*shape: int, fan_in: int) -> nn.Parameter:
 
 
 class SparseConv(nn.Module):
-    """`conv3d` with padding (kernel - 1) // 2, computed at occupied voxels only.
+    """A 3D convolution with padding (kernel - 1) // 2, computed at occupied voxels only.
 
-    At stride 1 it is submanifold: the output has the input's voxels. Otherwise it has the voxels
-    floor(coords / stride). The weight is (taps, in_channels, out_channels).
+    At stride 1 it is submanifold: the output has the input's voxels. At other strides the output
+    has the voxels floor(coords / stride). The weight is (taps, in_channels, out_channels).
     """
 
-    in_float32 = False  # even under autocast
+    in_float32 = False  # True computes in float32 even under autocast
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel: int | Shape = 3, stride: int | Shape = 1
@@ -40,8 +98,8 @@ class SparseConv(nn.Module):
         self.weight = _kernel_weight(taps, in_channels, out_channels, fan_in=taps * in_channels)
 
     def forward(self, x: SparseTensor, epilogue: Epilogue = Epilogue()) -> SparseTensor:
-        exact = self.in_float32
-        with torch.autocast(x.features.device.type, enabled=False) if exact else nullcontext():
+        device = x.features.device.type
+        with torch.autocast(device, enabled=False) if self.in_float32 else nullcontext():
             return x.convolved(self.weight, self.kernel, self.stride, epilogue)
 
 
@@ -58,7 +116,7 @@ class DepthwiseConv(nn.Module):
 
 
 class TransposedConv(nn.Module):
-    """`conv_transpose3d` from `finer.coarser(stride)` back onto `finer`."""
+    """A transposed 3D convolution, from the voxels `finer.coarser(stride)` back onto `finer`."""
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel: int | Shape = 2, stride: int | Shape = 2
@@ -87,7 +145,7 @@ class RowNorm(nn.Module):
 
 
 class SparseNorm(RowNorm):
-    """Batch norm over voxels, then ReLU unless it is switched off."""
+    """Batch norm over the voxels of a `SparseTensor`, followed by a ReLU if `relu` is set."""
 
     def __init__(self, channels: int, relu: bool = True) -> None:
         super().__init__(channels)
@@ -100,7 +158,7 @@ class SparseNorm(RowNorm):
 def with_norm(
     convolution: Callable[..., SparseTensor], norm: Norm, relu: bool, residual: Tensor | None = None
 ) -> SparseTensor:
-    """relu(norm(convolution()) + residual). Outside training, one kernel does it all."""
+    """Compute relu(norm(convolution()) + residual), in one fused kernel outside training."""
     if not norm.training:
         return convolution(epilogue=folded(norm, residual, relu))
     x = convolution()
@@ -108,10 +166,12 @@ def with_norm(
 
 
 class ConvNorm(nn.Sequential):
+    """A `SparseConv` followed by a `SparseNorm`, which run as one kernel outside training."""
+
     def forward(self, x: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
-        """With a (V, C) `residual`, which the ReLU always follows."""
-        conv, last = cast(tuple[SparseConv, SparseNorm], self)
-        return with_norm(partial(conv, x), last.norm, last.relu or residual is not None, residual)
+        """Convolve and normalise `x`. A (V, C) `residual` is then added, with a ReLU after it."""
+        conv, norm = cast(tuple[SparseConv, SparseNorm], self)
+        return with_norm(partial(conv, x), norm.norm, norm.relu or residual is not None, residual)
 
 
 def conv_norm(
@@ -121,34 +181,6 @@ def conv_norm(
     stride: int | Shape = 1,
     relu: bool = True,
 ) -> ConvNorm:
+    """Build a sparse convolution with a batch norm and, if `relu` is set, a ReLU."""
     conv = SparseConv(in_channels, out_channels, kernel, stride)
     return ConvNorm(conv, SparseNorm(out_channels, relu))
-
-
-class SparseResidual(nn.Module):
-    """relu(body(x) + x), with a linear shortcut where the width changes."""
-
-    def __init__(self, body: nn.Module, in_channels: int, out_channels: int) -> None:
-        super().__init__()
-        self.body = body
-        self.shortcut = None
-        if in_channels != out_channels:
-            projection = nn.Linear(in_channels, out_channels, bias=False)
-            self.shortcut = nn.Sequential(projection, RowNorm(out_channels))
-
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        shortcut = self._shortcut(x.features)
-        *first, last = self.body if type(self.body) is nn.Sequential else [self.body]
-        for layer in first:
-            x = layer(x)
-        if isinstance(last, ConvNorm) and not last[1].relu:
-            return last(x, shortcut.contiguous())
-        return x.with_features((last(x).features + shortcut).relu_())
-
-    def _shortcut(self, rows: Tensor) -> Tensor:
-        if self.shortcut is None:
-            return rows
-        projection, last = cast(tuple[nn.Linear, RowNorm], self.shortcut)
-        if last.norm.training:
-            return last(projection(rows))
-        return linear(rows, projection.weight, folded(last.norm))

@@ -1,4 +1,4 @@
-"""Networks from sparse voxels to features, and the head that classifies those."""
+"""The base class of RAPiD-Seg's backbones, and the linear head that classifies their features."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -6,28 +6,30 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from ringvox.devices import uncompiled
-from ringvox.nn.linear import Linear
+from ringvox.nn.sparse_layers import Linear
 from ringvox.sparse import SparseTensor, VoxelSet, sample
 
 
 class Backbone(nn.Module, ABC):
-    """Its constructor takes the number of input channels first.
+    """The base class of networks that turn sparse voxels into features at one or more strides.
 
-    `widths` has the channels that it gives at each stride. Stride 1 is the input's voxels, and
-    each doubling is one `VoxelSet.coarser((2, 2, 2))`.
+    A subclass's constructor takes the number of input channels first. It sets `widths`, the number
+    of output channels at each stride. Stride 1 is the input's voxels, and each doubling of the
+    stride is one `VoxelSet.coarser((2, 2, 2))`.
     """
 
     widths: Mapping[int, int]
 
     @abstractmethod
     def forward(self, x: SparseTensor) -> dict[int, Tensor]:
-        """(voxels at that stride, its width) features, by stride."""
+        """Return features by stride. Each is (voxels at that stride, `widths[stride]`)."""
 
 
 class LinearHead(nn.Module):
-    """One linear layer on all the strides' features of a voxel, as the sum of a layer on each.
+    """A linear classifier on a backbone's features at all strides, as a sum of one layer for each.
 
-    A voxel reads a coarser stride trilinearly if it is to `interpolate`, or else from its ancestor.
+    With `interpolate`, a voxel reads the coarser strides trilinearly. Without it, a voxel reads the
+    coarse voxel that contains it.
     """
 
     def __init__(self, widths: Mapping[int, int], num_classes: int, interpolate: bool) -> None:
@@ -39,27 +41,27 @@ class LinearHead(nn.Module):
 
     @uncompiled
     def forward(self, features: Mapping[int, Tensor], voxels: VoxelSet) -> Tensor:
-        """(V, num_classes) logits of the `voxels` at stride 1."""
+        """Return (V, num_classes) logits for the `voxels` at stride 1, from features by stride."""
         if not self.interpolate:
             return self._from_ancestors(features, voxels, 1)
-        parts, level, stride = [], voxels, 1
-        for wanted in sorted(features):
-            while stride < wanted:
-                level, stride = level.coarser((2, 2, 2))[0], 2 * stride
+        parts = []
+        level = voxels
+        stride = 1
+        for feature_stride in sorted(features):
+            while stride < feature_stride:
+                level, _ = level.coarser((2, 2, 2))
+                stride *= 2
             logits = self.layers[str(stride)](features[stride]).float()
             if stride > 1:
-                logits = sample(
-                    SparseTensor(logits, level),
-                    voxels.frame,
-                    voxels.coords / stride,
-                    normalised=True,
-                )
+                coarse = SparseTensor(logits, level)
+                logits = sample(coarse, voxels.frame, voxels.coords / stride, normalised=True)
             parts.append(logits)
         return sum(parts[1:], parts[0])
 
     def _from_ancestors(
         self, features: Mapping[int, Tensor], voxels: VoxelSet, stride: int
     ) -> Tensor:
+        """Sum the logits of the `voxels` at `stride` and of the coarser voxels that hold them."""
         parts = []
         if stride < max(features):
             coarser, parent = voxels.coarser((2, 2, 2))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +11,15 @@ from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
 from ringvox.models.backbones import Backbone
 from ringvox.nn.sparse_layers import (
+    RowNorm,
     SparseNorm,
-    SparseResidual,
     TransposedConv,
     conv_norm,
+    linear,
     with_norm,
 )
 from ringvox.sparse import SparseTensor
+from ringvox.sparse.norm import folded
 from ringvox.sparse.trimmed import TrimmedVoxels
 
 
@@ -27,14 +30,14 @@ class UNetOptions:
     Args:
         stem: The width of the two convolutions at full resolution.
         down: The width of each stage on the way down; each halves the resolution.
-        down_blocks: Residual blocks in each of those stages.
+        down_blocks: The number of residual blocks in each stage on the way down.
         up: The width of each stage on the way up.
-        up_blocks: Residual blocks in each of those stages.
+        up_blocks: The number of residual blocks in each stage on the way up.
         width: Multiplies every width. The paper's baseline score matches 1.6.
-        head_strides: Those whose features the head takes. By default the coarsest, the one two
-            stages after it, and 1.
-        trim_edges: As spconv does, drop a scan's last layer of voxels on each axis whose length is
-            odd, at each halving. Only weights that were trained so need it.
+        head_strides: The strides whose features go to the head. The default is the coarsest
+            stride, the stride two up stages later, and 1.
+        trim_edges: Drop a scan's last layer of voxels along each axis of odd length, at each
+            halving, as spconv does. Only weights that were trained that way need this.
     """
 
     stem: int = 32
@@ -48,26 +51,55 @@ class UNetOptions:
 
     def __post_init__(self) -> None:
         lengths = {len(self.down), len(self.down_blocks), len(self.up), len(self.up_blocks)}
-        fewest, blocks = 1 if self.head_strides else 3, [*self.down_blocks, *self.up_blocks]
-        if len(lengths) > 1 or len(self.down) < fewest or min(blocks) < 1:
+        fewest_stages = 1 if self.head_strides else 3
+        blocks = [*self.down_blocks, *self.up_blocks]
+        if len(lengths) > 1 or len(self.down) < fewest_stages or min(blocks) < 1:
             raise ConfigError(
                 "The U-Net's down, down_blocks, up and up_blocks need one length, 3 or more, "
                 "and a block in every stage."
             )
-        strides = [2**level for level in range(1 if self.trim_edges else len(self.down) + 1)]
-        if not {*(self.head_strides or [2 ** len(self.down)])} <= {*strides}:
+        strides = [1] if self.trim_edges else [2**level for level in range(len(self.down) + 1)]
+        needed = self.head_strides or [2 ** len(self.down)]
+        if not set(needed) <= set(strides):
             raise ConfigError(f"Give the U-Net's head_strides from among {strides}.")
 
 
-def _residual_blocks(in_channels: int, channels: int, count: int) -> nn.Sequential:
-    def block(first: int) -> SparseResidual:
-        body = nn.Sequential(conv_norm(first, channels), conv_norm(channels, channels, relu=False))
-        return SparseResidual(body, first, channels)
+class ResidualBlock(nn.Module):
+    """Two 3x3x3 convolutions and a shortcut, which is a linear layer where the width changes."""
 
-    return nn.Sequential(block(in_channels), *(block(channels) for _ in range(count - 1)))
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            conv_norm(in_channels, channels), conv_norm(channels, channels, relu=False)
+        )
+        self.shortcut = None
+        if in_channels != channels:
+            projection = nn.Linear(in_channels, channels, bias=False)
+            self.shortcut = nn.Sequential(projection, RowNorm(channels))
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        residual = self._residual(x.features).contiguous()
+        first, second = self.body
+        return second(first(x), residual)
+
+    def _residual(self, rows: Tensor) -> Tensor:
+        """Apply the shortcut to (V, C) rows. Outside training its norm is fused into its layer."""
+        if self.shortcut is None:
+            return rows
+        projection, row_norm = cast(tuple[nn.Linear, RowNorm], self.shortcut)
+        if row_norm.norm.training:
+            return row_norm(projection(rows))
+        return linear(rows, projection.weight, folded(row_norm.norm))
+
+
+def _residual_blocks(in_channels: int, channels: int, count: int) -> nn.Sequential:
+    in_widths = [in_channels] + [channels] * (count - 1)
+    return nn.Sequential(*(ResidualBlock(width, channels) for width in in_widths))
 
 
 class UpStage(nn.Module):
+    """One decoder stage: upsampling, concatenation with the skip features, and residual blocks."""
+
     def __init__(self, in_channels: int, skip_channels: int, channels: int, blocks: int) -> None:
         super().__init__()
         self.upsample = TransposedConv(in_channels, channels)
@@ -80,6 +112,8 @@ class UpStage(nn.Module):
 
 
 class UNet(Backbone):
+    """The sparse Minkowski U-Net, RAPiD-Seg's default backbone. `options` gives its sizes."""
+
     def __init__(self, in_channels: int, options: UNetOptions = UNetOptions()) -> None:
         super().__init__()
         down = [int(options.width * width) for width in (options.stem, *options.down)]
@@ -98,6 +132,7 @@ class UNet(Backbone):
         )
         coarsest = 2 ** len(self.down)
         strides = options.head_strides or (coarsest, coarsest // 4, 1)
+        # up[-1] is the width at stride 1, up[-2] at stride 2, up[-3] at stride 4, and so on.
         self.widths = {stride: up[-stride.bit_length()] for stride in strides}
         self.trim_edges = options.trim_edges
 
@@ -105,7 +140,8 @@ class UNet(Backbone):
     def forward(self, x: SparseTensor) -> dict[int, Tensor]:
         if self.trim_edges:
             x = SparseTensor(x.features, TrimmedVoxels.like(x.voxels))
-        x, skips = self.stem(x), []
+        x = self.stem(x)
+        skips = []
         for stage in self.down:
             skips.append(x)
             x = stage(x)

@@ -1,1 +1,1 @@
-"""RAPiD-Seg (Li, Shum and Breckon, ECCV 2024). `network.py` puts the parts together."""
+"""RAPiD-Seg (Li, Shum and Breckon, ECCV 2024). Start reading at `network.py`."""

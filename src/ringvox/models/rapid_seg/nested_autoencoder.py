@@ -2,8 +2,11 @@
 
 rows (N, k) -> slots (V, l, d) -> bottleneck (V, l, d') -> slots (V, l, d) -> rows (N, k)
             outer            inner                     inner              outer
+
+A batch has N points in V voxels, and each voxel has l slots.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,23 +15,23 @@ from torch.nn import functional as F
 
 from ringvox.models.rapid_seg.class_aware_loss import class_aware_contrast
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention, VoxelSetDecoder
-from ringvox.nn.linear import Linear
-from ringvox.nn.sparse_layers import DepthwiseConv
+from ringvox.nn.sparse_layers import DepthwiseConv, Linear
 from ringvox.sparse import Epilogue, SparseTensor, VoxelSet
 
 
 @dataclass(frozen=True)
 class AutoencoderOptions:
-    """The nested autoencoder's sizes and training.
+    """The nested autoencoder's sizes and training options.
 
     Args:
-        slots: l, the number of learned codes.
-        widths: d, a middle width, and the bottleneck's d'.
-        share: The share of all training steps on which it trains alone, first.
-        freeze: Freeze it after that. Otherwise it goes on with R-RAPiD-Seg, under both losses.
-        contrast: The weight of the class-aware term.
-        anchors: The most voxels of a scan that the class-aware term samples.
-        decoded_points: The most points of a batch that the reconstruction term samples.
+        slots: The number of learned codes, l, each of which gives a voxel one slot.
+        widths: The width of a slot, d; a middle width; and the bottleneck's width, d'.
+        share: The fraction of all training steps that go to the autoencoder stage, the first.
+        freeze: Freeze the autoencoder after its stage. Otherwise the ring stage trains it too,
+            with both the autoencoder's losses and the segmentation losses.
+        contrast: The weight of the class-aware contrastive loss.
+        anchors: The most voxels of a scan that the contrastive loss samples.
+        decoded_points: The most points of a batch that the reconstruction loss samples.
     """
 
     slots: int = 8
@@ -41,6 +44,12 @@ class AutoencoderOptions:
 
 
 class NestedAutoencoder(nn.Module):
+    """Embeds the points' RAPiD rows, of k distances each, as one feature for each voxel.
+
+    The outer autoencoder is voxel set attention. The inner one narrows the slots, passes
+    information between neighbouring voxels, and widens the slots again.
+    """
+
     def __init__(self, k: int, options: AutoencoderOptions) -> None:
         super().__init__()
         self.options = options
@@ -54,7 +63,7 @@ class NestedAutoencoder(nn.Module):
         self.outer_decoder = VoxelSetDecoder(k, wide)
 
     def bottleneck(self, rows: Tensor, voxel: Tensor, voxels: VoxelSet) -> Tensor:
-        """(V, l, d') from (N, k) rows in [0, 1] and each point's `voxel` (N,)."""
+        """Encode (N, k) rows in [0, 1] as (V, l, d') slots. `voxel` (N,) is each point's voxel."""
         slots = self.outer_encoder.projected_slots(
             _centred(rows), voxel, len(voxels), self.narrow_first
         )
@@ -65,25 +74,40 @@ class NestedAutoencoder(nn.Module):
         return exchanged.features.view_as(slots)
 
     def forward(self, rows: Tensor, voxel: Tensor, voxels: VoxelSet) -> Tensor:
-        """The voxel feature, (V, d')."""
+        """Embed (N, k) rows as a (V, d') voxel feature, the mean of the bottleneck's slots."""
         return self.bottleneck(rows, voxel, voxels).mean(1)
 
     def losses(
-        self, rows: Tensor, voxel: Tensor, voxels: VoxelSet, voxel_labels: Tensor
+        self, row_sets: Sequence[Tensor], voxel: Tensor, voxels: VoxelSet, voxel_labels: Tensor
     ) -> dict[str, Tensor]:
-        # Many points may share a voxel, whose gradient is a long sum.
-        bottleneck = self.bottleneck(rows, voxel, voxels).float()
+        """Return the reconstruction loss and the weighted class-aware loss, by name.
+
+        Each is the mean over `row_sets`, which are (N, k) RAPiD rows of the same points, such as
+        their ring rows and their class rows. `voxel` is (N,), and `voxel_labels` is (V,).
+        """
+        errors, contrasts = [], []
+        for rows in row_sets:
+            # In float32, since a voxel's gradient is a long sum over its points.
+            bottleneck = self.bottleneck(rows, voxel, voxels).float()
+            errors.append(self._reconstruction_error(rows, voxel, bottleneck))
+            contrast = class_aware_contrast(
+                bottleneck.mean(1), voxel_labels, voxels.frame, self.options.anchors
+            )
+            contrasts.append(self.options.contrast * contrast)
+        return {
+            "reconstruction": torch.stack(errors).mean(),
+            "contrast": torch.stack(contrasts).mean(),
+        }
+
+    def _reconstruction_error(self, rows: Tensor, voxel: Tensor, bottleneck: Tensor) -> Tensor:
+        """Decode a random sample of the (N, k) rows, and return their mean squared error."""
         sampled = torch.randperm(len(rows), device=rows.device)[: self.options.decoded_points]
-        wanted = _centred(rows[sampled])
-        restored = self.outer_decoder(
-            wanted, self.widen(bottleneck.index_select(0, voxel[sampled]))
-        )
-        error = F.mse_loss(restored.float(), wanted, reduction="sum") / max(wanted.numel(), 1)
-        contrast = class_aware_contrast(
-            bottleneck.mean(1), voxel_labels, voxels.frame, self.options.anchors
-        )
-        return {"reconstruction": error, "contrast": self.options.contrast * contrast}
+        target = _centred(rows[sampled])
+        slots = self.widen(bottleneck.index_select(0, voxel[sampled]))
+        decoded = self.outer_decoder(target, slots)
+        return F.mse_loss(decoded.float(), target, reduction="sum") / max(target.numel(), 1)
 
 
 def _centred(rows: Tensor) -> Tensor:
+    """Map values from [0, 1] onto [-2, 2]."""
     return 4 * rows - 2
