@@ -1,14 +1,14 @@
-"""`ringvox import`."""
+"""The command line of `ringvox import`."""
 
 import shlex
 from argparse import ArgumentParser
 from pathlib import Path
 
 from ringvox.checkpoint.published import import_checkpoint
-from ringvox.errors import ConfigError
 
 
 def run(command: str, args: list[str]) -> None:
+    """Parse the arguments, convert the checkpoint, and print what was read and assumed."""
     parser = ArgumentParser(
         f"ringvox {command}",
         description="Convert a MinkUNet of mmdetection3d or OpenPCSeg, or LitePT.",
@@ -23,8 +23,7 @@ def run(command: str, args: list[str]) -> None:
     )
     options = parser.parse_args(args)
 
-    if (out := options.out.expanduser()).exists():
-        raise ConfigError(f"{out} already exists. Delete it, or give another --out.")
-    file, usual = options.file.expanduser(), options.benchmark_classes
-    print(*import_checkpoint(file, out, options.voxel_size, benchmark_classes=usual), sep="\n")
+    out = options.out.expanduser()
+    notes = import_checkpoint(options.file, out, options.voxel_size, options.benchmark_classes)
+    print(*notes, sep="\n")
     print(f"Next, to label your scans: ringvox label {shlex.quote(str(out))} SCANS --out labelled")

@@ -1,4 +1,4 @@
-"""JSON, YAML and .npy files, read so that none exhausts the stack or memory; and CSV cells."""
+"""Readers of JSON, YAML and .npy that no file can make exhaust memory; and safe CSV cells."""
 
 import json
 import re
@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from ringvox.errors import ConfigError, DataError
 
-_DEEPEST, _MOST_VALUES = 32, 100_000
-_FORMULA = r"(?='*[\s=+\-@])"
+_MOST_YAML_LEVELS = 32
+_MOST_YAML_VALUES = 100_000  # on one level
+_FORMULA = r"(?='*[\s=+\-@])"  # looks ahead for text that a spreadsheet may run
 
 
 def read_json(path: Path) -> Any:
-    """Anything that is not JSON raises ValueError."""
+    """Read a JSON file. Invalid or too deeply nested contents raise `ValueError`."""
     try:
         return json.loads(path.read_bytes())
     except RecursionError:
@@ -25,6 +26,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
+    """Read a YAML file of options. Any fault in it raises `ConfigError`."""
     try:
         return parse_yaml(path.read_text(encoding="utf-8"), path)
     except OSError as error:
@@ -36,29 +38,32 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(text: str, source: object) -> Any:
-    """Aliases count as often as they are used, since a few can stand for billions of values."""
-    excess = ConfigError(f"{source} is nested too deeply to be options. Write them as recipes do.")
+    """Parse YAML, and refuse a document that is too deep or too large to be options.
+
+    An alias is counted each time it is used, since a few can expand to billions of values.
+    """
+    nested = ConfigError(f"{source} is nested too deeply to be options. Write them as recipes do.")
     try:
         document = yaml.safe_load(text)
     except RecursionError:
-        raise excess from None
+        raise nested from None
     except ValueError as error:  # such as a date that no calendar has
         raise ConfigError(
             f"{source} is not valid YAML: {error}. Put that value in quotes."
         ) from None
     level = [document]
-    for _ in range(_DEEPEST):
-        nests = [each for each in level if isinstance(each, dict | list | tuple)]
-        if not nests:
+    for _ in range(_MOST_YAML_LEVELS):
+        parents = [each for each in level if isinstance(each, dict | list | tuple)]
+        if not parents:
             return document
-        if sum(map(len, nests)) > _MOST_VALUES:
+        if sum(map(len, parents)) > _MOST_YAML_VALUES:
             break
-        level = [v for each in nests for v in (each.values() if isinstance(each, dict) else each)]
-    raise excess
+        level = [v for each in parents for v in (each.values() if isinstance(each, dict) else each)]
+    raise nested
 
 
 def map_npy(path: Path, remedy: str) -> NDArray:
-    """Mapped and not read, so a header that promises too much allocates nothing."""
+    """Memory-map a .npy file, so that a header that declares too much allocates nothing."""
     try:
         with np.errstate(over="ignore"):
             array = np.load(path, mmap_mode="r")
@@ -73,9 +78,10 @@ def map_npy(path: Path, remedy: str) -> NDArray:
 
 
 def as_cell(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running it as a formula."""
+    """Escape text for a CSV cell: a leading apostrophe stops it from running as a formula."""
     return re.sub(f"^{_FORMULA}", "'", text)
 
 
 def from_cell(cell: str) -> str:
+    """Remove the apostrophe that `as_cell` may have put before a CSV cell's text."""
     return re.sub(f"^'{_FORMULA}", "", cell)

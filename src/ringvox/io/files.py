@@ -1,8 +1,9 @@
-"""Where ringvox keeps what it can make again, and how a file is replaced safely."""
+"""Helpers for any file: atomic writes, errors with a remedy, and ringvox's cache folder."""
 
 import errno
 import hashlib
 import os
+import stat
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from io import BytesIO
@@ -12,42 +13,57 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ringvox.errors import WriteError
+from ringvox.errors import DataError, WriteError
 
-DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG  # the error numbers that mean no room
 
 
 def cache_folder() -> Path:
+    """Return the folder for files that ringvox can make again, by default ~/.cache/ringvox."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringvox"
 
 
+def require_file(path: Path, remedy: str) -> int:
+    """Return a file's size in bytes. If it is missing, raise an error that ends with `remedy`."""
+    try:
+        status = path.stat()
+    except PermissionError:
+        raise DataError(f"{path} cannot be read. Check its folders' permissions.") from None
+    except (OSError, ValueError):
+        status = None
+    if status is None or not stat.S_ISREG(status.st_mode):
+        raise DataError(f"{path} is missing. {remedy}")
+    return status.st_size
+
+
 def draft_of(path: Path) -> Path:
+    """Name the hidden temporary file that this process writes before renaming it to `path`."""
     return path.with_name(f".{path.name}.{os.getpid()}.part")
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole, and not before.
+    """Open a temporary file, and rename it to `path` if the `with` block succeeds.
 
-    A `durable` one is on the disk by then, so that a power cut leaves the old file or the new.
+    A `durable` file is flushed to the disk first, so that a power cut leaves the old or the new.
     """
-    draft = draft_of(path)
+    temporary = draft_of(path)
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Inside it, the system's errors become a short one that names `path`."""
+    """Turn any `OSError` inside the `with` block into a short `WriteError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -57,27 +73,34 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, content: bytes | str) -> None:
+    """Write a file atomically, creating its folder if needed."""
     with replacing(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
 def npy_bytes(array: NDArray) -> bytes:
-    np.save(content := BytesIO(), array)  # straight to a file, numpy can overlook a full disk
+    """Encode an array as a .npy file in memory, since `np.save` can overlook a full disk."""
+    content = BytesIO()
+    np.save(content, array)
     return content.getvalue()
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's contents, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remove_drafts(folder: Path, of: Container[str] | None = None) -> None:
-    """Those that a killed process left, `of` these files or of any. None may be in use."""
-    for draft in folder.glob(".*.part"):
-        if of is None or draft.name[1:].rsplit(".", 2)[0] in of:
-            draft.unlink()
+    """Delete the temporary files that a killed process left in `folder`.
+
+    `of` limits this to those of the files with these names. None may still be in use.
+    """
+    for temporary in folder.glob(".*.part"):
+        if of is None or temporary.name[1:].rsplit(".", 2)[0] in of:
+            temporary.unlink()
 
 
 def readable(name: str) -> str:
-    """A file's name need not be UTF-8. Its other bytes become escapes, for text that must be."""
+    """Make a file name safe to print, by escaping any bytes that are not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")

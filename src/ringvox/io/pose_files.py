@@ -10,33 +10,37 @@ from ringvox.errors import DataError
 from ringvox.io.documents import map_npy
 
 POSES, TIMES = "poses.txt", "times.txt"
-MAP_POSES = "map_poses.txt"  # beside copies that are in a map's frame: their poses in that
+MAP_POSES = "map_poses.txt"  # written beside scans that are stored in a map's frame
 
-_DATED = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+")
+_ROTATION_TOLERANCE = 0.02  # text files round their matrices
+_HEADING_LINES = 10  # column names are looked for in this many lines
+_DATE = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+")
 
 
 def read_rows(path: Path, prefix: str = "") -> NDArray[np.float64]:
-    """(N, M) from a .npy, or from the lines that start with `prefix`. Comments and a heading are
-    skipped, and a date becomes a Unix time."""
+    """Read (N, M) numbers from a .npy, or from the text lines that start with `prefix`.
+
+    Comments and a heading are skipped. A line that is a date becomes a Unix time in seconds.
+    """
     if path.suffix.lower() == ".npy":
-        array = map_npy(path, remedy := "Save the poses as (N, 4, 4) numbers.")
+        remedy = "Save the poses as (N, 4, 4) numbers."
+        array = map_npy(path, remedy)
         if array.ndim < 2 or not array.size or array.dtype.kind not in "fiu":
             raise DataError(f"{path} holds {array.dtype} {array.shape}. {remedy}")
         return np.array(array, float).reshape(len(array), -1)
     rows: list[list[float]] = []
     for number, line in enumerate(_lines(path), start=1):
         numbers = line.removeprefix(prefix).partition("#")[0].replace('"', "")
-        # A comma is a decimal mark only where something else parts the numbers.
+        # A comma is a decimal mark only where semicolons or spaces separate the numbers.
         numbers = numbers.replace(",", "." if re.search(r";|\d\s+[-+.\d]", numbers) else " ")
-        if not (words := numbers.replace(";", " ").split()) or not line.startswith(prefix):
+        words = numbers.replace(";", " ").split()
+        if not words or not line.startswith(prefix):
             continue
         try:
-            dated = _DATED.fullmatch(line.strip())
-            row = (
-                [np.datetime64(dated[0], "ns").astype(float) / 1e9]
-                if dated
-                else [*map(float, words)]
-            )
+            if date := _DATE.fullmatch(line.strip()):
+                row = [np.datetime64(date[0], "ns").astype(float) / 1e9]
+            else:
+                row = [float(word) for word in words]
         except ValueError:
             if not rows and not re.search(r"(^|\s)[-+]?\.?\d", numbers):  # a heading
                 continue
@@ -53,26 +57,29 @@ def read_rows(path: Path, prefix: str = "") -> NDArray[np.float64]:
 
 
 def as_matrices(rows: NDArray[np.float64]) -> NDArray[np.float64]:
-    """(N, 4, 4) from rows that start with a pose's top 12 numbers."""
+    """Build (N, 4, 4) poses from rows that start with a flattened 3 x 4 matrix, as KITTI's do."""
     matrices = np.tile(np.eye(4), (len(rows), 1, 1))
     matrices[:, :3] = rows[:, :12].reshape(-1, 3, 4)
     return matrices
 
 
 def are_rotations(poses: NDArray[np.float64]) -> bool:
-    """Whether the (N, 4, 4) neither scale nor mirror."""
+    """Check that (N, 4, 4) poses are rigid: none scales, shears or mirrors."""
     linear = poses[:, :3, :3]
-    square = np.allclose(linear @ linear.transpose(0, 2, 1), np.eye(3), atol=0.02)
-    return bool(square and (np.linalg.det(linear) > 0).all())
+    orthonormal = np.allclose(
+        linear @ linear.transpose(0, 2, 1), np.eye(3), atol=_ROTATION_TOLERANCE
+    )
+    return bool(orthonormal and (np.linalg.det(linear) > 0).all())
 
 
 def says_w_first(path: Path) -> bool:
-    """Whether its heading has a quaternion's w before its x."""
-    heading = "" if path.suffix.lower() == ".npy" else "\n".join(_lines(path)[:10])
+    """Check whether a pose file's column names put the quaternion's w before its x."""
+    heading = "" if path.suffix.lower() == ".npy" else "\n".join(_lines(path)[:_HEADING_LINES])
     return bool(re.search(r"[q_.]w\b.*[q_.]x\b", heading, re.IGNORECASE))
 
 
 def rows_text(rows: NDArray[np.float64]) -> bytes:
+    """Format (N, M) numbers as lines of text, with nine decimals and spaces between."""
     return "".join(" ".join(f"{value:.9f}" for value in row) + "\n" for row in rows).encode()
 
 

@@ -1,4 +1,4 @@
-"""The benchmarks' scores, and the report of them."""
+"""The benchmarks' metrics, and reports of their scores."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +12,13 @@ __all__ = ["BenchmarkConfusion", "RayIoU", "Report", "Scores"]
 
 
 def __getattr__(name: str) -> Any:
-    # torchmetrics takes seconds to import, which labelling a scan need not wait for.
-    if name in ("BenchmarkConfusion", "RayIoU"):
-        from ringvox.metrics import confusion, ray_iou
+    # Imported on first use, because torchmetrics takes seconds that labelling need not wait.
+    if name == "BenchmarkConfusion":
+        from ringvox.metrics.confusion import BenchmarkConfusion
 
-        return ray_iou.RayIoU if name == "RayIoU" else confusion.BenchmarkConfusion
+        return BenchmarkConfusion
+    if name == "RayIoU":
+        from ringvox.metrics.ray_iou import RayIoU
+
+        return RayIoU
     raise AttributeError(f"module 'ringvox.metrics' has no attribute {name!r}")

@@ -1,36 +1,44 @@
-"""One confusion matrix over a split, reduced by the benchmark's own rule."""
+"""The confusion matrix of a whole split, and the benchmark's scores that follow from it."""
+
+from functools import cache
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torchmetrics.classification import MulticlassConfusionMatrix
 
-from ringvox.devices import uncompiled
+from ringvox.devices import on_host, tally, uncompiled
+from ringvox.geometry import planar_range
+from ringvox.jit import cached_jit
 from ringvox.metrics.ray_iou import add_rays, no_rays, ray_figures
 from ringvox.metrics.report import Scores
-from ringvox.metrics.voxel_counts import BANDS, count_listed
-from ringvox.structures import FREE, Labels, LabelSpace, Occupancy
+from ringvox.structures import FREE, Grid, Labels, LabelSpace, Occupancy
+
+_BAND_WIDTH = 10  # metres of horizontal distance
+_BANDS = ("0-10m", "10-20m", "20-30m", "30-40m", "40-50m", "50m+")
 
 
 class BenchmarkConfusion(MulticlassConfusionMatrix):
-    """Rows are the truth and columns the prediction; noise is in neither.
+    """A torchmetrics metric that scores point labels or occupancy by a benchmark's own rule.
 
-    A truth that has its `rays` is also scored by RayIoU.
+    The matrix's rows are the truth and its columns the prediction. Ignored points and noise voxels
+    are not counted. An occupancy whose truth has `rays` is also scored by RayIoU.
     """
 
     frames: Tensor
-    rays: Tensor
-    banded: Tensor  # the same for each range band, without the voxels that are free in both
+    rays: Tensor  # RayIoU's counts
+    banded: Tensor  # a confusion matrix for each range band, without voxels that are free in both
 
     def __init__(self, label_space: LabelSpace) -> None:
         super().__init__(len(label_space.names), validate_args=False)
         self.label_space = label_space
         self.add_state("frames", torch.tensor(0), dist_reduce_fx="sum")
-        self.add_state("banded", self.confmat.repeat(len(BANDS), 1, 1), dist_reduce_fx="sum")
+        self.add_state("banded", self.confmat.repeat(len(_BANDS), 1, 1), dist_reduce_fx="sum")
         self.add_state("rays", no_rays(label_space), dist_reduce_fx="sum")
 
     @uncompiled
     def update(self, preds: Labels, target: Labels) -> None:
-        """Add one frame."""
+        """Add one frame: (N,) predicted and true classes, or a predicted and true occupancy."""
         if isinstance(preds, Occupancy) and isinstance(target, Occupancy):
             self._add_voxels(preds, target)
             if target.rays is not None:
@@ -41,42 +49,48 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         self.frames += 1
 
     def _add_voxels(self, prediction: Occupancy, truth: Occupancy) -> None:
-        counts, classes = count_listed(prediction, truth, self.num_classes), self.num_classes
+        classes = self.num_classes
+        counts = _count_voxels(prediction, truth, classes)
         counts[:, FREE, FREE] = 0
         self.banded += counts[:, :classes]
         self.confmat += counts[:, :classes].sum(0)
         self.confmat[FREE, FREE] += truth.grid.size - counts.sum()
 
     def scores(self) -> Scores:
-        """The scores of all ranks together. Every rank must call this."""
+        """Compute the scores over all ranks. In distributed runs, every rank must call this."""
         space = self.label_space
         with self.sync_context():
-            whole, banded, frames = self.confmat.cpu(), self.banded.cpu(), int(self.frames)
+            whole = self.confmat.cpu()
+            banded = self.banded.cpu()
+            frames = int(self.frames)
             rays = ray_figures(self.rays) if self.rays.cpu().any() else {}
-        figures = _figures(whole, space)
-        return Scores(
-            {key: figures[key] for key in ("miou", *space.also_reported)}
-            | {key: _plain(value) for key, value in rays.items()},
-            dict(zip(space.names[1:], map(_plain, _class_iou(whole, space)), strict=True)),
-            frames,
-            {
-                name: {key: _figures(band, space)[key] for key in ("iou", "miou")}
-                for name, band in zip(BANDS, banded, strict=True)
-                if space.grid is not None
-            },
-            [name for name, row in zip(space.names[1:], whole[1:], strict=True) if not row.any()],
-        )
+        figures = _summary(whole, space)
+        summary = {key: figures[key] for key in ("miou", *space.also_reported)}
+        summary |= {key: _float_or_none(value) for key, value in rays.items()}
+        names = space.names[1:]
+        per_class = dict(zip(names, map(_float_or_none, _class_iou(whole, space)), strict=True))
+        by_range = {}
+        if space.grid is not None:
+            for band, confusion in zip(_BANDS, banded, strict=True):
+                figures = _summary(confusion, space)
+                by_range[band] = {"iou": figures["iou"], "miou": figures["miou"]}
+        absent = [name for name, row in zip(names, whole[1:], strict=True) if not row.any()]
+        return Scores(summary, per_class, frames, by_range, absent)
 
 
 def _class_iou(confusion: Tensor, label_space: LabelSpace) -> Tensor:
+    """Return each real class's IoU. One in neither truth nor prediction gets 0 or NaN."""
     hits = confusion.diag().double()
     iou = (hits / (confusion.sum(0) + confusion.sum(1) - hits))[1:]
     return iou.nan_to_num(0) if label_space.absent_scores_zero else iou
 
 
-def _figures(confusion: Tensor, label_space: LabelSpace) -> dict[str, float | None]:
-    iou, confusion = _class_iou(confusion, label_space), confusion.double()
-    actual, predicted, both = confusion.sum(1)[1:], confusion.sum(0)[1:], confusion[1:, 1:].sum()
+def _summary(confusion: Tensor, label_space: LabelSpace) -> dict[str, float | None]:
+    """Compute every summary score from a confusion matrix; None where one is undefined."""
+    iou = _class_iou(confusion, label_space)
+    confusion = confusion.double()
+    actual, predicted = confusion.sum(1)[1:], confusion.sum(0)[1:]
+    both = confusion[1:, 1:].sum()  # occupied in the truth and in the prediction, by any class
     figures = {
         "miou": iou.nanmean(),
         "accuracy": confusion.diag()[1:].sum() / predicted.sum(),
@@ -85,8 +99,60 @@ def _figures(confusion: Tensor, label_space: LabelSpace) -> dict[str, float | No
         "precision": both / predicted.sum(),
         "recall": both / actual.sum(),
     }
-    return {name: _plain(value) for name, value in figures.items()}
+    return {name: _float_or_none(value) for name, value in figures.items()}
 
 
-def _plain(value: Tensor) -> float | None:
+def _float_or_none(value: Tensor) -> float | None:
     return None if value.isnan() else float(value)
+
+
+def _count_voxels(prediction: Occupancy, truth: Occupancy, classes: int) -> Tensor:
+    """Count one frame's voxels by range band, true class and predicted class.
+
+    Returns (bands, classes + 1, classes), where the extra true class is noise. Only voxels that
+    either side lists are visited, so the count of free against free is meaningless.
+    """
+    grid = truth.grid
+    bands = _column_bands(grid, truth.labels.device)
+    counts = truth.labels.new_zeros(len(_BANDS), classes + 1, classes)
+    scratch = truth.labels.new_zeros(grid.shape, dtype=torch.uint8)
+    if on_host(counts):
+        arrays = prediction.voxels, prediction.labels, truth.voxels, truth.labels, bands, scratch
+        _count_in_loop(*(array.contiguous().numpy() for array in arrays), counts.numpy())
+        return counts
+    at_truth, at_guess = grid.flatten(truth.voxels), grid.flatten(prediction.voxels)
+    guessed = scratch.view(-1).scatter_(0, at_guess, prediction.labels.byte())[at_truth]
+    spurious = scratch.view(-1).scatter_(0, at_truth, FREE)[at_guess]
+    pairs = torch.cat([truth.labels.clamp(max=classes) * classes + guessed, spurious])
+    band = bands.view(-1)[torch.cat([at_truth, at_guess]) // grid.shape[2]].long()
+    return tally(pairs.add_(band, alpha=counts[0].numel()), counts.numel()).view_as(counts)
+
+
+@cached_jit(nogil=True, boundscheck=True)
+def _count_in_loop(
+    guess_voxels: NDArray,
+    guesses: NDArray,
+    true_voxels: NDArray,
+    truths: NDArray,
+    bands: NDArray,
+    scratch: NDArray,
+    counts: NDArray,
+) -> None:
+    """Fill `counts` as `_count_voxels` does, on a CPU. `scratch` is (X, Y, Z) zeros."""
+    for row in range(len(guesses)):
+        x, y, z = guess_voxels[row, 0], guess_voxels[row, 1], guess_voxels[row, 2]
+        scratch[x, y, z] = guesses[row]
+    for row in range(len(truths)):
+        x, y, z = true_voxels[row, 0], true_voxels[row, 1], true_voxels[row, 2]
+        counts[bands[x, y], min(truths[row], counts.shape[2]), scratch[x, y, z]] += 1
+        scratch[x, y, z] = FREE  # so only predictions on truly free voxels remain
+    for row in range(len(guesses)):
+        x, y, z = guess_voxels[row, 0], guess_voxels[row, 1], guess_voxels[row, 2]
+        counts[bands[x, y], FREE, scratch[x, y, z]] += 1
+
+
+@cache
+def _column_bands(grid: Grid, device: torch.device) -> Tensor:
+    """Return the (X, Y) index of the range band that each column of voxels lies in."""
+    bands = (planar_range(grid.columns(device)) / _BAND_WIDTH).byte().clamp(max=len(_BANDS) - 1)
+    return bands.view(grid.shape[:2])

@@ -1,4 +1,4 @@
-"""Scores for people and for metrics.json."""
+"""Scores and their caveats: printing them, and writing and reading metrics.json."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -13,25 +13,29 @@ from ringvox.io.documents import read_json
 from ringvox.task_names import TaskName, tasks_of
 
 Metrics = dict[str, Any]
-"""A `Report` as plain data."""
+"""A `Report` as plain data, as metrics.json holds it."""
+
+Runs = Mapping[str, Mapping[str, Any]]
+"""The `Metrics` of several runs, by each run's name."""
 
 TITLES = {"miou": "mIoU", "iou": "IoU", "fwiou": "fwIoU", "rayiou": "RayIoU"} | {
     f"rayiou_{metres}m": f"RayIoU at {metres} m" for metres in (1, 2, 4)
 }
+SUMMARY_KEYS = (*TITLES, "accuracy", "precision", "recall")  # in the order of a table's columns
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Fractions; None where there is nothing to divide by."""
+    """One evaluation's scores, as fractions from 0 to 1. An undefined score is None."""
 
     summary: dict[str, float | None]  # "miou", and the benchmark's other figures
-    per_class: dict[str, float | None]
-    frames: int
+    per_class: dict[str, float | None]  # IoU by class name
+    frames: int  # how many were scored
     by_range: dict[str, dict[str, float | None]]  # occupancy only: each band's "iou" and "miou"
     absent: list[str]  # the classes that the labels lack
 
     def by_key(self) -> dict[str, float]:
-        """Each figure that there is, by its key in a logger."""
+        """Flatten the defined scores for a logger, with keys like `miou` and `class_iou/car`."""
         values = self.summary | {f"class_iou/{name}": iou for name, iou in self.per_class.items()}
         for band, figures in self.by_range.items():
             values |= {f"range_{key}/{band}": value for key, value in figures.items()}
@@ -40,25 +44,26 @@ class Scores:
 
 @dataclass(frozen=True)
 class Report:
-    """Scores, with what a reader must know before comparing them."""
+    """An evaluation's scores, with the facts that a reader needs before comparing them."""
 
     scores: Scores
     benchmark: str
     split: str
-    expected_frames: int
-    synthetic: bool
-    densified: bool = False  # the labels are `ringvox densify`'s
+    expected_frames: int  # the size of the whole split
+    synthetic: bool  # the frames are the generated sample
+    densified: bool = False  # the labels were made by `ringvox densify`
     subset: bool = False  # the frames were picked from all over the split, to save time
     model_labelled: bool = False  # the labels come from a model's predictions
     same_place: bool = False  # the labels overlap those of the training split
     stage: str | None = None  # whose weights were scored, if the network has several
     tta: int | None = None  # views averaged; None where that is unknown or does not apply
-    inputs: str | None = None  # the same, for what the model was given
+    inputs: str | None = None  # the sweeps and cameras that the model was given, if any
     seen_in_training: bool | None = None  # the model was trained on some of these frames
     absent_scores_zero: bool = False  # the benchmark's rule, as in its `LabelSpace`
     data: dict[str, Any] | None = None  # the data module's `class_path` and `init_args`
 
     def as_dict(self) -> dict[str, Any]:
+        """Convert the report to the flat plain data of metrics.json."""
         facts = asdict(self)
         scores = facts.pop("scores")
         facts = {name: value for name, value in facts.items() if value is not None}
@@ -68,12 +73,13 @@ class Report:
         return {**scores.pop("summary"), **scores, **facts}
 
     def notes(self) -> list[str]:
+        """Describe what was scored, and any caveats, in one sentence each."""
         frames = self.scores.frames
-        notes = [f"{self.benchmark}, split {self.split}: {frames:,} frame{'s' * (frames != 1)}."]
+        extent = "1 frame" if frames == 1 else f"{frames:,} frames"
         if frames != self.expected_frames:
             part = "a SUBSET from all over it" if self.subset else "INCOMPLETE"
-            counts = f"{frames:,} of {self.expected_frames:,} frames"
-            notes = [f"{self.benchmark}, split {self.split}: {part}, {counts}."]
+            extent = f"{part}, {frames:,} of {self.expected_frames:,} frames"
+        notes = [f"{self.benchmark}, split {self.split}: {extent}."]
         if self.stage is not None:
             notes.append(f"Scored with the weights of the stage `{self.stage}`.")
         rule = "scores 0.0 in the mean"
@@ -102,13 +108,16 @@ class Report:
         return notes
 
     def print(self) -> None:
+        """Print the scores as tables in percent, followed by the notes."""
+
         def percent(value: float | None) -> str:
             return "-" if value is None else f"{100 * value:.1f}"
 
         table = Table("class")
         table.add_column("IoU %", justify="right")
         for name, value in self.scores.per_class.items():
-            table.add_row(name, "(absent) " * (name in self.scores.absent) + percent(value))
+            mark = "(absent) " if name in self.scores.absent else ""
+            table.add_row(name, mark + percent(value))
         table.add_section()
         for key, value in self.scores.summary.items():
             table.add_row(TITLES.get(key, key), percent(value), style="bold")
@@ -123,11 +132,12 @@ class Report:
 
 
 def data_module_name(data: Mapping[str, Any]) -> str:
+    """Return a data module's class name, given its stored `class_path` and `init_args`."""
     return str(data["class_path"]).rpartition(".")[2]
 
 
 def caveats(metrics: Mapping[str, Any]) -> list[str]:
-    """What sets the scores of a metrics.json apart from a benchmark's plain ones."""
+    """List short reasons, such as `synthetic`, why a run's scores are not a benchmark's own."""
     incomplete = metrics["frames"] != metrics.get("expected_frames", metrics["frames"])
     marks = {
         "seen in training": metrics.get("seen_in_training"),
@@ -143,11 +153,12 @@ def caveats(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def metrics_document(by_task: Mapping[TaskName, Metrics]) -> Mapping[Any, Any]:
-    """What metrics.json holds: one task's as they are, or several by name."""
+    """Arrange the contents of metrics.json: one task's metrics alone, or several by task."""
     return by_task if len(by_task) > 1 else next(iter(by_task.values()))
 
 
 def read_metrics(path: Path) -> dict[TaskName, Metrics]:
+    """Read a metrics.json, or the one in a run directory, and return its metrics by task."""
     path = path / "metrics.json" if path.is_dir() else path
     try:
         metrics = read_json(path)
@@ -164,12 +175,13 @@ def read_metrics(path: Path) -> dict[TaskName, Metrics]:
 
 
 def _are_metrics(metrics: Any) -> bool:
+    """Check that parsed JSON has the keys and types of one task's metrics."""
     try:
         bands = [
             band[key] for band in metrics.get("by_range", {}).values() for key in ("iou", "miou")
         ]
         scores = [*metrics["per_class"].values(), *bands, metrics["frames"]]
-        scores += map(metrics.get, [*TITLES, "accuracy", "precision", "recall"])
+        scores += map(metrics.get, SUMMARY_KEYS)
         data_module_name(metrics.get("data", {"class_path": ""}))
         named = isinstance(metrics["benchmark"], str) and bool(metrics["per_class"])
     except (LookupError, TypeError, AttributeError):

@@ -1,4 +1,4 @@
-"""Charts of scores. Each takes runs by name, with the contents of their metrics.json."""
+"""Charts that compare the scores of one or more runs."""
 
 import math
 from collections.abc import Mapping
@@ -11,26 +11,26 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ringvox.io.files import replacing
-from ringvox.metrics.report import caveats
-from ringvox.metrics.tables import Runs
+from ringvox.metrics.report import Runs, caveats
 
 
 def write_charts(runs: Runs, folder: Path, pdf: bool = False) -> dict[str, Path]:
-    """Each chart that the scores allow, as a PNG in `folder`, by its name; perhaps a `pdf` too."""
-    # Names are text, and publishers refuse Type 3 fonts.
+    """Write each chart that the scores allow as a PNG, and a `pdf` if asked. Return the PNGs."""
+    formats = ["png", "pdf"] if pdf else ["png"]
+    # A $ in a name is not LaTeX. Font type 42 is TrueType, since publishers refuse Type 3.
     with matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
         figures = {"class_radar": class_radar(runs)}
         if banded := {name: run for name, run in runs.items() if run.get("by_range")}:
             figures["range_bands"] = range_bands(banded)
         for name, figure in figures.items():
-            for form in ("png", "pdf")[: 1 + pdf]:
-                with replacing(folder / f"{name}.{form}") as file:
-                    figure.savefig(file, format=form)
+            for suffix in formats:
+                with replacing(folder / f"{name}.{suffix}") as file:
+                    figure.savefig(file, format=suffix)
     return {name: folder / f"{name}.png" for name in figures}
 
 
 def class_radar(runs: Runs) -> Figure:
-    """A spoke for each class that any run scored, and a ring for each run."""
+    """Draw IoU by class as a radar chart: a spoke for each scored class, a line for each run."""
     every = list(next(iter(runs.values()))["per_class"])
     scored = [c for c in every if any(run["per_class"][c] is not None for run in runs.values())]
     classes = scored or every
@@ -38,11 +38,11 @@ def class_radar(runs: Runs) -> Figure:
     figure = Figure(figsize=(8, 8), layout="constrained")
     axes = figure.add_subplot(polar=True, theta_offset=math.pi / 2, theta_direction=-1)
     for run in runs.values():
-        ring = [run["per_class"][name] or 0 for name in [*classes, classes[0]]]
-        (line,) = axes.plot(angles, ring, marker=".")
-        axes.fill(angles, ring, color=line.get_color(), alpha=0.08)
+        ious = [run["per_class"][name] or 0 for name in [*classes, classes[0]]]
+        (line,) = axes.plot(angles, ious, marker=".")
+        axes.fill(angles, ious, color=line.get_color(), alpha=0.08)
     absent = {c for c in classes if all(c in run.get("absent", ()) for run in runs.values())}
-    axes.set_xticks(angles[:-1], [name + "\n(absent)" * (name in absent) for name in classes])
+    axes.set_xticks(angles[:-1], [f"{c}\n(absent)" if c in absent else c for c in classes])
     axes.tick_params(axis="x", pad=14)
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -50,7 +50,7 @@ def class_radar(runs: Runs) -> Figure:
 
 
 def range_bands(runs: Runs) -> Figure:
-    """IoU and mIoU against the distance from the sensor."""
+    """Plot each run's occupancy IoU and mIoU against the distance from the sensor."""
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     panels = {"iou": "IoU", "miou": "mIoU"}
     for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
@@ -64,6 +64,8 @@ def range_bands(runs: Runs) -> Figure:
 
 
 def _captioned(figure: Figure, title: str, runs: Runs) -> Figure:
+    """Add a title to a figure, and a legend with each run's frame count and caveats."""
+
     def caption(name: str, run: Mapping[str, Any]) -> str:
         return f"{name} (frames: {'; '.join([str(run['frames']), *caveats(run)])})"
 

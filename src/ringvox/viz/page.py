@@ -1,4 +1,4 @@
-"""Scenes as one HTML file, which rotates, zooms and plays them offline."""
+"""Writing scenes as one offline HTML page, on which they can be rotated, zoomed and played."""
 
 import json
 import zlib
@@ -12,17 +12,18 @@ from typing import Any, BinaryIO, get_args
 
 import numpy as np
 
-from ringvox.viz.camera import ASPECT, View, camera_for
-from ringvox.viz.raster import EDGE_LIGHT, FACE_LIGHT
+from ringvox.viz.camera import ASPECT, EDGE_LIGHT, FACE_LIGHT, View, camera_for
 from ringvox.viz.scene import Panel, Scene
 
-_POINT_STEP = 0.01  # metres, to which points are rounded
-_LEVELS = 2**16
+_POINT_STEP = 0.01  # points are rounded to this many metres, unless the scene is too large
+_LEVELS = 2**16  # the values that a stored coordinate can take
 
 
 def write(frames: Iterable[tuple[float, Scene]], file: BinaryIO, view: View = "behind") -> None:
-    """Each of the `frames` has its time in seconds. They share the first one's legend."""
-    packed, shown, first = [], set[int](), None
+    """Write (seconds, scene) `frames` to `file` as a page. All use the first scene's legend."""
+    packed = []
+    shown: set[int] = set()
+    first = None
     for time, scene in frames:
         first = first or scene
         shown.update(scene.shown_entries())
@@ -41,18 +42,18 @@ def write(frames: Iterable[tuple[float, Scene]], file: BinaryIO, view: View = "b
         "aspect": ASPECT,
         "light": [*FACE_LIGHT, EDGE_LIGHT],
     }
-    page, script = (
-        files(__package__).joinpath(n).read_text("utf-8") for n in ("page.html", "page.js")
-    )
-    text = json.dumps(content).replace("<", "\\u003c")  # so that no name ends the script
-    file.write(
-        Template(page).substitute(title=escape(first.title), content=text, script=script).encode()
-    )
+    page = Template(files(__package__).joinpath("page.html").read_text("utf-8"))
+    script = files(__package__).joinpath("page.js").read_text("utf-8")
+    text = json.dumps(content).replace("<", "\\u003c")  # so that no name can close the <script>
+    file.write(page.substitute(title=escape(first.title), content=text, script=script).encode())
 
 
 def _packed(panel: Panel, voxel_size: float | None) -> dict[str, Any]:
-    """Four uint16 columns: steps from a corner in x, y and z, and the legend's entry. Each is
-    stored as differences down the sorted rows, which compress well."""
+    """Compress a panel for page.js, as four uint16 columns: x, y, z and the legend entry.
+
+    Coordinates count steps from a corner. Each column is stored as differences between successive
+    rows, which compress well; voxels are sorted first.
+    """
     xyz = panel.xyz.astype(np.float64)
     middle = np.quantile(xyz, 0.5, 0, method="lower") if len(xyz) else np.zeros(3)
     reach = np.quantile(np.abs(xyz - middle), 0.999) if len(xyz) else 0.0
@@ -61,7 +62,8 @@ def _packed(panel: Panel, voxel_size: float | None) -> dict[str, Any]:
     cells = np.round((xyz - corner) / step)
     rows = np.column_stack([cells, panel.entries])[((cells >= 0) & (cells < _LEVELS)).all(1)]
     rows = rows.astype("<u2")
-    rows = rows[np.lexsort(rows.T[[2, 1, 0]])] if voxel_size else rows
+    if voxel_size:
+        rows = rows[np.lexsort(rows.T[[2, 1, 0]])]
     differences = np.diff(rows, axis=0, prepend=np.zeros((1, 4), "<u2")).T
     content = b64encode(zlib.compress(differences.tobytes(), 3)).decode()
     return {"corner": corner.tolist(), "step": step, "content": content}

@@ -1,4 +1,4 @@
-"""A scene as a PNG. It needs no display."""
+"""Drawing a scene as a PNG, without a display."""
 
 import math
 from typing import BinaryIO
@@ -9,29 +9,28 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
-from ringvox.viz.camera import Camera, View, camera_for
-from ringvox.viz.raster import render
+from ringvox.viz.camera import HEIGHT, WIDTH, Camera, View, camera_for, render
 from ringvox.viz.scene import Scene
 
-_WIDTH, _HEIGHT = 720, 520  # pixels of a panel
-_ARROW = 45  # pixels
+_DPI = 100
+_ARROW = 45  # the length of the heading arrow, in pixels
+_INSET = 20  # pixels from a panel's edge to the scale bar
 
 
 def write(scene: Scene, file: BinaryIO, view: View = "behind") -> None:
-    camera, count = camera_for(scene, view), len(scene.panels)
+    """Write a scene to `file` as a PNG, with its panels side by side above one legend."""
+    camera = camera_for(scene, view)
+    count = len(scene.panels)
     entries = [scene.legend[entry] for entry in scene.shown_entries()]
     columns = 4 * count
-    with matplotlib.rc_context({"text.parse_math": False}):  # names are text
-        size = (
-            count * _WIDTH / 100 + 0.3,
-            _HEIGHT / 100 + 0.9 + 0.22 * math.ceil(len(entries) / columns),
-        )
-        figure = Figure(figsize=size, dpi=100, layout="constrained")
-        for axes, panel in zip(
-            figure.subplots(1, count, squeeze=False)[0], scene.panels, strict=True
-        ):
+    legend_rows = math.ceil(len(entries) / columns)
+    inches = count * WIDTH / _DPI + 0.3, HEIGHT / _DPI + 0.9 + 0.22 * legend_rows
+    with matplotlib.rc_context({"text.parse_math": False}):  # a $ in a name is not LaTeX
+        figure = Figure(figsize=inches, dpi=_DPI, layout="constrained")
+        (row,) = figure.subplots(1, count, squeeze=False)
+        for axes, panel in zip(row, scene.panels, strict=True):
             colours = scene.colours(panel)
-            image = render(panel.xyz, colours, scene.voxel_size, camera, (_WIDTH, _HEIGHT))
+            image = render(panel.xyz, colours, scene.voxel_size, camera, (WIDTH, HEIGHT))
             axes.imshow(image, origin="lower", interpolation="nearest")
             axes.set(title=panel.title, xticks=[], yticks=[], autoscale_on=False)
             if view == "above":
@@ -48,19 +47,17 @@ def write(scene: Scene, file: BinaryIO, view: View = "behind") -> None:
 
 
 def _draw_scale_and_heading(axes: Axes, camera: Camera, shifted: bool) -> None:
-    """The arrow starts at the sensor, if that is in the picture."""
-    scale, outlined = (
-        _HEIGHT / 2 / camera.half_height,
-        [withStroke(linewidth=3, foreground="white")],
-    )
-    most = _WIDTH / 4 / scale
+    """Add a scale bar, and an arrow ahead: from the sensor if it is visible, else in a corner."""
+    outlined = [withStroke(linewidth=3, foreground="white")]
+    scale = HEIGHT / 2 / camera.half_height  # pixels per metre
+    most = WIDTH / 4 / scale
     power = 10 ** math.floor(math.log10(most))
     metres = max(n * power for n in (1, 2, 5) if n * power <= most)
-    axes.plot([20, 20 + metres * scale], [20, 20], "k-|", path_effects=outlined)
-    axes.text(20, 30, f"{metres:,g} m", path_effects=outlined)
+    axes.plot([_INSET, _INSET + metres * scale], [_INSET, _INSET], "k-|", path_effects=outlined)
+    axes.text(_INSET, _INSET + 10, f"{metres:,g} m", path_effects=outlined)
 
-    x, y = -camera.axes[:2] @ camera.target * scale + [_WIDTH / 2, _HEIGHT / 2]
-    if shifted or not (0 < x < _WIDTH and 0 < y < _HEIGHT - _ARROW):
-        x, y = _WIDTH - 60, 20
+    x, y = -camera.axes[:2] @ camera.target * scale + [WIDTH / 2, HEIGHT / 2]
+    if shifted or not (0 < x < WIDTH and 0 < y < HEIGHT - _ARROW):
+        x, y = WIDTH - 3 * _INSET, _INSET
     axes.arrow(x, y, 0, _ARROW, width=4, fc="black", ec="white", length_includes_head=True)
     axes.text(x + 9, y + _ARROW / 2, "ahead", path_effects=outlined)

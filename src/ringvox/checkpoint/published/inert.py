@@ -1,6 +1,7 @@
-"""Reads what `torch.save` wrote, without importing or running anything that it pickled.
+"""A reader for `torch.save` files that never imports or runs anything pickled in them.
 
-`torch.load` either refuses unknown objects or runs them, and it runs a TorchScript archive.
+`torch.load` cannot do this: it either refuses unknown objects or runs them, and it runs a
+TorchScript archive.
 """
 
 import pickle
@@ -25,7 +26,7 @@ _STORAGES = {
 
 
 def load_inert(path: Path) -> Any:
-    """The file's tensors and plain data. Every other object is an empty stand-in."""
+    """Load a file's tensors and plain data. Every other object becomes an empty placeholder."""
     with path.open("rb") as file:
         if file.peek(2).startswith(b"PK"):
             return _load_zip(zipfile.ZipFile(file))
@@ -33,7 +34,7 @@ def load_inert(path: Path) -> Any:
 
 
 def _load_zip(archive: zipfile.ZipFile) -> Any:
-    """The format of torch 1.6 and later: a pickle, and a file for each storage."""
+    """Load the format of torch 1.6 and later: a zip of one pickle and a file for each storage."""
     (name,) = (each for each in archive.namelist() if re.fullmatch(r"[^/]*/data\.pkl", each))
     folder = name.removesuffix(".pkl")
     unpickler = _Unpickler(
@@ -43,7 +44,7 @@ def _load_zip(archive: zipfile.ZipFile) -> Any:
 
 
 def _load_legacy(file: IO[bytes], file_size: int) -> Any:
-    """The older format, in which mmengine still publishes: five pickles, and then the storages."""
+    """Load torch's older format, which mmengine still uses: five pickles, then the storages."""
     buffers: dict[str, bytearray] = {}
 
     def reserve(key: str, size: int) -> bytearray:
@@ -58,7 +59,7 @@ def _load_legacy(file: IO[bytes], file_size: int) -> Any:
         raise pickle.UnpicklingError
     _protocol, _system, contents, keys = (next_pickle() for _ in range(4))
     for key in keys:
-        file.read(8)  # its length, which the pickle gave too
+        file.read(8)  # the storage's length, which the pickle also gave
         buffer = buffers.pop(key, bytearray())
         if file.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
             raise EOFError
@@ -68,7 +69,7 @@ def _load_legacy(file: IO[bytes], file_size: int) -> Any:
 
 
 class _Inert:
-    """Stands for any class, function or object. It takes whatever a pickle does, and keeps none."""
+    """A placeholder for any class, function or object. It ignores whatever a pickle does."""
 
     def __init__(self, *_: Any, **__: Any) -> None: ...
 
@@ -79,7 +80,10 @@ class _Inert:
 
 
 class _Unpickler(pickle.Unpickler):
-    """`buffer_of` gives a storage's memory, from its key and its size in bytes."""
+    """An unpickler that builds tensors and `OrderedDict`s, and `_Inert` for any other global.
+
+    `buffer_of` returns a storage's memory, given its key and its size in bytes.
+    """
 
     def __init__(self, file: IO[bytes], buffer_of: Callable[[str, int], bytearray]) -> None:
         super().__init__(file, encoding="latin1")
@@ -110,7 +114,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _view(flat: Tensor | None, offset: int, shape: Any, strides: Any) -> Tensor | None:
-    """`as_strided` checks the bounds. No weight repeats its storage."""
+    """Rebuild a tensor from its flat storage, or return None if it has more values than that.
+
+    No real weight repeats its storage, and `as_strided` checks the bounds.
+    """
     if not isinstance(flat, Tensor) or prod(shape) > len(flat):
         return None
     return flat.as_strided(shape, strides, offset)

@@ -31,16 +31,18 @@ from ringvox.io.clouds.cloud import (
 POINT_CLOUD, STRING = "sensor_msgs/msg/PointCloud2", "std_msgs/msg/String"
 TF = "tf2_msgs/msg/TFMessage"
 TRANSFORMS = TF, "tf/msg/tfMessage"
-OCCUPANCY, CLASSES = "/occupancy", "/ringvox_classes"  # our topics, under that of a cloud
-_LIVOX = re.compile(r"livox\w*/msg/CustomMsg")  # each of its drivers has a package of its own
+OCCUPANCY, CLASSES = "/occupancy", "/ringvox_classes"  # ringvox appends these to a cloud's topic
+_LIVOX = re.compile(r"livox\w*/msg/CustomMsg")  # each Livox driver has its own package
 _LIVOX_POINT = {
     "offset_time": "uint32", "x": "float32", "y": "float32", "z": "float32",
     "reflectivity": "uint8", "tag": "uint8", "line": "uint8",
 }  # fmt: skip
+# The numpy dtype for each `datatype` number of a PointField.
 DTYPES = dict(enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "u1"], 1))
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_MOST_RETRIES = 10_000  # steps into which a damaged bag's duration is divided
 
-# What rosbags says of a bag that it cannot open, and what that means.
+# Patterns in the errors with which rosbags refuses a bag, each with its cause and remedy.
 _CAUSES = {
     "not indexed|index looks damaged": "has no whole index. Run `rosbag reindex` on it.",
     "end magic": "was not closed. Run `mcap recover` on it.",
@@ -52,16 +54,21 @@ _CAUSES = {
 
 
 class Bag:
-    """An open one. Types have their standard definitions, so its own need not be sound."""
+    """An open ROS 1 or ROS 2 bag, which `stack` closes.
+
+    Messages are decoded by the standard definitions of their types, so the bag's own definitions
+    may be missing or wrong.
+    """
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        self.path, self._reader = path, _open(path, stack)
+        self.path = path
+        self._reader = _open(path, stack)
         self._ros1 = isinstance(self._reader, rosbag1.Reader)
         self._connections = [each for each in self._reader.connections if each.msgcount]
-        self._passes = 0
+        self._passes = 0  # counts the iterations begun, so that one can notice a later one
 
     def topics(self, kinds: Container[str]) -> Counter[str]:
-        """Those of these types, with how many messages each has."""
+        """Count the messages on each topic whose message type is one of `kinds`."""
         counts = Counter[str]()
         for each in self._connections:
             if each.msgtype in kinds:
@@ -70,20 +77,27 @@ class Bag:
 
     @property
     def span(self) -> tuple[float, float]:
-        """When the recorder got its first and last message, in seconds."""
+        """The recorder's times of the first and last message, in seconds."""
         return self._reader.start_time / 1e9, self._reader.end_time / 1e9
 
     @cached_property
     def clouds_by_topic(self) -> Counter[str]:
+        """The number of messages on each PointCloud2 or Livox topic."""
         kinds = {each.msgtype for each in self._connections}
         return self.topics({POINT_CLOUD, *filter(_LIVOX.fullmatch, kinds)})
 
     def cloud_topics(self, topic: str | None) -> dict[str, int]:
-        """The one that is named, or all but the grids that ringvox added."""
+        """Count the scans on `topic`, or on each cloud topic. Raise if there are none.
+
+        Unless one is named, the occupancy topics that ringvox added are left out.
+        """
         clouds = self.clouds_by_topic
-        grids = {name + OCCUPANCY for name in clouds if self.remarks}
-        named = [name for name in clouds if topic and topic.strip("/") == name.strip("/")]
-        if chosen := named if topic else [name for name in clouds if name not in grids]:
+        if topic:
+            chosen = [name for name in clouds if name.strip("/") == topic.strip("/")]
+        else:
+            grids = {name + OCCUPANCY for name in clouds if self.remarks}
+            chosen = [name for name in clouds if name not in grids]
+        if chosen:
             return {name: clouds[name] for name in chosen}
         listed = (c for c in self._reader.connections if c.topic in clouds or not clouds)
         topics = ", ".join(sorted({f"{c.topic} ({c.msgtype})" for c in listed}))
@@ -97,7 +111,7 @@ class Bag:
 
     @cached_property
     def remarks(self) -> dict[str, list[str]]:
-        """Of a bag that ringvox wrote, by the topic that they describe."""
+        """The class descriptions that ringvox wrote in this bag, as lines by cloud topic."""
         described = (name for name in self.topics([STRING]) if name.endswith(CLASSES))
         return {
             name.removesuffix(CLASSES): message.data.splitlines()
@@ -106,26 +120,32 @@ class Bag:
         }
 
     def clouds(self, topic: str) -> Iterator[Callable[[], Cloud]]:
-        """A call that reads each, so that each fails alone."""
-        for number, name, envelope, message in self._scans(topic):
-            yield partial(
-                self._cloud, f"{self.path}, message {number} of {topic}", name, envelope, message
-            )
+        """Yield a function that decodes each scan on `topic`, so that a bad one fails alone."""
+        for number, name, header, message in self._scans(topic):
+            source = f"{self.path}, message {number} of {topic}"
+            yield partial(self._cloud, source, name, header, message)
 
     def headers(self, topic: str) -> Iterator[tuple[str, MessageHeader]]:
-        """For each, without decoding its points: its copy's name, or none if it is damaged."""
-        return ((name, envelope) for _, name, envelope, _ in self._scans(topic))
+        """Yield each scan's copy name (empty if it is damaged) and header, without its points."""
+        return ((name, header) for _, name, header, _ in self._scans(topic))
 
     def _scans(
         self, topic: str
     ) -> Iterator[tuple[int, str, MessageHeader, tuple[Any, bytes] | None]]:
-        """As many as it lists."""
-        path, folder, envelope = self.path, _folder(topic), MessageHeader(0, 0, "")
-        namesakes = (c for c in self._connections if _folder(c.topic) == folder and c.topic < topic)
-        first, messages = sum(each.msgcount for each in namesakes), self._readable([topic])
-        folder = f"{path.resolve().name if path.is_dir() else path.name}/{folder}"
+        """Yield the number, copy name, header and raw message of each scan that the index lists.
+
+        A scan that cannot be reached has an empty name, the previous header and no message.
+        """
+        bag_name = self.path.resolve().name if self.path.is_dir() else self.path.name
+        folder = _folder(topic)
+        # Topics that map to one folder number their scans one after the other.
+        earlier = (c for c in self._connections if _folder(c.topic) == folder and c.topic < topic)
+        first = sum(each.msgcount for each in earlier)
+        messages = self._messages([topic])
+        header = MessageHeader(0, 0, "")
         for number in range(self.clouds_by_topic[topic]):
-            name, message = "", None
+            name = ""
+            message = None
             with suppress(StopIteration, struct.error, UnicodeDecodeError):
                 connection, logged, raw = next(messages)
                 message = connection, raw
@@ -133,41 +153,46 @@ class Bag:
                 order = "<" if self._ros1 or raw[1:2] == b"\1" else ">"
                 seconds, part, length = struct.unpack_from(f"{order}iII", raw, 4)
                 (frame,) = struct.unpack_from(f"{length}s", raw, 16)
-                envelope = MessageHeader(
-                    seconds * 10**9 + part, logged, frame.rstrip(b"\0").decode()
-                )
-                name = f"{folder}/{first + number:06d}_{seconds}.{part:09d}.pcd"
-            yield number, name, envelope, message
+                header = MessageHeader(seconds * 10**9 + part, logged, frame.rstrip(b"\0").decode())
+                name = f"{bag_name}/{folder}/{first + number:06d}_{seconds}.{part:09d}.pcd"
+            yield number, name, header, message
 
     def decoded(self, topics: Container[str]) -> Iterator[tuple[str, float, Any]]:
-        """Each message that is whole, after its topic and the recorder's time in seconds."""
-        for connection, logged, raw in self._readable(topics):
+        """Yield the topic, recorder's time in seconds and message of each undamaged message."""
+        for connection, logged, raw in self._messages(topics):
             try:
                 message = self._decode(connection.msgtype, raw)
             except SerdeError:
                 continue
             yield connection.topic, logged / 1e9, message
 
-    def _readable(self, topics: Container[str]) -> Iterator[tuple[Any, int, bytes]]:
-        """The library's passes may share a place in the file, so one that another has cut into
-        starts again."""
-        given = 0
+    def _messages(self, topics: Container[str]) -> Iterator[tuple[Any, int, bytes]]:
+        """Yield the connection, recorder's time in nanoseconds and bytes of each message.
+
+        Iterators of rosbags may share one file position. So if another iteration began while this
+        one was suspended, this one starts again and skips the messages that it has yielded.
+        """
+        yielded = 0
         while True:
-            self._passes = own = self._passes + 1
-            for message in islice(self._undamaged(topics), given, None):
-                given += 1
+            self._passes += 1
+            this_pass = self._passes
+            for message in islice(self._undamaged(topics), yielded, None):
+                yielded += 1
                 yield message
-                if self._passes != own:
+                if self._passes != this_pass:
                     break
             else:
                 return
 
     def _undamaged(self, topics: Container[str]) -> Iterator[tuple[Any, int, bytes]]:
-        """A damaged chunk ends the library's reading, so it is taken up again a little later."""
-        bag, connections = self._reader, [c for c in self._connections if c.topic in topics]
+        """Iterate over raw messages, resuming a little later after each damaged chunk."""
+        bag = self._reader
+        connections = [each for each in self._connections if each.topic in topics]
         if not connections:
             return
-        step = bag.duration // min(2 * sum(each.msgcount for each in connections), 10_000) + 1
+        step = (
+            bag.duration // min(2 * sum(each.msgcount for each in connections), _MOST_RETRIES) + 1
+        )
         start = bag.start_time
         while start < bag.end_time:
             with suppress(Exception):  # the caller counts what is missing
@@ -179,11 +204,11 @@ class Bag:
 
     def _decode(self, kind: str, raw: bytes) -> Any:
         kind = TF if kind in TRANSFORMS else kind
-        store = types(kind, self._ros1)
+        store = type_store(kind, self._ros1)
         return (store.deserialize_ros1 if self._ros1 else store.deserialize_cdr)(raw, kind)
 
     def _cloud(
-        self, source: str, name: str, envelope: MessageHeader, stored: tuple[Any, bytes] | None
+        self, source: str, name: str, header: MessageHeader, stored: tuple[Any, bytes] | None
     ) -> Cloud:
         if stored is None:
             raise DataError(
@@ -196,21 +221,23 @@ class Bag:
                 f"{source} is compressed. Give its bag's folder, with the metadata.yaml."
             )
         with explaining(source, "is damaged", "The other messages do not depend on it."):
-            message = self._decode(kind := connection.msgtype, raw)
+            kind = connection.msgtype
+            message = self._decode(kind, raw)
             columns = _columns(source, message) if kind == POINT_CLOUD else _livox_columns(message)
         return replace(
             as_pcd(source, name, columns),
-            envelope=replace(envelope, rows=getattr(message, "height", 1)),
+            envelope=replace(header, rows=getattr(message, "height", 1)),
             remarks=self.remarks.get(connection.topic, ()),
         )
 
 
 def nanoseconds(stamp: Any) -> int:
+    """Convert a ROS time message to nanoseconds."""
     return stamp.sec * 10**9 + stamp.nanosec
 
 
 def _folder(topic: str) -> str:
-    return re.sub(r"\W", "_", topic.strip("/"))  # it must not lead elsewhere
+    return re.sub(r"\W", "_", topic.strip("/"))  # no slash or dot, so it stays in the output
 
 
 def _open(path: Path, stack: ExitStack) -> Any:
@@ -227,6 +254,7 @@ def _open(path: Path, stack: ExitStack) -> Any:
 
 
 def _not_ros2(path: Path) -> str:
+    """Make the error message for an MCAP file that does not hold ROS 2 messages."""
     from mcap.reader import make_reader
 
     with (next(path.glob("*.mcap")) if path.is_dir() else path).open("rb") as file:
@@ -239,8 +267,8 @@ def _not_ros2(path: Path) -> str:
 
 
 @cache
-def types(kind: str, ros1: bool) -> Any:
-    """A store of definitions that has this one."""
+def type_store(kind: str, ros1: bool) -> Any:
+    """Return a rosbags store of message definitions that includes the type `kind`."""
     store = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.LATEST)
     if kind == TF and TF not in store.types:
         store.register(get_types_from_msg("geometry_msgs/TransformStamped[] transforms", TF))
@@ -254,7 +282,7 @@ def types(kind: str, ros1: bool) -> Any:
 
 
 def _columns(source: str, message: Any) -> Columns:
-    """Points and rows may both be padded."""
+    """Unpack the fields of a PointCloud2 message, whose points and rows may both be padded."""
     require_scan_size(source, message.height * message.width)
     require_few_values(source, sum(field.count for field in message.fields))
     shape = message.height, message.width
@@ -269,7 +297,7 @@ def _columns(source: str, message: Any) -> Columns:
         if field.offset + field.count * dtype.itemsize > message.point_step and all(shape):
             raise ValueError(f"its field {field.name} lies outside the point")
         for part in range(max(field.count, 1)):
-            offset = (field.offset + part * dtype.itemsize) * all(shape)
+            offset = field.offset + part * dtype.itemsize if all(shape) else 0
             values: np.ndarray = np.ndarray(shape, dtype, message.data, offset, strides).flatten()
             columns.append((field.name if field.count < 2 else f"{field.name}_{part}", values))
     return distinctly_named(columns)

@@ -1,4 +1,8 @@
-"""What every format's reader gives."""
+"""`Cloud`, which the reader of every format returns, and the helpers that the formats share.
+
+`ringvox label` writes a labelled copy of each scan: the same file with fields added, and with
+comments in its header that say which fields those are.
+"""
 
 import re
 import zlib
@@ -16,51 +20,69 @@ from numpy.typing import NDArray
 from ringvox.errors import DataError, RingvoxError
 
 Columns = Mapping[str, NDArray]
+"""A cloud's fields by name, each an (N,) array."""
 
-MARK = "ringvox added"
-"""How a copy's header names each of our fields. The checksum of all its values follows."""
+# Each comment that ringvox puts in a file's header starts with one of these.
+MARK = "ringvox added"  # then the name of an added field, and the checksum of all fields
+MOUNT = "ringvox mount"  # then the mount and units that the scan was read with, as JSON
+_REMARK = "ringvox says"  # then a line about the contents, such as the voxel size or a class
 
-REMARK, MOUNT = "ringvox says", "ringvox mount"
-
-_MOST_VALUES = 4096  # a point; PCL's longest descriptor has 1,960
+_MOST_VALUES = 4096  # per point; PCL's longest descriptor has 1,960
 
 
 class Marks(NamedTuple):
-    """What a copy's header says of it."""
+    """The values that ringvox records in the header of a labelled copy."""
 
-    checksum: str
-    mount: str = ""  # as `mount_text` gives it
+    checksum: str  # of all the copy's fields, which shows whether it was edited later
+    mount: str = ""  # the mount and units as JSON; empty if they are as in training
 
 
 @dataclass(frozen=True)
 class MessageHeader:
-    """What a bag says of a message, besides its points."""
+    """The times and coordinate frame of one point cloud message in a bag."""
 
     stamp: int  # nanoseconds, by the sensor's clock
-    logged: int  # the same, by the recorder's
-    frame: str
-    rows: int = 1  # of an organised cloud
+    logged: int  # nanoseconds, by the recorder's clock
+    frame: str  # the name of the points' coordinate frame
+    rows: int = 1  # the height of an organised cloud
 
     @property
     def tf_frame(self) -> str:
-        """As /tf has it, to which a leading slash means nothing."""
+        """The frame's name as /tf spells it, without a leading slash."""
         return self.frame.lstrip("/")
 
 
 @dataclass(frozen=True)
 class Cloud:
-    source: str  # for messages
-    name: str  # of its labelled copy; a bag's has folders in it
-    columns: Columns  # (N,) each, by the file's own names
-    write_with: Callable[[BinaryIO, Columns, Marks], None]  # the copy, with more columns
-    intensity_bits: int | None = None  # if the format says how wide intensity is
-    viewpoint: tuple[float, ...] | None = None  # the sensor's position and quaternion, w first
-    bare: bool = False  # the columns' names are only the usual ones for an array
-    marks: Mapping[str, str] = field(default_factory=dict)  # by our fields, the checksum
-    remarks: Sequence[str] = ()  # what a file of voxels, or a bag, of ours says of its contents
-    mount: str = ""  # as a copy's `Marks` have it
+    """A point cloud as its file stores it, with the means to write a labelled copy.
+
+    Attributes:
+        source: The file or bag message that it came from, for error messages.
+        name: The relative path of its labelled copy. That of a bag's message includes folders.
+        columns: Every field, under the file's own names and in its own units.
+        write_with: Writes the labelled copy, given a file, the added columns and the marks.
+        intensity_bits: The width of the intensity field, if the format fixes it.
+        viewpoint: The sensor's position and quaternion (w first), if a PCD states them.
+        bare: Whether the file is an array that names no columns, so that their names are guesses.
+        marks: The fields that ringvox added to this file, each with the file's checksum then.
+        remarks: The lines in which a map, voxel file or bag of ringvox's describes its contents.
+        mount: The mount and units that this file was labelled with, as JSON; or empty.
+        envelope: The message's times and frame, if the cloud came from a bag.
+        with_colours: Returns the cloud with (N, 3) RGB set. Only a format that cannot take
+            colours as added columns has this.
+    """
+
+    source: str
+    name: str
+    columns: Columns
+    write_with: Callable[[BinaryIO, Columns, Marks], None]
+    intensity_bits: int | None = None
+    viewpoint: tuple[float, ...] | None = None
+    bare: bool = False
+    marks: Mapping[str, str] = field(default_factory=dict)
+    remarks: Sequence[str] = ()
+    mount: str = ""
     envelope: MessageHeader | None = None
-    # If its format has a place for (N, 3) colours that they cannot simply be added to.
     with_colours: Callable[[NDArray[np.uint8]], "Cloud"] | None = None
 
     def __len__(self) -> int:
@@ -68,25 +90,32 @@ class Cloud:
 
     @property
     def predicted(self) -> list[str]:
-        """The fields that ringvox added. Other programs may drop the marks, but keep the fields."""
+        """The names of the fields that ringvox added.
+
+        Other programs may drop the header's marks, so the fields' names and types count too.
+        """
         last = [(name, column.dtype.str[1:]) for name, column in self.columns.items()][-2:]
-        unmarked = ["label", "confidence"] * (last == [("label", "u1"), ("confidence", "f4")])
-        return [n for n in self.columns if n in (*self.marks, *unmarked) or "ringvox_" in n]
+        added = set(self.marks)
+        if last == [("label", "u1"), ("confidence", "f4")]:
+            added |= {"label", "confidence"}
+        return [name for name in self.columns if name in added or "ringvox_" in name]
 
     @property
     def is_unedited_copy(self) -> bool:
-        return bool(self.marks) and checksum_of(self.columns) in self.marks.values()
+        """True for a labelled copy whose values are still those that ringvox wrote."""
+        return bool(self.marks) and _checksum(self.columns) in self.marks.values()
 
     def copy_with(self, added: Columns, mount: str = "") -> bytes:
-        content = BytesIO()  # straight to a file, a writer may hide a full disk
+        """Return the bytes of the labelled copy: the original file plus the `added` columns."""
+        content = BytesIO()  # a library that writes straight to a file may hide a full disk
         with explaining(self.source, "cannot be copied", "Convert it to another format."):
-            self.write_with(content, added, Marks(checksum_of({**self.columns, **added}), mount))
+            self.write_with(content, added, Marks(_checksum({**self.columns, **added}), mount))
         return content.getvalue()
 
 
 @contextmanager
 def explaining(source: object, failure: str, remedy: str) -> Iterator[None]:
-    """Inside it, whatever a format's library raises becomes a short error."""
+    """Turn any error that a format's library raises in the `with` block into a `DataError`."""
     try:
         yield
     except RingvoxError:
@@ -103,50 +132,62 @@ def explaining(source: object, failure: str, remedy: str) -> Iterator[None]:
 
 
 def copy_name(path: Path) -> str:
-    """A bare array's copy is a PCD. Other programs would take one with COPC's ending for COPC."""
+    """Name the labelled copy of a scan file.
+
+    A bare array's copy is a PCD. A COPC file's copy is plain LAZ, so it gets a second .laz.
+    """
     name = path.name.lower()
-    return (
-        path.name + ".pcd" * name.endswith((".bin", ".npy")) + ".laz" * name.endswith(".copc.laz")
-    )
+    if name.endswith((".bin", ".npy")):
+        return f"{path.name}.pcd"
+    if name.endswith(".copc.laz"):
+        return f"{path.name}.laz"
+    return path.name
 
 
 def mark_lines(comment: str, added: Columns, marks: Marks) -> list[bytes]:
+    """Make the header lines that list the `added` fields, each starting with `comment`."""
     lines = [f"{MARK} {name} {marks.checksum}" for name in added]
-    lines += [f"{MOUNT} {marks.mount}"] * bool(marks.mount)
+    if marks.mount:
+        lines.append(f"{MOUNT} {marks.mount}")
     return [f"{comment} {line}".encode() for line in lines]
 
 
 def mount_in(header: bytes) -> str:
-    """That of its latest labels."""
+    """Find the mount that a header records for its latest labels, as JSON; or an empty string."""
     return "".join(re.findall(rf"{MOUNT} ([^\r\n]*)", header.decode("latin-1"))[-1:])
 
 
 def marks_in(header: bytes) -> dict[str, str]:
+    """Find the fields that a header says ringvox added, each with its checksum."""
     return dict(re.findall(rf"{MARK} (\w+) (\w+)", header.decode("latin-1")))
 
 
 def remark_lines(comment: str, remarks: Iterable[str]) -> list[bytes]:
-    return [f"{comment} {REMARK} {quote(remark, ' ,#')}".encode() for remark in remarks]
+    """Encode `remarks` as header lines, each starting with `comment`."""
+    return [f"{comment} {_REMARK} {quote(remark, ' ,#')}".encode() for remark in remarks]
 
 
 def remarks_in(header: bytes) -> list[str]:
-    return [*map(unquote, re.findall(rf"{REMARK} ([^\r\n]*)", header.decode("latin-1")))]
+    """Decode the remarks that ringvox wrote in a header."""
+    return [*map(unquote, re.findall(rf"{_REMARK} ([^\r\n]*)", header.decode("latin-1")))]
 
 
 def colour_columns(colours: NDArray[np.uint8], packed: bool) -> Columns:
-    """For (N, 3) RGB. PCD and ROS have them `packed` into one number, and PLY has a field each."""
+    """Turn (N, 3) RGB into one `packed` field, as in PCD and ROS, or into three, as in PLY."""
     if packed:
         return {"rgb": colours @ np.array([1 << 16, 1 << 8, 1], "<u4")}
     return dict(zip(("red", "green", "blue"), colours.T, strict=True))
 
 
 def with_free_names(added: Columns, cloud: Cloud) -> Columns:
+    """Prefix the `added` columns with `ringvox_` until none has the name of a cloud's field."""
     while {name.lower() for name in cloud.columns} & added.keys():
         added = {f"ringvox_{name}": column for name, column in added.items()}
     return added
 
 
 def require_few_values(source: object, values: int) -> None:
+    """Raise if a header declares absurdly many values per point, before any are allocated."""
     if values > _MOST_VALUES:
         raise DataError(
             f"{source} declares {values:,} values for each point, which no scan has. Export it "
@@ -155,7 +196,7 @@ def require_few_values(source: object, values: int) -> None:
 
 
 def columns_of(records: NDArray) -> Columns:
-    """A field of several values becomes `name_0`, `name_1` and so on."""
+    """Split a structured array into columns. A vector field becomes `name_0`, `name_1`, ..."""
     return {
         "_".join([name, *map(str, part)]): records[name][:, *part]
         for name in records.dtype.names or ()
@@ -164,7 +205,7 @@ def columns_of(records: NDArray) -> Columns:
 
 
 def distinctly_named(columns: Iterable[tuple[str, NDArray]]) -> Columns:
-    """A name that is taken gets its place after it. Padding is all called `_`."""
+    """Collect named columns, and append its position to any name that is empty or repeated."""
     named: dict[str, NDArray] = {}
     for name, column in columns:
         while name in named or not name:
@@ -174,24 +215,24 @@ def distinctly_named(columns: Iterable[tuple[str, NDArray]]) -> Columns:
 
 
 def write_lines_with(file: BinaryIO, lines: Iterable[bytes], added: Columns, end: bytes) -> None:
-    """Rows of text as they are, so that no digit is lost, each with its values of `added`."""
+    """Write each line of a text file unchanged, followed by its point's `added` values."""
     for line, *values in zip(lines, *added.values(), strict=True):
         file.write(b" ".join([line.rstrip(), *(str(value).encode() for value in values)]) + end)
 
 
 def records_of(columns: Columns) -> NDArray:
-    """Packed, in the columns' own dtypes."""
+    """Pack columns into a structured array without padding, keeping each one's dtype."""
     return np.rec.fromarrays(
         list(columns.values()), dtype=[(n, c.dtype) for n, c in columns.items()]
     )
 
 
 def has_return(xyz: NDArray) -> NDArray[np.bool_]:
-    """(N,) for (N, 3) rows. Drivers mark a beam that met nothing with NaN or with zeros."""
+    """Mask the (N, 3) points that are real returns. Drivers store a miss as NaN or as zeros."""
     return np.isfinite(xyz).all(1) & xyz.any(1)
 
 
-def checksum_of(columns: Columns) -> str:
+def _checksum(columns: Columns) -> str:
     total = 0
     for column in columns.values():
         total = zlib.crc32(column.astype(column.dtype.newbyteorder("<")).tobytes(), total)

@@ -1,4 +1,4 @@
-"""A ROS 2 bag in one MCAP file."""
+"""Writing a ROS 2 bag as one MCAP file."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
@@ -6,11 +6,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from mcap.writer import CompressionType, Writer
 
-from ringvox.io.clouds.bags import DTYPES, POINT_CLOUD, STRING, TF, types
+from ringvox.io.clouds.bags import DTYPES, POINT_CLOUD, STRING, TF, type_store
 from ringvox.io.clouds.cloud import Columns, MessageHeader
 
 _DATATYPES = {dtype: number for number, dtype in reversed(DTYPES.items())}
-# Reliable and transient local, so that a viewer that joins late is still sent the message.
+# The QoS profile of a latched topic, whose message a viewer gets even if it joins late.
 _LATCHED = """\
 - history: 1
   depth: 1
@@ -25,6 +25,8 @@ _LATCHED = """\
 
 
 class Transform(NamedTuple):
+    """The pose of the frame `child` in the frame `parent` at one time, for a /tf message."""
+
     stamp: int  # nanoseconds
     parent: str
     child: str
@@ -32,49 +34,61 @@ class Transform(NamedTuple):
 
 
 class McapWriter:
+    """Writes ROS 2 messages to an MCAP file. `logged` is the recorder's time in nanoseconds."""
+
     def __init__(self, file: BinaryIO) -> None:
-        self._writer, self._store = Writer(file, compression=CompressionType.LZ4), types(TF, False)
+        self._writer = Writer(file, compression=CompressionType.LZ4)
+        self._store = type_store(TF, ros1=False)
         self._schemas: dict[str, int] = {}
         self._channels: dict[str, int] = {}
         self._writer.start("ros2", "ringvox")
 
-    def cloud(self, topic: str, envelope: MessageHeader, columns: Columns) -> None:
-        """Packed colours are declared as a float, which is how PCL and RViz have them."""
+    def cloud(self, topic: str, header: MessageHeader, columns: Columns) -> None:
+        """Write a PointCloud2 message with one field for each column."""
         layout = np.dtype([(name, f"<{c.dtype.str[1:]}") for name, c in columns.items()], True)
-        points, fields = np.zeros(len(next(iter(columns.values()))), layout), []
+        assert layout.fields is not None
+        points = np.zeros(len(next(iter(columns.values()))), layout)
+        fields = []
         for name, column in columns.items():
-            assert layout.fields is not None
-            points[name], (dtype, offset, *_) = column, layout.fields[name]
+            points[name] = column
+            dtype, offset, *_ = layout.fields[name]
+            # PCL and RViz expect packed colours to be declared as a float.
             code = "f4" if name == "rgb" and dtype == "u4" else dtype.str[1:]
             fields.append(
                 self._new("sensor_msgs/msg/PointField", name, offset, _DATATYPES[code], 1)
             )
-        rows = envelope.rows if len(points) else 1
-        width, step = len(points) // rows, layout.itemsize
+        rows = header.rows if len(points) else 1
+        width = len(points) // rows
+        step = layout.itemsize
         dense = all(np.isfinite(c).all() for n, c in columns.items() if n in ("x", "y", "z"))
-        header, data = self._header(envelope.stamp, envelope.frame), points.view(np.uint8)
+        ros_header = self._header(header.stamp, header.frame)
+        data = points.view(np.uint8)
         message = self._new(
-            POINT_CLOUD, header, rows, width, fields, False, step, step * width, data, dense
+            POINT_CLOUD, ros_header, rows, width, fields, False, step, step * width, data, dense
         )
-        self._serialised(topic, envelope.logged, message)
+        self._write(topic, header.logged, message)
 
     def transforms(self, topic: str, logged: int, transforms: Iterable[Transform]) -> None:
+        """Write one TFMessage that holds all `transforms`."""
         stamped = []
         for stamp, parent, child, pose in transforms:
-            place = self._new("geometry_msgs/msg/Vector3", *pose[:3])
+            translation = self._new("geometry_msgs/msg/Vector3", *pose[:3])
             rotation = self._new("geometry_msgs/msg/Quaternion", *pose[3:])
-            moved = self._new("geometry_msgs/msg/Transform", place, rotation)
+            motion = self._new("geometry_msgs/msg/Transform", translation, rotation)
             header = self._header(stamp, parent)
-            stamped.append(self._new("geometry_msgs/msg/TransformStamped", header, child, moved))
-        self._serialised(topic, logged, self._new(TF, stamped))
+            stamped.append(self._new("geometry_msgs/msg/TransformStamped", header, child, motion))
+        self._write(topic, logged, self._new(TF, stamped))
 
     def text(self, topic: str, logged: int, text: str) -> None:
-        self._serialised(topic, logged, self._new(STRING, text))
+        """Write a String message on a latched topic."""
+        self._write(topic, logged, self._new(STRING, text))
 
     def finish(self) -> None:
+        """Write the index and footer, without which the file is incomplete."""
         self._writer.finish()
 
-    def _serialised(self, topic: str, logged: int, message: Any) -> None:
+    def _write(self, topic: str, logged: int, message: Any) -> None:
+        """Serialise and add a message, registering its type and topic on their first use."""
         kind = message.__msgtype__
         content = bytes(self._store.serialize_cdr(message, kind))
         if kind not in self._schemas:
@@ -82,8 +96,9 @@ class McapWriter:
             self._schemas[kind] = self._writer.register_schema(kind, "ros2msg", definition)
         if topic not in self._channels:
             latched = kind == STRING or topic.endswith("tf_static")
+            metadata = {"offered_qos_profiles": _LATCHED if latched else ""}
             self._channels[topic] = self._writer.register_channel(
-                topic, "cdr", self._schemas[kind], {"offered_qos_profiles": _LATCHED * latched}
+                topic, "cdr", self._schemas[kind], metadata
             )
         self._writer.add_message(self._channels[topic], logged, content, logged)
 

@@ -1,9 +1,10 @@
-"""PCD: ascii, binary and binary_compressed.
+"""PCD files, in the encodings ascii, binary and binary_compressed.
 
-pypcd4 is given numbers for the fields' names, since it cuts a name at a bracket or a #.
+pypcd4 cuts a field's name at a bracket or a #, so it is given numbers in place of the names.
 """
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -34,15 +35,17 @@ from ringvox.io.clouds.cloud import (
 )
 
 _LAST_LINE = re.compile(rb"^[ \t]*DATA[ \t]+\w+.*\n?", re.MULTILINE)
-_LONGEST_HEADER = 1 << 16
-_BEST_COMPRESSION = 100  # LZF's is 88
-_AT_ORIGIN = (0, 0, 0, 1, 0, 0, 0)
+_LONGEST_HEADER = 1 << 16  # bytes
+_BEST_COMPRESSION = 100  # a header that implies more is wrong, since LZF reaches at most 88
+_AT_ORIGIN = (0, 0, 0, 1, 0, 0, 0)  # the default VIEWPOINT
 
 
 @dataclass(frozen=True)
 class Header:
-    layout: MetaData
-    names: list[str]
+    """The parsed header of a PCD file."""
+
+    layout: MetaData  # pypcd4's header, in which the fields are named 0, 1, 2, ...
+    names: list[str]  # the fields' real names
     comments: list[bytes]
 
 
@@ -51,38 +54,43 @@ def read(path: Path) -> Cloud:
         start = file.read(_LONGEST_HEADER)
         if (last := _LAST_LINE.search(start)) is None:
             raise DataError(f"{path} has no PCD header that ends in DATA. Export it again as PCD.")
-        header = _header(path, start[: last.end()].removeprefix(b"\xef\xbb\xbf"))
+        header = _header(path, start[: last.end()].removeprefix(BOM_UTF8))
         body = start[last.end() :] + file.read()
     named = []
     for key, column in columns_of(_records(path, header.layout, body)).items():
         number, _, part = key.partition("__")
-        named.append((header.names[int(number)] + f"_{part}" * bool(part), column))
-    columns, pose = distinctly_named(named), header.layout.viewpoint
-    placed = pose != _AT_ORIGIN and all(map(isfinite, pose)) and any(pose[3:])
+        name = header.names[int(number)]
+        named.append((f"{name}_{part}" if part else name, column))
+    columns = distinctly_named(named)
+    comments = b"\n".join(header.comments)
+    pose = header.layout.viewpoint
+    has_viewpoint = pose != _AT_ORIGIN and all(map(isfinite, pose)) and any(pose[3:])
     return Cloud(
         str(path),
         path.name,
         columns,
         partial(_write, header, columns, body),
-        viewpoint=pose if placed else None,
-        marks=marks_in(b"\n".join(header.comments)),
-        mount=mount_in(b"\n".join(header.comments)),
-        remarks=remarks_in(b"\n".join(header.comments)),
+        viewpoint=pose if has_viewpoint else None,
+        marks=marks_in(comments),
+        mount=mount_in(comments),
+        remarks=remarks_in(comments),
     )
 
 
 def write_new(
     columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, marks: Marks
 ) -> None:
+    """Write a new binary PCD of `columns` and `added`, with `remarks` in its header."""
     count = len(next(iter(columns.values())))
-    bare = MetaData(
+    empty = MetaData(
         fields=(), size=(), type=(), count=(), points=count, width=count, data=Encoding.BINARY
     )
-    header = Header(bare, [], remark_lines("#", remarks))
+    header = Header(empty, [], remark_lines("#", remarks))
     _write(_extended(header, columns), columns, b"", file, added, marks)
 
 
 def _header(path: Path, text: bytes) -> Header:
+    """Parse and check a PCD header, filling in the lines that older versions lack."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     words = (line.decode(errors="surrogateescape").split() for line in lines)
     entries = {key: values for key, *values in words if not key.startswith("#")}
@@ -95,17 +103,17 @@ def _header(path: Path, text: bytes) -> Header:
                 f"{key} line. Give each field one there."
             )
     require_few_values(path, sum(abs(int(count)) for count in entries["COUNT"]))
-    stored = [place for place, count in enumerate(entries["COUNT"]) if int(count)]
+    stored = [index for index, count in enumerate(entries["COUNT"]) if int(count)]
     entries |= {key: [entries[key][n] for n in stored] for key in ("SIZE", "TYPE", "COUNT")}
-    entries |= {"FIELDS": _numbers(stored), "VERSION": ["0.7"]}  # older ones only lack lines
+    entries |= {"FIELDS": _numbers(stored), "VERSION": ["0.7"]}  # older versions only lack lines
     if "POINTS" not in entries:
         raise DataError(f"{path} has no POINTS line. Add one to its header.")
     entries.setdefault("WIDTH", entries["POINTS"])
     layout = MetaData.parse_header([" ".join([key, *each]) for key, each in entries.items()])
     comments = [line for line in lines if line.startswith(b"#")]
-    if not remarks_in(b"\n".join(comments)):  # our own maps may be of any size
+    if not remarks_in(b"\n".join(comments)):  # ringvox's own maps may be of any size
         require_scan_size(path, layout.points)
-    return Header(layout, [names[place] for place in stored], comments)
+    return Header(layout, [names[index] for index in stored], comments)
 
 
 def _numbers(fields: Sequence[object]) -> list[str]:
@@ -113,20 +121,25 @@ def _numbers(fields: Sequence[object]) -> list[str]:
 
 
 def _records(path: Path, layout: MetaData, body: bytes) -> np.ndarray:
-    dtype, points = layout.build_dtype(), layout.points
+    """Decode a PCD's body as a structured array, after checking its size against the header."""
+    dtype = layout.build_dtype()
+    points = layout.points
     if not points:
         return np.zeros(0, dtype)
-    if layout.data == Encoding.ASCII:  # pypcd4 takes only single spaces
-        if len(rows := _rows(body)) != points:
+    if layout.data == Encoding.ASCII:  # read here, since pypcd4 takes only single spaces
+        rows = _rows(body)
+        if len(rows) != points:
             raise DataError(
                 f"{path} has {len(rows):,} points, but its header says {points:,}. "
                 "Copy it again if it is cut short, or else correct POINTS."
             )
         return np.loadtxt(rows, dtype, ndmin=1)
-    size, whole = points * dtype.itemsize, False
+    size = points * dtype.itemsize
+    whole = False
     if layout.data == Encoding.BINARY:
-        whole = size <= len(body) and len(body[size:].strip(b"\0")) < dtype.itemsize  # PCL pads
-    elif len(body) >= 8:
+        surplus = body[size:].strip(b"\0")  # PCL pads its files with zeros
+        whole = size <= len(body) and len(surplus) < dtype.itemsize
+    elif len(body) >= 8:  # a compressed body starts with its two sizes, as uint32
         packed, unpacked = np.frombuffer(body, "<u4", 2).tolist()
         whole = packed <= len(body) - 8 and unpacked == size <= packed * _BEST_COMPRESSION
     if not whole:
@@ -138,12 +151,14 @@ def _records(path: Path, layout: MetaData, body: bytes) -> np.ndarray:
 
 
 def _rows(body: bytes) -> list[bytes]:
-    """Without comments and blank lines."""
+    """Split an ascii body into its rows, without comments or blank lines."""
     return [row for line in body.splitlines() if (row := line.partition(b"#")[0]).strip()]
 
 
 def _extended(header: Header, added: Columns) -> Header:
-    layout, names = header.layout, [*header.names, *added]
+    """Return `header` with a field appended for each of the `added` columns."""
+    names = [*header.names, *added]
+    layout = header.layout
     layout = layout.derive(
         fields=tuple(_numbers(names)),
         size=(*layout.size, *(column.itemsize for column in added.values())),
@@ -156,7 +171,9 @@ def _extended(header: Header, added: Columns) -> Header:
 def _write(
     header: Header, columns: Columns, body: bytes, file: BinaryIO, added: Columns, marks: Marks
 ) -> None:
-    header, content = _extended(header, added), BytesIO()
+    """Write the labelled copy in the original's encoding, keeping its comments."""
+    header = _extended(header, added)
+    content = BytesIO()
     layout, comments = header.layout, header.comments
     if layout.data == Encoding.ASCII:
         content.write(layout.compose_header().encode())

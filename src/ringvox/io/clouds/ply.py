@@ -1,5 +1,8 @@
-"""PLY. The copy is the file's own bytes with more properties put in, since trimesh's exporter
-would round coordinates to float32 and drop the other elements."""
+"""PLY files, in ascii and binary.
+
+A labelled copy is the file's own bytes with properties inserted, because trimesh's exporter would
+round the coordinates to float32 and drop the other elements.
+"""
 
 import re
 from collections.abc import Sequence
@@ -27,23 +30,26 @@ from ringvox.io.clouds.cloud import (
     write_lines_with,
 )
 
-# The header up to the last property of the vertices, which must come first; then the rest of it.
+# The vertices must be the first element. The groups are (1) the header up to their last property,
+# (2) their number, (3) the rest of the header, and (4) its line ending.
 _HEADER = re.compile(
     rb"(ply\s(?:(?!element).*\n)*element +vertex +(\d+)\s*?\n"
     rb"(?:(?:property +(?!list)|comment).*\n)*)"
     rb"((?:(?!property)(?:.*\n)*?)??end_header *(\r?\n))"
 )
+_LONGEST_HEADER = 1 << 16  # bytes
 _NUMPY_NAMES = {"char": "i1", "uchar": "u1", "int": "i4", "uint": "u4", "float": "f4"}
 _TYPES = {"uint8": "uchar", "float32": "float", "float64": "double"}
 
 
 def read(path: Path) -> Cloud:
     with path.open("rb") as file:
-        header = _HEADER.match(file.read(1 << 16))
+        header = _HEADER.match(file.read(_LONGEST_HEADER))
     if header is None:
         raise DataError(f"{path} does not start with plain vertices. Save it as a point cloud.")
-    count, remarks = int(header[2]), remarks_in(header[0])
-    if not remarks:  # our own maps may be of any size
+    count = int(header[2])
+    remarks = remarks_in(header[0])
+    if not remarks:  # ringvox's own maps may be of any size
         require_scan_size(path, count)
     content = path.read_bytes()
     alone = BytesIO(_vertices_alone(header, content[header.end() :]))
@@ -52,9 +58,8 @@ def read(path: Path) -> Cloud:
     columns = (
         {n: c.ravel() for n, c in data.items()} if isinstance(data, dict) else columns_of(data)
     )
-    if columns.keys() != vertices["properties"].keys() or {len(c) for c in columns.values()} != {
-        count
-    }:
+    lengths = {len(column) for column in columns.values()}
+    if columns.keys() != vertices["properties"].keys() or lengths != {count}:
         raise DataError(
             f"{path} is cut short: it lacks some of its {count:,} vertices. Copy it again."
         )
@@ -66,6 +71,7 @@ def read(path: Path) -> Cloud:
 def write_new(
     columns: Columns, remarks: Sequence[str], file: BinaryIO, added: Columns, marks: Marks
 ) -> None:
+    """Write a new binary PLY of `columns` and `added`, with `remarks` in its header."""
     every = {**columns, **added}
     lines = [b"ply", b"format binary_little_endian 1.0", *remark_lines("comment", remarks)]
     lines += [*mark_lines("comment", added, marks), b"element vertex %d" % len(every["x"])]
@@ -78,7 +84,7 @@ def _properties(columns: Columns) -> list[bytes]:
 
 
 def _vertices_alone(header: re.Match, body: bytes) -> bytes:
-    """trimesh stumbles on what may follow them, such as PCL's empty `element face 0`."""
+    """Cut a PLY down to its vertices, since trimesh fails on some other elements of PCL's."""
     lines = [line for line in header[1].splitlines() if not line.startswith((b"comment", b"obj_"))]
     if re.search(rb"format +ascii", header[1]):
         body = b"\n".join(body.splitlines()[: int(header[2])])
@@ -97,10 +103,13 @@ def _write(
     added: Columns,
     marks: Marks,
 ) -> None:
-    start, count, newline, body = header[1], int(header[2]), header[4], content[header.end() :]
+    """Write the labelled copy: the original's bytes, with `added` appended to each vertex."""
+    start, _, rest_of_header, newline = header.groups()
+    count = int(header[2])
+    body = content[header.end() :]
     lines_of_marks = b"".join(line + newline for line in mark_lines("comment", added, marks))
     file.write(re.sub(rb"(?m)^(?=element)", lines_of_marks, start, count=1))
-    file.write(b"".join(line + newline for line in _properties(added)) + header[3])
+    file.write(b"".join(line + newline for line in _properties(added)) + rest_of_header)
     if re.search(rb"format +ascii", start):
         lines = body.splitlines(keepends=True)
         write_lines_with(file, lines[:count], added, newline)
