@@ -15,7 +15,7 @@ FOLDER = Path(__file__).parent / "published"
 
 
 def points():
-    """(4000, 4) on a bumpy patch, on whole millimetres."""
+    """Return (4000, 4) rows of x, y, z and intensity on a bumpy patch, rounded to 0.001."""
     rng = np.random.RandomState(0)
     x, y = rng.uniform(3, 7.4, 4000), rng.uniform(-2, 2.1, 4000)
     z = 0.6 * np.sin(2 * x) * np.cos(3 * y) + rng.normal(-1, 0.05, 4000)
@@ -23,6 +23,7 @@ def points():
 
 
 def seeded(name, shape):
+    """Make a plausible weight tensor whose values depend only on its name and shape."""
     values = np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape)
     if len(shape) > 1:
         fan_in = np.prod(shape[:-1] if name.endswith("kernel") else shape[1:])
@@ -38,6 +39,7 @@ def state_dict(layout):
 
 
 def save(layout, path, **others):
+    """Write a checkpoint as the toolbox `layout` would, with `others` as extra top-level keys."""
     key = "model_state" if layout == "openpcseg" else "state_dict"
     torch.save({key: state_dict(layout), **others}, path)
     return path

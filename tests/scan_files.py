@@ -1,4 +1,4 @@
-"""Writes a structured array of points in each format, as other programs would."""
+"""Writers of scan files in each format, as other programs make them, and independent parsers."""
 
 import struct
 from io import BytesIO
@@ -16,6 +16,7 @@ ROS_TYPES = {"u1": 2, "u2": 4, "f4": 7, "f8": 8, "i8": 9, "u8": 10, "b1": 11}
 
 
 def points_of(scan, **changes):
+    """Turn a scan into a structured array. `changes` adds or replaces fields; None drops one."""
     columns = dict(zip("xyz", scan.xyz.numpy().T, strict=True))
     columns |= {"intensity": scan.reflectivity.numpy()} | changes
     columns = {name: column for name, column in columns.items() if column is not None}
@@ -35,7 +36,7 @@ def save_pcd(path, points, encoding="binary"):
 
 
 def save_ply(path, points, encoding="binary_little_endian", newline="\n"):
-    """With a face after the vertices."""
+    """Write a PLY that has a comment, and one face after its vertices."""
     header = ["ply", f"format {encoding} 1.0", "comment kept", f"element vertex {len(points)}"]
     header += [f"property {PLY_TYPES[points.dtype[n].str[1:]]} {n}" for n in points.dtype.names]
     header += ["element face 1", "property list uchar uchar vertex_indices", "end_header"]
@@ -48,6 +49,7 @@ def save_ply(path, points, encoding="binary_little_endian", newline="\n"):
 
 
 def save_las(path, points, step=1e-6):
+    """Write a LAS 1.4 or LAZ of point format 6, with an extended record that copies must keep."""
     header = laspy.LasHeader(point_format=6, version="1.4")
     header.scales, header.offsets = [step] * 3, [np.median(points[a]).round() for a in "xyz"]
     las = laspy.LasData(header)
@@ -58,13 +60,17 @@ def save_las(path, points, step=1e-6):
 
 
 def save_bag(path, points, topics=("/lidar/points",), messages=1, prepare=None, damage=None):
-    """ROS 1 for a .bag and otherwise ROS 2, with each point padded.
+    """Write a bag of padded PointCloud2 messages: ROS 1 for a .bag, and otherwise ROS 2.
 
-    `prepare` is given the writer before it opens, and `damage` each message's number and bytes.
+    `prepare` is called with the writer before it opens. `damage` is called with each message's
+    number and bytes, and returns the bytes to store.
     """
-    old = path.suffix == ".bag"
-    store = get_typestore(Stores.ROS1_NOETIC if old else Stores.ROS2_HUMBLE)
-    kind, names, types = "sensor_msgs/msg/PointCloud2", points.dtype.names, store.types
+    ros1 = path.suffix == ".bag"
+    store = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.ROS2_HUMBLE)
+    kind = "sensor_msgs/msg/PointCloud2"
+    names = points.dtype.names
+    types = store.types
+    sequence = [0] if ros1 else []  # only ROS 1's header has a sequence number
     layout = {
         "names": names,
         "formats": [points.dtype[n] for n in names],
@@ -75,7 +81,7 @@ def save_bag(path, points, topics=("/lidar/points",), messages=1, prepare=None, 
         types["sensor_msgs/msg/PointField"](name, 8 * n, ROS_TYPES[points.dtype[name].str[1:]], 1)
         for n, name in enumerate(names)
     ]
-    writer = rosbag1.Writer(path) if old else rosbag2.Writer(path, version=8)
+    writer = rosbag1.Writer(path) if ros1 else rosbag2.Writer(path, version=8)
     if prepare:
         prepare(writer)
     with writer as bag:
@@ -83,24 +89,28 @@ def save_bag(path, points, topics=("/lidar/points",), messages=1, prepare=None, 
             connection = bag.add_connection(topic, kind, typestore=store)
             for second in range(messages):
                 header = types["std_msgs/msg/Header"](
-                    *[0] * old, types["builtin_interfaces/msg/Time"](second, 5), "lidar"
+                    *sequence, types["builtin_interfaces/msg/Time"](second, 5), "lidar"
                 )
                 data = np.frombuffer(padded.tobytes(), np.uint8)
                 message = types[kind](
                     header, 1, len(points), fields, False, padded.itemsize, len(data), data, False
                 )
-                raw = bytes((store.serialize_ros1 if old else store.serialize_cdr)(message, kind))
+                raw = bytes((store.serialize_ros1 if ros1 else store.serialize_cdr)(message, kind))
                 bag.write(connection, second * 10**8, damage(second, raw) if damage else raw)
 
 
 def parse_pcd(path):
-    """A binary or ascii one, by the format's description and without a library."""
+    """Parse a binary or ascii PCD into a structured array, without any PCD library."""
     start, _, rest = Path(path).read_bytes().partition(b"\nDATA ")
     encoding, _, body = rest.partition(b"\n")
     header = {key: values for key, *values in map(str.split, start.decode().splitlines())}
     fields = zip(*(header[key] for key in ("FIELDS", "TYPE", "SIZE", "COUNT")), strict=True)
     dtype = [
-        (name if name != "_" else f"_{n}", kind.lower() + size, (int(count),) * (count != "1"))
+        (
+            name if name != "_" else f"_{n}",
+            kind.lower() + size,
+            () if count == "1" else (int(count),),
+        )
         for n, (name, kind, size, count) in enumerate(fields)
     ]
     rows = np.loadtxt(BytesIO(body), dtype) if encoding == b"ascii" else np.frombuffer(body, dtype)
@@ -109,7 +119,7 @@ def parse_pcd(path):
 
 
 def parse_las(path):
-    """The extra bytes of an uncompressed LAS 1.4 of point format 6, without a library."""
+    """Parse the extra bytes of an uncompressed LAS 1.4 of point format 6, without laspy."""
     content = Path(path).read_bytes()
     at, points, records, _, size = struct.unpack_from("<HIIBH", content, 94)
     dtype = [("usual", "V30")]

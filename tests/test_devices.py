@@ -1,4 +1,4 @@
-"""Constants and threads."""
+"""Cached constants, and CPU loops that run on torch's threads."""
 
 import threading
 from functools import partial
@@ -12,7 +12,7 @@ from ringvox.models import RapidSeg
 from ringvox.structures import Batch
 
 
-def test_a_constant_made_in_evaluation_serves_in_training():
+def test_a_constant_cached_in_inference_mode_can_be_used_in_training():
     with torch.inference_mode():
         devices.constant((1.25, 7.5), torch.zeros(()))
     weight = torch.ones(2, requires_grad=True)
@@ -28,20 +28,21 @@ def _three_threads():
     torch.set_num_threads(before)
 
 
-def test_shares_run_at_the_same_time_and_their_errors_are_raised(_three_threads):
+def test_in_threads_runs_its_calls_at_once_and_raises_their_errors(_three_threads):
     meeting = threading.Barrier(2, timeout=30)
-    shares = devices.in_threads(lambda *share: (meeting.wait(), share)[1], "work", most=2)
-    assert shares == [("work", 0, 2), ("work", 1, 2)]
+    calls = devices.in_threads(lambda *args: (meeting.wait(), args)[1], "work", most=2)
+    assert calls == [("work", 0, 2), ("work", 1, 2)]
     with pytest.raises(ZeroDivisionError):
         devices.in_threads(lambda thread, _: 1 / (thread - 2), most=9)
 
 
 @pytest.mark.parametrize("build", [small_rapid_seg, partial(small_pvp, return_spreads=(2,))])
-def test_the_cpu_s_loops_in_threads_infer_what_plain_torch_does_with_gradients(
+def test_threaded_cpu_loops_give_the_same_logits_as_tensor_operations(
     build, _three_threads, monkeypatch
 ):
-    network, batch = build(), Batch.collate([occupancy_frame(9000), occupancy_frame(300)])
-    network.losses(batch)  # which moves the norms' statistics
+    network = build()
+    batch = Batch.collate([occupancy_frame(9000), occupancy_frame(300)])
+    network.losses(batch)  # updates the norms' running statistics
 
     def logits():
         if isinstance(network.eval(), RapidSeg):

@@ -29,7 +29,8 @@ def inlined():
 def test_an_edit_to_an_imported_helper_or_constant_takes_effect(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    (package := tmp_path / "loops").mkdir()
+    package = tmp_path / "loops"
+    package.mkdir()
     (package / "__init__.py").touch()
     (package / "kernel.py").write_text(KERNEL)
 
@@ -46,6 +47,6 @@ def test_an_edit_to_an_imported_helper_or_constant_takes_effect(tmp_path, monkey
     assert [answer_and_cache_hits(*each) for each in edits] == [(11, 0), (11, 1), (12, 0), (22, 0)]
 
 
-def test_no_loop_is_cached_by_numba_alone():
+def test_every_cached_loop_goes_through_cached_jit():
     sources = Path(ringvox.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if "cache=True" in path.read_text()] == ["jit.py"]

@@ -1,3 +1,5 @@
+"""The benchmarks' scores, against independent counts."""
+
 import pickle
 from dataclasses import replace
 
@@ -13,6 +15,7 @@ from ringvox.structures import NOISE, Grid, Occupancy
 
 
 def score(label_space, *frames):
+    """Score frames, each a pair of a prediction and a truth."""
     first = frames[0][0]
     confusion = BenchmarkConfusion(label_space).to(getattr(first, "labels", first).device)
     for prediction, truth in frames:
@@ -35,18 +38,18 @@ def test_nuscenes_leaves_out_a_class_that_is_only_predicted_on_noise():
     assert scores.per_class["bus"] is None
 
 
-def test_predicting_ignored_is_a_miss_that_accuracy_does_not_see():
+def test_predicting_class_0_lowers_the_iou_but_not_the_accuracy():
     scores = score(SEMANTICKITTI, (torch.tensor([1, 0]), torch.tensor([1, 1])))
     assert (scores.per_class["car"], scores.summary["accuracy"]) == (0.5, 1.0)
 
 
-def test_frames_are_summed_before_dividing():
+def test_iou_pools_the_counts_of_all_frames():
     ones = torch.ones(9).long()
     scores = score(NUSCENES, (ones, ones), (torch.tensor([2]), torch.tensor([1])))
     assert (scores.per_class["barrier"], scores.frames) == (0.9, 2)
 
 
-def test_occupancy_equals_a_dense_count():
+def test_occupancy_scores_equal_those_counted_on_dense_arrays():
     rng = np.random.default_rng(0)
     prediction = rng.choice([0, 1, 2, 3], SMALL_GRID.shape, p=[0.7, 0.1, 0.1, 0.1])
     truth = rng.choice([0, 1, 2, 5, NOISE], SMALL_GRID.shape, p=[0.6, 0.1, 0.1, 0.1, 0.1])
@@ -82,7 +85,7 @@ def test_each_range_band_is_scored_on_its_own_voxels(device):
         assert bands[name] == pytest.approx({"iou": ious[0], "miou": np.mean(ious[1:])})
 
 
-def test_the_report_says_what_limits_it(capsys):
+def test_the_printed_report_states_its_caveats(capsys):
     Report(score(NUSCENES, POINTS), "nuscenes", "[red]val", 6019, synthetic=True, tta=4).print()
     printed = capsys.readouterr().out
     for words in ("66.7", "1 of 6,019 frames", "SYNTHETIC", "4 views", "[red]val"):

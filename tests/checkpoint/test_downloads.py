@@ -1,4 +1,4 @@
-"""Models by name, from a loopback server."""
+"""Downloading published models by name, from a loopback server."""
 
 import hashlib
 import shlex
@@ -22,6 +22,8 @@ MINKUNET, LITEPT = "minkunet34-semantickitti", "litept-nuscenes"
 
 
 class Publisher(BaseHTTPRequestHandler):
+    """Serves `server.files` with Hugging Face's hash header, after `server.spoil` alters them."""
+
     def do_HEAD(self):
         content = self.server.files[self.path]
         self.send_response(200)
@@ -41,9 +43,12 @@ class Publisher(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Publisher)
-    server.files, server.downloads, server.spoil = {}, 0, bytes
+    server.files = {}
+    server.downloads = 0
+    server.spoil = bytes  # leaves the content as it is
     for name, layout in ((MINKUNET, "torchsparse_v2"), (LITEPT, "litept")):
-        content, model = Path(save(layout, f"{name}.pth")).read_bytes(), MODELS[name]
+        content = Path(save(layout, f"{name}.pth")).read_bytes()
+        model = MODELS[name]
         server.files[urlsplit(model.url).path] = content
         digest = hashlib.sha256(content).hexdigest()[: len(model.sha256)]
         monkeypatch.setitem(MODELS, name, replace(model, sha256=digest))
@@ -57,10 +62,13 @@ def server(monkeypatch, tmp_path):
 
 
 def cached():
+    """List the names of the cache's files and folders, without locks."""
     return [path.name for path in Path("cache").rglob("*") if path.suffix != ".lock"]
 
 
-def test_a_name_serves_wherever_a_checkpoint_does(server, ringvox, imported, kitti_root, capsys):
+def test_a_published_name_works_in_every_command_that_takes_a_checkpoint(
+    server, ringvox, imported, kitti_root, capsys
+):
     np.save("scan.npy", points())
     ringvox("label", MINKUNET, "scan.npy", "--out=labelled")
     said = capsys.readouterr().err
@@ -78,7 +86,9 @@ def test_a_name_serves_wherever_a_checkpoint_does(server, ringvox, imported, kit
 
 
 @pytest.mark.parametrize("name", [MINKUNET, LITEPT])
-@pytest.mark.parametrize("spoil", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + b"?"])
+@pytest.mark.parametrize(
+    "spoil", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + b"?"], ids=["cut", "altered"]
+)
 def test_a_cut_or_altered_download_is_not_kept(name, spoil, server):
     server.spoil = spoil
     with pytest.raises(DataError, match="cut short, or without the published hash"):
@@ -89,7 +99,9 @@ def test_a_cut_or_altered_download_is_not_kept(name, spoil, server):
 
 
 @pytest.mark.parametrize("name", [MINKUNET, LITEPT])
-def test_offline_it_says_what_to_fetch_and_how_to_import_it(name, server, monkeypatch, ringvox):
+def test_the_offline_error_says_what_to_fetch_and_how_to_import_it(
+    name, server, monkeypatch, ringvox
+):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("RINGVOX_MIRROR", f"http://127.0.0.1:{closed.getsockname()[1]}")
@@ -100,8 +112,9 @@ def test_offline_it_says_what_to_fetch_and_how_to_import_it(name, server, monkey
         assert package.load(name)(points()).all()
 
 
-def test_two_at_once_download_it_once_over_what_a_killed_one_left(server):
-    (left := Path(f"cache/ringvox/models/{MINKUNET}.download")).mkdir(parents=True)
+def test_concurrent_loads_download_once_and_clear_a_killed_download(server):
+    left = Path(f"cache/ringvox/models/{MINKUNET}.download")
+    left.mkdir(parents=True)
     (left / "file.pth.partial").write_bytes(b"PK")
     with ThreadPoolExecutor(2) as pool:
         assert len(set(pool.map(cached_model, [MINKUNET] * 2))) == 1

@@ -1,4 +1,4 @@
-"""Other toolboxes' checkpoints, against what their own code gave."""
+"""Importing other toolboxes' checkpoints, checked against the outputs of their own code."""
 
 import json
 import os
@@ -29,21 +29,23 @@ def frame(rows):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_it_gives_the_toolbox_s_logits_whatever_its_batch_mates(layout, imported, device):
+def test_an_imported_network_gives_the_toolbox_s_logits_in_any_batch(layout, imported, device):
     network = package.load(imported(layout), device).network
-    mates = [points()[:700] * 2, points()[:0], points(), points()[:1]]
+    clouds = [points()[:700] * 2, points()[:0], points(), points()[:1]]
     with torch.no_grad():
-        logits = network(Batch.collate([*map(frame, mates)]).to(device))[700:-1].cpu()
+        logits = network(Batch.collate([*map(frame, clouds)]).to(device))[700:-1].cpu()
     expected = np.load(FOLDER / f"{layout}.npz")["logits"]
     np.testing.assert_allclose(logits[::20], expected, atol=1e-3)
 
 
 class Hostile:
+    """An object that creates the folder `ran` if its pickle is ever run."""
+
     def __reduce__(self):
         return os.mkdir, ("ran",)
 
 
-def test_pickled_objects_are_passed_over_and_never_run(ringvox, imported, capsys):
+def test_pickled_objects_are_skipped_and_never_run(ringvox, imported, capsys):
     hub = {"log": defaultdict(list, a=[np.arange(3)]), "set": {1}, "queue": deque([Namespace(b=2)])}
     meta = {"cfg": "voxel_layer=dict(voxel_size=[\n    0.1,\n    0.1])", "hook": Hostile()}
     ringvox("import", save("spconv", "a.pth", message_hub=hub, meta=meta), "--out=a.ckpt")
@@ -76,7 +78,9 @@ def test_pickled_objects_are_passed_over_and_never_run(ringvox, imported, capsys
         ),
     ],
 )
-def test_every_tensor_is_used_or_it_refuses(layout, change, message, ringvox):
+def test_a_checkpoint_with_extra_missing_or_misshapen_tensors_is_refused(
+    layout, change, message, ringvox
+):
     tensors = {name: w for name, w in (state_dict(layout) | change).items() if w is not None}
     torch.save({"state_dict": tensors}, "a.pth")
     with pytest.raises(SystemExit, match=rf"a\.pth .*{message}"):
@@ -84,7 +88,7 @@ def test_every_tensor_is_used_or_it_refuses(layout, change, message, ringvox):
     assert not Path("a.ckpt").exists()
 
 
-def test_what_is_no_checkpoint_and_what_is_in_the_way(ringvox, imported, monkeypatch):
+def test_import_refuses_other_kinds_of_file_and_an_existing_output(ringvox, imported, monkeypatch):
     Path("cut.pth").write_bytes(Path(save("spconv", "a.pth")).read_bytes()[:-99])
     torch.save([1], "list.pth")
     with warnings.catch_warnings(action="ignore"):
@@ -103,7 +107,8 @@ def test_what_is_no_checkpoint_and_what_is_in_the_way(ringvox, imported, monkeyp
 
 
 def test_bfloat16_does_not_round_the_coordinates(imported):
-    network, stems = package.load(imported("torchsparse"), "cpu").network, []
+    network = package.load(imported("torchsparse"), "cpu").network
+    stems = []
     network.ring_segmenter.backbone.stem[0][0].register_forward_hook(lambda *a: stems.append(a[2]))
     for half in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
@@ -111,8 +116,11 @@ def test_bfloat16_does_not_round_the_coordinates(imported):
     assert torch.equal(stems[0].features, stems[1].features)
 
 
-def test_it_is_an_ordinary_checkpoint(imported, ringvox, nuscenes_root, capsys):
-    checkpoint, reader = imported("litept"), NuScenesReader(nuscenes_root)
+def test_an_imported_checkpoint_validates_predicts_and_loads_in_lightning(
+    imported, ringvox, nuscenes_root, capsys
+):
+    checkpoint = imported("litept")
+    reader = NuScenesReader(nuscenes_root)
     for command in ("validate", "predict"):
         ringvox(
             command, "--ckpt_path", checkpoint, "--data.root", nuscenes_root, "--run_dir", command
@@ -136,15 +144,18 @@ def test_it_is_an_ordinary_checkpoint(imported, ringvox, nuscenes_root, capsys):
         ("litept", "nuscenes-litept"),
     ],
 )
-def test_a_warm_start_loses_nothing_and_trains_everything(
+def test_a_warm_start_keeps_the_imported_logits_and_trains_every_new_weight(
     layout, recipe, imported, ringvox, kitti_root, nuscenes_root, monkeypatch
 ):
-    started, kitti = [], "kitti" in recipe
+    started = []
+    kitti = "kitti" in recipe
     monkeypatch.setattr(Run, "execute", lambda run: started.append(run.task.network))
-    root, source = kitti_root if kitti else nuscenes_root, imported(layout)
+    root = kitti_root if kitti else nuscenes_root
+    source = imported(layout)
     ringvox("fit", "-c", f"seg/{recipe}", "--init_from", source, "--data.root", root)
     (network,) = started
     scan = (SemanticKittiReader if kitti else NuScenesReader)(root)[0].scan
+    scan = scan.select(scan.ring % 3 == 0)  # fewer points are quicker
     beside = replace(scan, xyz=scan.xyz + 0.01, reflectivity=1 - scan.reflectivity)
     batch = Batch.collate([Frame("", Scan.merge([scan, beside]))])  # so that voxels have two points
     expected = package.load(source, "cpu").network(batch)
@@ -153,7 +164,8 @@ def test_a_warm_start_loses_nothing_and_trains_everything(
         network.stage = stage
         torch.testing.assert_close(network.eval()(batch), expected, atol=1e-4, rtol=1e-4)
 
-    optimiser, trained = torch.optim.Adam(network.parameters(), 1e-3), set()
+    optimiser = torch.optim.Adam(network.parameters(), 1e-3)
+    trained = set()
     for stage in network.stages:
         network.train().begin_stage(stage)
         for _ in range(3):
@@ -168,7 +180,7 @@ def test_a_warm_start_loses_nothing_and_trains_everything(
     assert new <= trained
 
 
-def test_fine_tuning_may_keep_it_plain_and_change_its_classes(imported, ringvox):
+def test_an_imported_network_is_fine_tuned_on_new_classes_with_or_without_rapid(imported, ringvox):
     for split in ("train", "val"):
         Path(split).mkdir()
         points().tofile(f"{split}/a.bin")
@@ -209,7 +221,9 @@ def prefixed(prefix):
         lambda: {"state_dict": prefixed(""), "hub": [Hostile(), np.arange(3), torch.ones(0)]},
     ],
 )
-def test_any_usual_wrapping_gives_the_same_model(wrap, zipped, ringvox, imported):
+def test_every_usual_wrapping_of_the_state_dict_gives_the_same_weights(
+    wrap, zipped, ringvox, imported
+):
     torch.save(wrap(), "a.pth", _use_new_zipfile_serialization=zipped)
     ringvox("import", "a.pth", "--out=a.ckpt")
     ours, plain = (read_checkpoint(each).weights for each in ("a.ckpt", imported("spconv")))
@@ -236,7 +250,7 @@ def test_a_legacy_file_that_is_cut_short_is_refused(length, ringvox):
         {"model": {"voxel_layer": {"voxel_size": (0.1, 0.1, 0.1)}}},
     ],
 )
-def test_the_voxel_size_is_the_config_s(config, ringvox):
+def test_the_voxel_size_is_read_from_the_stored_config(config, ringvox):
     ringvox("import", save("spconv", "a.pth", meta={"cfg": config}), "--out=a.ckpt")
     assert package.load("a.ckpt").network.voxel_size == 0.1
 
@@ -251,7 +265,7 @@ def test_the_voxel_size_is_the_config_s(config, ringvox):
         ({"cfg": f"metainfo = dict(classes={tuple(OWN_NAMES)})"}, True),
     ],
 )
-def test_the_classes_are_the_file_s(meta, own, ringvox):
+def test_the_classes_are_read_from_the_stored_metadata(meta, own, ringvox):
     ringvox("import", save("spconv", "a.pth", meta=meta), "--out=a.ckpt")
     space = package.load("a.ckpt").label_space
     assert list(space.names[1:]) == OWN_NAMES if own else space == SemanticKittiReader.label_space

@@ -17,11 +17,14 @@ def points(scan):
 
 
 def copies():
+    """Parse every labelled copy under out/, in order."""
     return [parse_pcd(path) for path in sorted(Path("out").rglob("*.pcd"))]
 
 
 @pytest.mark.parametrize("mode", ["FILE", "MESSAGE"])
-def test_a_compressed_bag_in_a_folder(mode, points, label, refusal, predictor):
+def test_a_compressed_bag_is_read_from_its_folder_and_not_from_its_file(
+    mode, points, label, refusal, predictor
+):
     def compress(writer):
         writer.set_compression(rosbag2.CompressionMode[mode], rosbag2.CompressionFormat.ZSTD)
 
@@ -33,7 +36,9 @@ def test_a_compressed_bag_in_a_folder(mode, points, label, refusal, predictor):
     assert np.array_equal(copy["label"], predictor(points))
 
 
-def test_inside_a_bag_s_folder_nothing_is_overlooked(points, ringvox, checkpoint, monkeypatch):
+def test_other_scans_inside_a_bag_s_folder_are_labelled_too(
+    points, ringvox, checkpoint, monkeypatch
+):
     save_bag(Path("drive"), points)
     np.save("drive/beside.npy", points)
     save_bag(Path("drive/beside.bag"), points)
@@ -48,7 +53,7 @@ def test_inside_a_bag_s_folder_nothing_is_overlooked(points, ringvox, checkpoint
     ]
 
 
-def test_another_topic_needs_no_definition(points, label):
+def test_an_undefined_message_type_on_another_topic_is_ignored(points, label):
     def add_packets(writer):
         opened = writer.open
 
@@ -67,7 +72,7 @@ def test_another_topic_needs_no_definition(points, label):
     assert len(copies()) == 1
 
 
-def test_wide_and_boolean_fields(scan, label):
+def test_64_bit_and_boolean_fields_are_copied_unchanged(scan, label):
     stamps = np.arange(len(scan), dtype="u8") + 2**60
     points = points_of(scan, t=stamps, lag=-stamps.astype("i8"), ok=stamps % 2 == 0)
     save_bag(Path("a.bag"), points)
@@ -77,12 +82,10 @@ def test_wide_and_boolean_fields(scan, label):
 
 
 @pytest.mark.parametrize("package", ["livox_ros_driver", "livox_ros_driver2"])
-def test_livox_s_own_messages(package, points, label):
-    old = package == "livox_ros_driver"
-    store, kind = (
-        get_typestore(Stores.ROS1_NOETIC if old else Stores.ROS2_HUMBLE),
-        f"{package}/msg/Custom",
-    )
+def test_livox_custom_messages_are_labelled(package, points, label):
+    ros1 = package == "livox_ros_driver"
+    store = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.ROS2_HUMBLE)
+    kind = f"{package}/msg/Custom"
     point = (
         "uint32 offset_time,float32 x,float32 y,float32 z,uint8 reflectivity,uint8 tag,uint8 line"
     )
@@ -94,12 +97,11 @@ def test_livox_s_own_messages(package, points, label):
         types[kind + "Point"](n, x, y, z, int(255 * i), 16, n % 6)
         for n, (x, y, z, i) in enumerate(points)
     ]
-    header = types["std_msgs/msg/Header"](
-        *[0] * old, types["builtin_interfaces/msg/Time"](1, 5), ""
-    )
+    sequence = [0] if ros1 else []  # only ROS 1's header has a sequence number
+    header = types["std_msgs/msg/Header"](*sequence, types["builtin_interfaces/msg/Time"](1, 5), "")
     message = types[kind + "Msg"](header, 9, len(rows), 1, np.zeros(3, "u1"), rows)
-    with rosbag1.Writer("a.bag") if old else rosbag2.Writer("a", version=8) as bag:
-        raw = (store.serialize_ros1 if old else store.serialize_cdr)(message, kind + "Msg")
+    with rosbag1.Writer("a.bag") if ros1 else rosbag2.Writer("a", version=8) as bag:
+        raw = (store.serialize_ros1 if ros1 else store.serialize_cdr)(message, kind + "Msg")
         bag.write(bag.add_connection("/livox/lidar", kind + "Msg", typestore=store), 1, raw)
     label(".")
     (copy,) = copies()
@@ -108,7 +110,7 @@ def test_livox_s_own_messages(package, points, label):
 
 
 @pytest.mark.parametrize("name", ["a.bag", "a"])
-def test_a_bad_message_costs_only_itself(name, points, refusal):
+def test_the_other_scans_are_labelled_when_one_message_is_damaged(name, points, refusal):
     save_bag(Path(name), points, messages=4, damage=lambda n, raw: raw[:300] if n == 1 else raw)
     assert f"{name}, message 1 of /lidar/points is damaged" in refusal(name)
     assert [path.name[:6] for path in sorted(Path("out").rglob("*.pcd"))] == [
@@ -118,7 +120,7 @@ def test_a_bad_message_costs_only_itself(name, points, refusal):
     ]
 
 
-def test_a_bad_chunk_costs_only_itself(points, refusal):
+def test_the_other_scans_are_labelled_when_one_chunk_is_damaged(points, refusal):
     def chunked(writer):
         writer.set_compression(rosbag1.Writer.CompressionFormat.BZ2)
         writer.chunk_threshold = 1
@@ -129,11 +131,11 @@ def test_a_bad_chunk_costs_only_itself(points, refusal):
     assert "cannot be reached" in refusal("a.bag") and len(copies()) == 4
 
 
-def test_each_refusal_names_the_tool_or_file_that_helps(points, label, refusal):
+def test_the_error_for_an_unreadable_bag_names_the_tool_or_file_that_helps(points, label, refusal):
     save_bag(Path("a.bag"), points)
     content = Path("a.bag").read_bytes()
-    place = content.index(b"index_pos=") + len(b"index_pos=")
-    Path("a.bag").write_bytes(content[:place] + bytes(8) + content[place + 8 :])
+    start = content.index(b"index_pos=") + len(b"index_pos=")
+    Path("a.bag").write_bytes(content[:start] + bytes(8) + content[start + 8 :])
     assert "rosbag reindex" in refusal("a.bag")
 
     def mcap(writer):

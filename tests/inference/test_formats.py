@@ -1,4 +1,4 @@
-"""Sound files that are unusual, headers that lie, and copies that lose nothing."""
+"""PCD, PLY and LAS files: unusual but valid ones, wrong headers, and lossless copies."""
 
 import csv
 import os
@@ -25,6 +25,7 @@ def points(scan):
 
 
 def edit(path, old, new):
+    """Replace the first occurrence of the bytes `old` in a file."""
     content = Path(path).read_bytes()
     assert old in content
     Path(path).write_bytes(content.replace(old, new, 1))
@@ -50,7 +51,7 @@ def save_with_viewpoint(path, points, position, rotation):
         [(b"VERSION", b"\xef\xbb\xbf# surveyed at dawn\r\nVERSION")],
     ],
 )
-def test_unusual_pcd_headers(edits, encoding, points, label, expected):
+def test_a_pcd_with_an_unusual_header_is_labelled(edits, encoding, points, label, expected):
     save_pcd("a.pcd", points, encoding)
     for old, new in edits:
         edit("a.pcd", old, new)
@@ -61,7 +62,7 @@ def test_unusual_pcd_headers(edits, encoding, points, label, expected):
     assert (b"at dawn" in Path("out/a.pcd").read_bytes()) == (b"at dawn" in edits[0][1])
 
 
-def test_rows_beyond_the_declared_ones_are_not_dropped(points, label, refusal):
+def test_a_pcd_may_end_in_padding_but_not_in_undeclared_points(points, label, refusal):
     save_pcd("a.pcd", points[:300])
     Path("padded.pcd").write_bytes(Path("a.pcd").read_bytes() + bytes(4096))
     label("padded.pcd")
@@ -69,15 +70,18 @@ def test_rows_beyond_the_declared_ones_are_not_dropped(points, label, refusal):
     assert "correct the header" in refusal("a.pcd")
 
 
-def test_a_comment_after_ascii_rows(points, label):
+def test_a_comment_after_the_rows_of_an_ascii_pcd_is_kept(points, label):
     save_pcd("a.pcd", points[:200], "ascii")
     Path("a.pcd").write_text(Path("a.pcd").read_text() + "# the end\n")
     label("a.pcd")
     assert len(parse_pcd("out/a.pcd")) == 200 and "# the end" in Path("out/a.pcd").read_text()
 
 
-def test_a_viewpoint_places_the_sensor(scan, points, label, expected, capsys):
-    rotation, position = Rotation.from_euler("zy", [70, 10], degrees=True), [20, -10, 4]
+def test_a_pcd_viewpoint_places_the_sensor_only_if_it_fits_the_points(
+    scan, points, label, expected, capsys
+):
+    rotation = Rotation.from_euler("zy", [70, 10], degrees=True)
+    position = [20, -10, 4]
     x, y, z = (rotation.apply(scan.xyz.double().numpy()) + position).T
     save_with_viewpoint("moved.pcd", points_of(scan, x=x, y=y, z=z), position, rotation)
     save_with_viewpoint("stayed.pcd", points, [200, 0, 0], rotation)
@@ -89,15 +93,19 @@ def test_a_viewpoint_places_the_sensor(scan, points, label, expected, capsys):
 
 
 @pytest.mark.parametrize("second", ["group", "confidence"])
-def test_a_las_with_several_extra_bytes_records(second, scan, label, expected):
+def test_a_las_keeps_the_fields_of_all_its_extra_bytes_records(second, scan, label, expected):
     save_las(Path("a.las"), points_of(scan, intensity=(scan.reflectivity * 255).round().numpy()))
-    las, kinds = laspy.read("a.las"), {"slope": "f4", second: "u2", "flag": "u1"}
+    las = laspy.read("a.las")
+    kinds = {"slope": "f4", second: "u2", "flag": "u1"}
     las.add_extra_dims([laspy.ExtraBytesParams(*each) for each in kinds.items()])
     for name in kinds:
         las[name] = np.arange(len(scan)) % (200 + len(name))
     las.write("one.las")
-    content, start = bytearray(Path("one.las").read_bytes()), 375
-    record, first = content[start : start + 54], start + 54 + 192
+    # Split the record of three 192-byte descriptors in two, by inserting a 54-byte record header.
+    content = bytearray(Path("one.las").read_bytes())
+    start = 375  # the size of a LAS 1.4 header
+    record = content[start : start + 54]
+    first = start + 54 + 192
     struct.pack_into("<H", content, start + 20, 192)
     struct.pack_into("<H", record, 20, 2 * 192)
     for place, form, more in ((96, "<I", 54), (100, "<I", 1), (235, "<Q", 54)):
@@ -110,7 +118,7 @@ def test_a_las_with_several_extra_bytes_records(second, scan, label, expected):
     assert (laspy.read("out/a.las")[ours] == expected).mean() > 0.99 and ours.endswith("label")
 
 
-def test_a_copc_becomes_a_plain_laz(scan, label, expected):
+def test_the_copy_of_a_copc_file_is_plain_laz(scan, label, expected):
     save_las(Path("a.laz"), points_of(scan, intensity=(scan.reflectivity * 255).round().numpy()))
     las = laspy.read("a.laz")
     las.vlrs.insert(0, laspy.VLR("copc", 1, "", bytes(160)))
@@ -149,7 +157,7 @@ def test_a_class_name_stays_text_in_a_spreadsheet():
     assert list(classes_beside(Path("a.pcd")).names[1:]) == names
 
 
-def test_what_is_left_out_is_named(points, label, capsys):
+def test_files_that_are_not_scans_are_listed_as_left_out(points, label, capsys):
     Path("in/deep").mkdir(parents=True)
     save_pcd("in/a.pcd", points[:200])
     for name in ("b.e57", *(f"deep/{n}.csv" for n in range(5))):
@@ -159,7 +167,7 @@ def test_what_is_left_out_is_named(points, label, capsys):
     assert "in/b.e57" in printed and "in/deep/2.csv and 2 more" in printed
 
 
-def test_a_writer_s_error_costs_one_file(points, refusal, monkeypatch):
+def test_the_other_files_are_labelled_when_one_copy_cannot_be_written(points, refusal, monkeypatch):
     save_ply(Path("a.ply"), points[:200])
     save_pcd("b.pcd", points[:200])
     monkeypatch.setattr(ply, "_TYPES", {})
@@ -168,13 +176,16 @@ def test_a_writer_s_error_costs_one_file(points, refusal, monkeypatch):
 
 
 def npy_header(path, descr, shape):
+    """Write a .npy whose header declares this dtype and shape, but which holds only 64 bytes."""
     with Path(path).open("wb") as file:
         header = {"descr": descr, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         file.write(bytes(64))
 
 
-def test_no_header_makes_a_large_allocation(points, refusal, label):
+def test_headers_that_declare_too_much_are_refused_without_a_large_allocation(
+    points, refusal, label
+):
     for name, encoding in (
         ("count", "binary"),
         ("points", "binary"),
@@ -204,7 +215,7 @@ def test_no_header_makes_a_large_allocation(points, refusal, label):
     assert peak < 50e6 and "Memory" not in errors and "allocate" not in errors
 
 
-def test_names_that_are_not_utf8(points, label, ringvox):
+def test_a_file_whose_name_is_not_utf8_is_labelled_and_shown(points, label, ringvox):
     name = os.fsdecode(b"caf\xe9.pcd")
     save_pcd(name, points[:200])
     label(name)

@@ -1,4 +1,4 @@
-"""Nothing good is replaced, and the same command finishes a run."""
+"""`label` never replaces a good output, and running it again finishes an interrupted job."""
 
 import json
 from pathlib import Path
@@ -21,10 +21,11 @@ def _drive(_away_from_the_checkout):
 
 
 def outputs():
+    """Read every file outside the input folder, by path."""
     return {p: p.read_bytes() for p in Path().rglob("*") if p.is_file() and "in" not in p.parts}
 
 
-def test_it_lists_the_inputs_checkpoint_mount_and_hashes(label, predictor):
+def test_the_manifest_lists_the_inputs_checkpoint_mount_and_hashes(label, predictor):
     label("in")
     job, *files = map(json.loads, Path("out", MANIFEST).read_text().strip().splitlines())
     assert (job["inputs"], job["checkpoint"]) == (["../in"], predictor.digest)
@@ -57,16 +58,15 @@ def test_a_run_that_fails_replaces_nothing(out, ringvox, checkpoint):
     assert before.items() <= outputs().items() and not list(Path().rglob("*.part"))
 
 
-def test_corrected_poses_stay(label, capsys):
+def test_poses_that_the_user_edited_survive_overwrite(label, capsys):
     label("in")
-    Path("out/poses.txt").write_text(
-        text := Path("out/poses.txt").read_text().replace("0.0", "0.1", 1)
-    )
+    text = Path("out/poses.txt").read_text().replace("0.0", "0.1", 1)
+    Path("out/poses.txt").write_text(text)
     label("in", "--overwrite", "--height=2")
     assert Path("out/poses.txt").read_text() == text and "keeps" in capsys.readouterr().out
 
 
-def test_a_folder_never_mixes_drives_or_models(label, monkeypatch):
+def test_an_output_folder_never_mixes_drives_or_models(label, monkeypatch):
     label("in")
     before = outputs()
     save_folder("in/other", generated(seed=1).scans[:3])
@@ -87,7 +87,7 @@ def test_a_map_says_how_many_scans_it_lacks(label, capsys):
     assert "lacks 1 of the 6 scans" in capsys.readouterr().out and not Path("m.2.ply").exists()
 
 
-def test_another_model_may_not_leave_namesakes_behind(label, monkeypatch):
+def test_another_model_may_not_overwrite_only_some_of_a_folder_s_drives(label, monkeypatch):
     save_folder("other", generated(seed=1).scans[:2])
     label("in", "other")
     monkeypatch.setattr(Predictor, "digest", "another")
@@ -95,7 +95,9 @@ def test_another_model_may_not_leave_namesakes_behind(label, monkeypatch):
         label("in", "--overwrite")
 
 
-def test_a_mended_scan_completes_the_map_and_outputs_are_no_inputs(ringvox, checkpoint, capsys):
+def test_a_mended_scan_completes_the_map_and_earlier_outputs_are_not_relabelled(
+    ringvox, checkpoint, capsys
+):
     command = "label", checkpoint, "in", "--out=in", "--map=m.ply"
     Path("in/000005.bin").write_bytes(b"cut")
     with pytest.raises(SystemExit, match="1 of the 6"):
