@@ -27,7 +27,7 @@ _LEAST_EDGED = 4.0  # a cube that is fewer samples wide gets no edges, or it wou
 
 
 class _Framing(NamedTuple):
-    """How a view frames a scene."""
+    """The angles and zoom with which one view shows a scene."""
 
     yaw: float  # radians to the left of the vehicle's heading
     pitch: float  # radians below the horizon

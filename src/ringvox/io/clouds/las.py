@@ -19,6 +19,7 @@ _TO_16_BITS = np.uint16(257)  # scales 0-255 to 0-65535
 
 
 def read(path: Path) -> Cloud:
+    """Read a LAS or LAZ file, after checking that it can hold the points that it declares."""
     with laspy.open(path) as file:
         header = file.header
         count = header.point_count

@@ -50,6 +50,7 @@ class Header:
 
 
 def read(path: Path) -> Cloud:
+    """Read a PCD file, with its VIEWPOINT and any comments that ringvox wrote."""
     with path.open("rb") as file:
         start = file.read(_LONGEST_HEADER)
         if (last := _LAST_LINE.search(start)) is None:

@@ -43,6 +43,7 @@ _TYPES = {"uint8": "uchar", "float32": "float", "float64": "double"}
 
 
 def read(path: Path) -> Cloud:
+    """Read the vertices of a PLY file, with any comments that ringvox wrote."""
     with path.open("rb") as file:
         header = _HEADER.match(file.read(_LONGEST_HEADER))
     if header is None:
