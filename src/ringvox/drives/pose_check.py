@@ -1,97 +1,269 @@
-"""Testing given poses against the scans, all along a drive."""
+"""Tests candidate poses against the scans all along a drive, and chooses the best candidate."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ringvox.drives.ground import Vector
-from ringvox.drives.odometry import Track
-from ringvox.drives.view import CLEAR, FEWEST_POINTS, FITS, GROSS, View
+from ringvox.drives.mount import Vector
+from ringvox.drives.odometry import TRAFFIC_HEADROOM, Submap
+from ringvox.drives.range_image import (
+    GROSS_VIOLATION,
+    LOW_VIOLATION,
+    MAX_VIOLATION,
+    MIN_POINTS,
+    RangeImage,
+)
+from ringvox.drives.recording import Seconds
+from ringvox.errors import DataError
 from ringvox.geometry import Pose
+from ringvox.io.clouds import Cloud
+from ringvox.scans.conventions import AXES, sampled_xyz
+from ringvox.sensors import Conventions
 
-JUMP = "its pose does not fit the scan before"
+Poses = NDArray[np.float64]
+"""(N, 4, 4) poses in metres. A pose that is not known is NaN."""
 
-# Each scan is tested on a key scan, so that small errors add up. As `View.size_of` measures:
-_NEW_KEY, _NOTICEABLE = 3.0, 0.5
-_KEY_LIFE = 20  # scans, since the surroundings change even at rest
+JUMP_CAUSE = "its pose does not fit the scan before"
+JUMP = JUMP_CAUSE  # SHIM
+
+# Motions, as `RangeImage.motion_size` measures them: about metres, outdoors.
+_KEYFRAME_MOTION = 3.0
+_NOTICEABLE_MOTION = 0.5
+_MOTION_PER_DRIFT = 20  # a pose may be off by a twentieth of the motion, besides
+_KEYFRAME_LIFE = 20  # scans, since the surroundings change even at rest
+_SCANS_BEFORE_JUMP = 3  # a jump among a drive's first scans is a misfit
+_SCANS_AFTER_JUMP = 2  # and so is a jump that fewer scans than this follow
+_VIOLATION_DECAY = 0.95  # per scan, of the violation that passes without ICP
+
+_MIN_COVERAGE = 0.95  # scans with a pose, as a fraction of the fullest candidate's
+_CLEARLY_WORSE = 1.5  # times the best candidate's mean violation
+# Drops in `RangeImage.off_centre_score`, when scans are moved from a map's frame to their poses.
+_MIN_CENTRING = -0.1
+_MIN_MEAN_CENTRING = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class PoseCandidate:
+    """One way to read a file or a bag's topic as the poses of a recording's scans."""
+
+    source: str  # for messages
+    poses: Poses  # of the sensor in a world frame, for each scan of the recording
+    declared: bool = True  # the input says so; False for a guess, which the scans must confirm
+    in_map: bool | None = None  # whether the scans are stored in the world frame; None if unknown
+    times: Seconds | None = None  # of the scans, if only the poses have them
+    world: str = ""  # a bag's frame id for the world frame
+    sensor: str = ""  # a bag's frame id for the frame that moves
+    in_tf: bool = False  # whether the bag's /tf has these very poses
+    clock_offset: float = 0.0  # seconds by which the poses' clock is ahead of the scans'
+    stated = property(lambda self: self.declared)  # SHIM
+
+
+class _PosedScan(NamedTuple):
+    number: int
+    image: RangeImage
+    pose: Pose
 
 
 class PoseCheck:
-    """The test of one series of poses, scan by scan in order. `up` is where the sky is expected.
+    """Tests one series of poses, scan by scan in order. `up` is the expected up direction.
 
-    Poses may jump once in a while, as when odometry restarts, if they fit before and after. Any
-    other misfit condemns them.
+    Each scan is tested against a keyframe, so that small errors add up. Poses may jump once in a
+    while, as when odometry restarts, if they fit before and after. Any other misfit rejects them.
     """
 
     def __init__(self, up: Vector) -> None:
-        self.jumps: list[int] = []  # the scans that do not follow the one before
-        self._fault: tuple[int, int] | None = None
-        self._up, self._usual, self._conflicts = up, CLEAR, list[float]()
-        self._evidence = self._since_key = self._since_jump = 0
-        self._key: tuple[int, View, Pose] | None = None
-        self._last: tuple[int, View, Pose] | None = None
-        self._jump: tuple[int, int] | None = None  # the latest
+        self.jumps: list[int] = []  # the numbers of the scans that do not follow the one before
+        self._up = up
+        self._usual_violation = LOW_VIOLATION  # which passes without ICP; traffic raises it
+        self._violations: list[float] = []
+        self._votes = 0  # noticeable motions that fit, less those that do not
+        self._keyframe: _PosedScan | None = None
+        self._previous: _PosedScan | None = None
+        self._scans_since_keyframe = 0
+        self._scans_since_jump = 0
+        self._last_jump: tuple[int, int] | None = None
+        self._misfit: tuple[int, int] | None = None
 
-    def add(self, number: int, view: View, pose: Pose) -> bool:
-        """Whether nothing speaks against the pose."""
-        if len(view.xyz) < FEWEST_POINTS:
+    def add(self, number: int, image: RangeImage, pose: Pose) -> bool:
+        """Test the next scan's pose, in any fixed frame. Return False if the scans refute it."""
+        if len(image.xyz) < MIN_POINTS:
             return True
-        key, last, self._last = self._key, self._last, (number, view, pose)
-        if key is None or last is None:
-            self._key = self._last
+        keyframe, previous = self._keyframe, self._previous
+        self._previous = current = _PosedScan(number, image, pose)
+        if keyframe is None or previous is None:
+            self._keyframe = current
             return True
-        step = np.linalg.inv(key[2]) @ pose
-        conflict, size = key[1].conflict(view, step), view.size_of(step)
-        since_last = np.linalg.inv(last[2]) @ pose
-        # No traffic changes a view that much from one scan to the next.
-        lost = conflict > GROSS and size < _NEW_KEY and last[1].conflict(view, since_last) > GROSS
-        fits = conflict < self._usual or not (lost or self._refuted(key[1], view, step, conflict))
-        self._conflicts.append(conflict)
-        self._usual = max(CLEAR, 0.95 * self._usual)
-        self._evidence += (size > _NOTICEABLE) * (1 if conflict < FITS else -1)
-        self._since_key, self._since_jump = self._since_key + 1, self._since_jump + 1
+
+        motion = np.linalg.inv(keyframe.pose) @ pose
+        last_motion = np.linalg.inv(previous.pose) @ pose
+        violation = keyframe.image.violation(image, motion)
+        size = image.motion_size(motion)
+        # No traffic changes a view this much from one scan to the next.
+        lost = (
+            violation > GROSS_VIOLATION
+            and size < _KEYFRAME_MOTION
+            and previous.image.violation(image, last_motion) > GROSS_VIOLATION
+        )
+        fits = violation < self._usual_violation or not (
+            lost or self._icp_refutes(keyframe.image, image, motion, violation)
+        )
+        self._violations.append(violation)
+        self._usual_violation = max(LOW_VIOLATION, _VIOLATION_DECAY * self._usual_violation)
+        if size > _NOTICEABLE_MOTION:
+            self._votes += 1 if violation < MAX_VIOLATION else -1
+        self._scans_since_keyframe += 1
+        self._scans_since_jump += 1
+
         if not fits:
-            sudden = lost or last is key
-            sudden = sudden or self._refuted(
-                last[1], view, since_last, last[1].conflict(view, since_last)
-            )
-            if self._jump and self._since_jump < _KEY_LIFE:
-                self._fault = self._fault or (self._jump[0], number)
-            elif not sudden or self._since_jump < 3:
-                self._fault = self._fault or (key[0], number)
-            self._jump, self._since_jump = (last[0], number), 0
-            self.jumps.append(number)
-        if not fits or size > _NEW_KEY or self._since_key >= _KEY_LIFE:
-            self._key, self._since_key = self._last, 0
+            sudden = lost or previous is keyframe
+            if not sudden:
+                last_violation = previous.image.violation(image, last_motion)
+                sudden = self._icp_refutes(previous.image, image, last_motion, last_violation)
+            self._add_jump(keyframe.number, previous.number, number, sudden)
+        if not fits or size > _KEYFRAME_MOTION or self._scans_since_keyframe >= _KEYFRAME_LIFE:
+            self._keyframe = current
+            self._scans_since_keyframe = 0
         return fits
 
     def misfit(self, finished: bool) -> tuple[int, int] | None:
-        """The first and last scan of the first stretch that does not fit."""
-        return self._fault or (self._jump if finished and self._since_jump < 2 else None)
+        """Return the first and last scan number of the first interval that rejects the poses.
+        Once the drive is `finished`, a jump at its very end counts too."""
+        if not self._misfit and finished and self._scans_since_jump < _SCANS_AFTER_JUMP:
+            return self._last_jump
+        return self._misfit
 
     @property
     def confirmed(self) -> bool:
-        """Whether the scans bear out a motion, and do not merely allow it."""
-        return self._evidence > 0
+        """True if the scans show the motion that the poses claim, and do not merely allow it."""
+        return self._votes > 0
 
     @property
-    def mean_conflict(self) -> float:
-        return float(np.nan_to_num(self._conflicts or [0], nan=FITS).mean())
+    def mean_violation(self) -> float:
+        return float(np.nan_to_num(self._violations or [0], nan=MAX_VIOLATION).mean())
 
-    def _refuted(self, key: View, view: View, step: Pose, conflict: float) -> bool:
-        """Traffic makes conflicts too, so a pose is only wrong if ICP finds another."""
-        if conflict < self._usual:
+    def _add_jump(self, keyframe: int, previous: int, number: int, sudden: bool) -> None:
+        """Record a pose that does not fit. It rejects the series unless it is an isolated jump."""
+        if self._last_jump and self._scans_since_jump < _KEYFRAME_LIFE:
+            self._misfit = self._misfit or (self._last_jump[0], number)
+        elif not sudden or self._scans_since_jump < _SCANS_BEFORE_JUMP:
+            self._misfit = self._misfit or (keyframe, number)
+        self._last_jump = previous, number
+        self._scans_since_jump = 0
+        self.jumps.append(number)
+
+    def _icp_refutes(
+        self, earlier: RangeImage, image: RangeImage, motion: Pose, violation: float
+    ) -> bool:
+        """Return whether ICP finds a clearly better motion between two scans. Traffic violates
+        free space too, so a high `violation` alone does not show that `motion` is wrong."""
+        if violation < self._usual_violation:
             return False
-        track = Track(key, self._up)
-        starts = [step, step] if conflict < FITS else chain([step, step], track.shifts())
-        found, least = track.search(view, starts, CLEAR / 2)
-        correction = view.size_of(np.linalg.inv(step) @ found)
-        if math.isnan(conflict):
-            wrong = least < FITS and view.shows_motion
+        submap = Submap(earlier, self._up)
+        shifts = () if violation < MAX_VIOLATION else submap.shifted_guesses()
+        found, least = submap.search(image, chain([motion, motion], shifts), LOW_VIOLATION / 2)
+        if math.isnan(violation):
+            is_better = least < MAX_VIOLATION and image.constrains_motion
         else:
-            wrong = conflict > min(2 * least + CLEAR, GROSS)
-        if wrong and correction > _NOTICEABLE + min(view.size_of(found), view.size_of(step)) / 20:
+            is_better = violation > min(2 * least + LOW_VIOLATION, GROSS_VIOLATION)
+        correction = image.motion_size(np.linalg.inv(motion) @ found)
+        drift = min(image.motion_size(found), image.motion_size(motion)) / _MOTION_PER_DRIFT
+        if is_better and correction > _NOTICEABLE_MOTION + drift:
             return True
-        self._usual = min(FITS, 1.3 * conflict) if conflict < FITS else self._usual
+        if violation < MAX_VIOLATION:
+            self._usual_violation = min(MAX_VIOLATION, TRAFFIC_HEADROOM * violation)
         return False
+
+
+class Verdict(NamedTuple):
+    """The pose candidate that fits the scans best, if any does, and where the others fail."""
+
+    best: PoseCandidate | None
+    jumps: list[int]  # the numbers of the scans at which the best poses start a new part
+    misfits: dict[PoseCandidate, tuple[int, int]]  # as `PoseCheck.misfit` gives them
+
+
+def choose_candidate(
+    candidates: list[PoseCandidate], clouds: Iterable[tuple[int, Cloud]], conventions: Conventions
+) -> Verdict:
+    """Test all pose candidates in one pass over the numbered clouds. Choose the first candidate
+    that fits, unless another covers more scans, jumps less or fits clearly better."""
+    if not candidates:
+        return Verdict(None, [], {})
+    checks = {each: PoseCheck(AXES[conventions.up]) for each in candidates}
+    coverage = Counter[PoseCandidate]()
+    alive = candidates
+    for number, cloud in clouds:
+        as_stored = range_image_of(cloud, conventions)
+        for each in alive:
+            pose = each.poses[number]
+            if np.isfinite(pose).all():
+                image = range_image_of(cloud, conventions, pose) if each.in_map else as_stored
+                checks[each].add(number, image, pose)
+                coverage[each] += 1
+        alive = [each for each in alive if not checks[each].misfit(finished=False)]
+        if not alive:
+            break
+
+    misfits = {each: span for each in candidates if (span := checks[each].misfit(finished=True))}
+    fitting = [each for each in candidates if each not in misfits]
+    finalists = [each for each in fitting if checks[each].confirmed]
+    if not finalists:  # the scans cannot tell, as in a tunnel
+        finalists = [each for each in fitting if each.declared and coverage[each]]
+    if not finalists:
+        return Verdict(None, [], misfits)
+    most_scans = max(coverage[each] for each in finalists)
+    finalists = [each for each in finalists if coverage[each] >= _MIN_COVERAGE * most_scans]
+    fewest_jumps = min(len(checks[each].jumps) for each in finalists)
+    finalists = [each for each in finalists if len(checks[each].jumps) == fewest_jumps]
+    least_violation = min(checks[each].mean_violation for each in finalists)
+    limit = _CLEARLY_WORSE * least_violation + LOW_VIOLATION / 10
+    best = next(each for each in finalists if checks[each].mean_violation <= limit)
+    return Verdict(best, checks[best].jumps, misfits)
+
+
+def with_storage_frames(
+    candidates: list[PoseCandidate], samples: Mapping[int, Cloud], conventions: Conventions
+) -> Iterator[PoseCandidate]:
+    """Yield each candidate with `in_map` decided: False, True or both in turn. True is offered
+    only if the sample clouds centre on the candidate's poses better than on their origin."""
+    as_stored = {}
+    if any(each.in_map is not False for each in candidates):
+        for number, cloud in samples.items():
+            image = range_image_of(replace(cloud, viewpoint=None), conventions)
+            if len(image.xyz) >= MIN_POINTS:
+                as_stored[number] = image
+
+    def centres_the_scans(poses: Poses) -> bool:
+        drops = [
+            image.off_centre_score
+            - range_image_of(samples[number], conventions, poses[number]).off_centre_score
+            for number, image in as_stored.items()
+            if np.isfinite(poses[number]).all()
+        ]
+        if not drops:
+            return False
+        return min(drops) > _MIN_CENTRING and float(np.mean(drops)) > _MIN_MEAN_CENTRING
+
+    centring = [c for c in candidates if c.in_map is not False and centres_the_scans(c.poses)]
+    for each in candidates:
+        if not each.in_map:
+            yield replace(each, in_map=False, declared=each.declared and not centring)
+        if each in centring:
+            yield replace(each, in_map=True)
+
+
+def range_image_of(
+    cloud: Cloud, conventions: Conventions, map_from_sensor: Pose | None = None
+) -> RangeImage:
+    """Build a cloud's range image. `map_from_sensor` is for a cloud stored in a map's frame.
+    A cloud without positions gives an empty image, and is reported when it is labelled."""
+    with suppress(DataError):
+        return RangeImage(sampled_xyz(cloud, conventions, map_from_sensor))
+    return RangeImage(np.zeros((0, 3)))

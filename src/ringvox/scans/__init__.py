@@ -1,1 +1,1 @@
-"""Converts a scan from any sensor to the convention that a model expects, and checks it."""
+"""Converts a scan from any sensor to the conventions that a model expects, and checks it."""

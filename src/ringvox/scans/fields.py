@@ -1,4 +1,4 @@
-"""Which of a cloud's fields are its intensity and its rings, and on what scale."""
+"""Finds which of a cloud's fields hold its intensity and its rings, and the intensity's scale."""
 
 from collections.abc import Sequence
 
@@ -11,68 +11,62 @@ from ringvox.errors import DataError
 from ringvox.io.clouds.cloud import Cloud
 from ringvox.io.widths import in_words
 from ringvox.scans.plausibility import (
-    FEW,
+    MIN_POINTS_TO_JUDGE,
     heuristic,
     middle_and_spread,
     note_oddity,
     require_intensity,
     varies,
 )
-from ringvox.scans.rings import APPROXIMATE, are_beams, could_be_beams, recover_rings
+from ringvox.scans.rings import APPROXIMATE, are_beams, has_beam_count, recover_rings
 from ringvox.sensors import Conventions
 
 # An Ouster gives both of the first two, and only reflectivity is calibrated.
-_INTENSITY = ("reflectivity", "intensity", "intensities", "i", "reflectance", "remission")
-_RING = ("ring", "channel", "laser_id", "laser_number", "laser", "beam", "line")
-_TYPICAL_REFLECTIVITY = 0.2
-_MOST_CLIPPED = 0.5  # of the points, by a stated intensity_max
-_SMALLEST_SCENE = 5.0  # metres from its middle, for half of its points
-_MOST_IDS = 32  # in a column of labels; a real scan has over a hundred intensities
+_INTENSITY_NAMES = ("reflectivity", "intensity", "intensities", "i", "reflectance", "remission")
+_RING_NAMES = ("ring", "channel", "laser_id", "laser_number", "laser", "beam", "line")
+_TYPICAL_REFLECTIVITY = 0.2  # given to every point of a scan that has no intensity
+_MAX_CLIPPED = 0.5  # fraction of the points that a stated intensity_max may clip
+_MIN_SCENE_SPREAD = 5.0  # metres from a scan's middle, for half of its points
+_MAX_IDS = 32  # in a column of labels; a real scan has over a hundred intensities
+_MIN_POINTS_PER_ID = 20
 
 
-def usual_fields(cloud: Cloud, usual: Sequence[str]) -> list[str]:
-    """Those that it has of the `usual` names, in their order, as any program spells them."""
-    spelled = {name: name.lower().removeprefix("scalar_") for name in cloud.columns}
-    return [name for word in usual for name in spelled if spelled[name] == word]
+def matching_fields(cloud: Cloud, names: Sequence[str]) -> list[str]:
+    """List a cloud's fields that match lower-case `names`, in their order. Case is ignored, and so
+    is CloudCompare's prefix `scalar_`."""
+    plain = {field: field.lower().removeprefix("scalar_") for field in cloud.columns}
+    return [field for name in names for field in plain if plain[field] == name]
 
 
-def find_field(cloud: Cloud, given: str | None, usual: Sequence[str]) -> str | None:
-    """The `given` name, or else the first of the `usual` ones."""
-    if given is None:
-        return next(iter(usual_fields(cloud, usual)), None)
-    if given != "none" and given not in cloud.columns:
+def find_field(cloud: Cloud, stated: str | None, usual: Sequence[str] = ()) -> str | None:
+    """Return the field that the user `stated`, which must exist unless it is `none`; or if they
+    stated nothing, the first field that has a `usual` name."""
+    if stated is None:
+        return next(iter(matching_fields(cloud, usual)), None)
+    if stated == "none":
+        return None
+    if stated not in cloud.columns:
         choices = ", ".join(cloud.columns)
-        raise DataError(f"{cloud.source} has no field {given}. Choose from: {choices}.")
-    return None if given == "none" else given
+        raise DataError(f"{cloud.source} has no field {stated}. Choose from: {choices}.")
+    return stated
 
 
-def intensity_of(
+def read_reflectivity(
     cloud: Cloud, rows: NDArray, conventions: Conventions, xyz: Tensor, notes: list[str]
 ) -> Tensor:
-    """(N,) reflectivity in [0, 1] of the `rows`, which are at `xyz` around the sensor."""
-    named, source = conventions.intensity_field, cloud.source
-    if named == "none":
-        notes.append("there is no intensity")
+    """Return the (N,) reflectivity in [0, 1] of a cloud's `rows`, and add to `notes` how it was
+    read. `xyz` has those rows' (N, 3) positions around the sensor, in metres."""
+    source = cloud.source
+    stated = conventions.intensity_field
+    candidates = _intensity_fields(cloud, rows, stated)
+    if not candidates:
+        if stated == "none":
+            notes.append("there is no intensity")
         return torch.full((len(rows),), _TYPICAL_REFLECTIVITY)
-    if cloud.bare and len(cloud.columns) > 5 and not str(named).startswith("column_"):
-        width = len(cloud.columns)
-        raise DataError(
-            f"{source} has {in_words(width)} values a point, and does not say which is intensity: "
-            f"the others may be colours or padding. Name all {width} in order with --columns, "
-            "between commas. If none is intensity, give --intensity_field none."
-        )
-    usual = [name for name in usual_fields(cloud, _INTENSITY) if varies(cloud.columns[name][rows])]
-    field, *others = [str(find_field(cloud, named, ()))] if named else usual or [""]
-    if not field:
-        with heuristic():
-            raise DataError(
-                f"{source} has no intensity that varies, among {', '.join(cloud.columns)}. Name it "
-                "with --intensity_field, or give `none` there and expect worse labels."
-            )
-        return torch.full((len(rows),), _TYPICAL_REFLECTIVITY)
+    field, *others = candidates
     values = np.nan_to_num(cloud.columns[field][rows].astype(np.float64), posinf=0, neginf=0)
     with heuristic():
-        if cloud.bare and not named and _are_ids(values, xyz):
+        if cloud.bare and not stated and _look_like_ids(values, xyz):
             raise DataError(
                 f"{source} has only {len(np.unique(values))} whole numbers in its fourth column, "
                 "as labels or rings do. Name the columns in order with --columns, between commas."
@@ -90,43 +84,71 @@ def intensity_of(
             f"cannot be told. Give the value that is full reflectivity with --intensity_max.{other}"
         )
     with heuristic():
-        require_intensity(source, field, values, full, _MOST_CLIPPED)
+        require_intensity(source, field, values, full, _MAX_CLIPPED)
     notes.append(f"{field} is read as 0-{full:g}")
     return torch.from_numpy((values / full).clip(0, 1)).float()
 
 
-def rings_of(
+def read_rings(
     cloud: Cloud, rows: NDArray, conventions: Conventions, xyz: Tensor, beams: int, notes: list[str]
 ) -> Tensor:
-    """(N,) rings of the same."""
-    named = conventions.ring_field
-    usual = usual_fields(cloud, [*_RING, "column_4"])
-    for field in filter(None, [find_field(cloud, named, ())] if named else usual):
-        values = cloud.columns[field][rows]
-        rings = torch.from_numpy(np.unique(values, return_inverse=True)[1])
+    """Return the (N,) rings of a cloud's `rows`, numbered from 0, and add to `notes` where they
+    are from: a field, or else the rows' (N, 3) positions `xyz` around the sensor."""
+    stated = conventions.ring_field
+    if stated:
+        candidates = [stated] if find_field(cloud, stated) else []
+    else:
+        candidates = matching_fields(cloud, [*_RING_NAMES, "column_4"])
+    for field in candidates:
+        rings = torch.from_numpy(np.unique(cloud.columns[field][rows], return_inverse=True)[1])
         unnamed = cloud.bare or field == "column_4"  # an array's fifth column may be anything
-        if named or (are_beams(rings, xyz) if unnamed else could_be_beams(rings)):
+        if stated or (are_beams(rings, xyz) if unnamed else has_beam_count(rings)):
             notes.append(f"rings are read from {field}")
             return rings
-    rings, way = recover_rings(xyz, beams)
-    notes.append(f"rings are recovered from {way}")
-    if way == APPROXIMATE and len(rows) >= FEW:
-        note_oddity("guessed rings", f"{cloud.source} has its rings guessed from {way}.")
+    rings, method = recover_rings(xyz, beams)
+    notes.append(f"rings are recovered from {method}")
+    if method == APPROXIMATE and len(rows) >= MIN_POINTS_TO_JUDGE:
+        note_oddity("guessed rings", f"{cloud.source} has its rings guessed from {method}.")
     return rings
 
 
-def _are_ids(values: NDArray[np.float64], xyz: Tensor) -> bool:
-    if len(values) < FEW or (values != values.round()).any():
+def _intensity_fields(cloud: Cloud, rows: NDArray, stated: str | None) -> list[str]:
+    """List the fields that may hold the intensity, the best first."""
+    if stated == "none":
+        return []
+    width = len(cloud.columns)
+    if cloud.bare and width > 5 and not (stated or "").startswith("column_"):
+        raise DataError(
+            f"{cloud.source} has {in_words(width)} values a point, and does not say which is "
+            f"intensity: the others may be colours or padding. Name all {width} in order with "
+            "--columns, between commas. If none is intensity, give --intensity_field none."
+        )
+    if stated and find_field(cloud, stated):
+        return [stated]
+    usual = [f for f in matching_fields(cloud, _INTENSITY_NAMES) if varies(cloud.columns[f][rows])]
+    if not usual:
+        with heuristic():
+            raise DataError(
+                f"{cloud.source} has no intensity that varies, among {', '.join(cloud.columns)}. "
+                "Name it with --intensity_field, or give `none` there and expect worse labels."
+            )
+    return usual
+
+
+def _look_like_ids(values: NDArray[np.float64], xyz: Tensor) -> bool:
+    """Return whether a column of (N,) values holds labels or rings, and not intensities."""
+    if len(values) < MIN_POINTS_TO_JUDGE or (values != values.round()).any():
         return False
-    if middle_and_spread(xyz.numpy())[1] < _SMALLEST_SCENE:  # one object has few intensities
+    _, spread = middle_and_spread(xyz.numpy())
+    if spread < _MIN_SCENE_SPREAD:  # a single object has few intensities too
         return False
-    ids, numbered = np.unique(values, return_inverse=True)
-    return len(ids) <= min(_MOST_IDS, len(values) // 20) or are_beams(
-        torch.from_numpy(numbered), xyz
-    )
+    ids, indices = np.unique(values, return_inverse=True)
+    are_few = len(ids) <= min(_MAX_IDS, len(values) // _MIN_POINTS_PER_ID)
+    return are_few or are_beams(torch.from_numpy(indices), xyz)
 
 
 def _full_scale(values: NDArray[np.float64], bits: int | None) -> float | None:
+    """Infer the intensity that means full reflectivity: 1, 255 or the format's largest value."""
     least, greatest = values.min(initial=0), values.max(initial=0)
     if least >= 0 and greatest <= 1:
         return 1

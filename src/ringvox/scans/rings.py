@@ -1,4 +1,4 @@
-"""Rings for a scan whose file has none, or has a column that may not be rings."""
+"""Recovers the rings of a scan whose file has none, and tests whether a column holds rings."""
 
 import math
 
@@ -7,54 +7,65 @@ from torch import Tensor
 
 from ringvox.geometry import elevation, planar_range, rings_from_order
 
-_FEWEST, _MOST = 4, 256  # beams
-_GAP = math.radians(0.05)  # with no return in it, between two beams
+_MIN_BEAMS, _MAX_BEAMS = 4, 256
+_MIN_POINTS_PER_RING = 4  # on average
+_BEAM_GAP = math.radians(0.05)  # of elevation with no return in it, between two beams
 # How far a typical point may be from its ring's elevation. KITTI's are up to 0.4° from theirs.
-_THICKNESS, _THICKNESS_BETWEEN_GAPS = math.radians(1.0), math.radians(0.4)
-_FEWEST_POINTS = 4  # in a typical ring
-_SAMPLED = 4000  # points
+_THICKNESS = math.radians(1.0)
+_THICKNESS_BETWEEN_GAPS = math.radians(0.4)
+_MAX_BEAM_OFFSET = 0.3  # metres above or below the origin, at which the beams may start
+_SAMPLED_POINTS = 4000
 
+# Two of the methods that `recover_rings` reports, as the user is told them.
 IN_ORDER = "the order of the points"
 APPROXIMATE = "elevation, approximately"
 
 
 def recover_rings(xyz: Tensor, beams: int) -> tuple[Tensor, str]:
-    """(N,) for (N, 3) points around the sensor, and how they were found.
+    """Return the (N,) rings of (N, 3) points around the sensor, and the method that found them.
 
-    Failing all else there are `beams` of them, each with as many points.
+    It tries the order of the points, and then gaps between elevations. Failing both, it divides
+    the points by elevation into `beams` rings of equal size.
     """
-    if are_beams(rings := rings_from_order(xyz), xyz):
+    rings = rings_from_order(xyz)
+    if are_beams(rings, xyz):
         return rings, IN_ORDER
-    ordered, order = elevation(xyz).sort()
-    rings = (ordered.diff(prepend=ordered[:1]) > _GAP).cumsum(0)[order.argsort()]
+    angles, order = elevation(xyz).sort()
+    rings = (angles.diff(prepend=angles[:1]) > _BEAM_GAP).cumsum(0)[order.argsort()]
     if are_beams(rings, xyz, _THICKNESS_BETWEEN_GAPS):
         return rings, "the beams' elevations"
-    ranks = _sharpest_slopes(xyz).argsort().argsort()
+    ranks = _beam_slopes(xyz).argsort().argsort()
     return ranks * beams // max(len(xyz), 1), APPROXIMATE
 
 
-def could_be_beams(rings: Tensor) -> bool:
-    """Whether a sensor has as many as these (N,) rings, which count from 0."""
-    return len(rings) > 0 and _FEWEST <= int(rings.max()) + 1 <= _MOST
+def has_beam_count(rings: Tensor) -> bool:
+    """Return whether (N,) rings, numbered from 0, are as many as a real sensor has beams."""
+    return len(rings) > 0 and _MIN_BEAMS <= int(rings.max()) + 1 <= _MAX_BEAMS
 
 
 def are_beams(rings: Tensor, xyz: Tensor, thickness: float = _THICKNESS) -> bool:
-    """Whether each of (N,) rings, which count from 0, keeps to one elevation.
-
-    By medians, since a beam's returns from the vehicle itself lie at any elevation.
-    """
-    if not could_be_beams(rings) or rings.max() >= len(rings) // _FEWEST_POINTS:
+    """Return whether each of (N,) rings, numbered from 0, keeps within `thickness` radians of one
+    elevation. It uses medians, since returns from the vehicle itself lie at any elevation."""
+    if not has_beam_count(rings) or rings.max() >= len(rings) // _MIN_POINTS_PER_RING:
         return False
-    step = len(rings) // _SAMPLED | 1
-    rings, angles = rings[::step], elevation(xyz[::step]).double()
-    angles, sizes = angles[(rings * 4 + angles).argsort()], rings.bincount()
-    medians = angles[(sizes.cumsum(0) - sizes + sizes // 2).repeat_interleave(sizes)]
-    within, overall = ((angles - each).abs().median() for each in (medians, angles.median()))
-    return bool(within < thickness and within <= overall / 4)  # a narrow scan is thin anyhow
+    stride = len(rings) // _SAMPLED_POINTS | 1  # an odd stride meets every beam
+    rings = rings[::stride]
+    angles = elevation(xyz[::stride]).double()
+    angles = angles[(rings * 4 + angles).argsort()]  # by ring and then by elevation, as 4 > pi
+    sizes = rings.bincount()
+    ring_medians = angles[(sizes.cumsum(0) - sizes + sizes // 2).repeat_interleave(sizes)]
+    within_rings = (angles - ring_medians).abs().median()
+    overall = (angles - angles.median()).abs().median()
+    # A scan with a narrow vertical view is thin however it is divided.
+    return bool(within_rings < thickness and within_rings <= overall / 4)
 
 
-def _sharpest_slopes(xyz: Tensor) -> Tensor:
-    """Beams need not start at the origin. Slopes from the height at which they bunch the most."""
-    slopes = (xyz[:, 2] - torch.linspace(-0.3, 0.3, 31)[:, None]) / planar_range(xyz).clamp(min=0.1)
-    bunching = [float(torch.histc(each, 2000, -1, 1).square().sum()) for each in slopes]
-    return slopes[bunching.index(max(bunching))]
+def _beam_slopes(xyz: Tensor) -> Tensor:
+    """Return each point's slope from where the beams start: the height on the z axis from which
+    the histogram of slopes has the sharpest peaks."""
+    heights = torch.linspace(-_MAX_BEAM_OFFSET, _MAX_BEAM_OFFSET, 31)
+    slopes = (xyz[:, 2] - heights[:, None]) / planar_range(xyz).clamp(min=0.1)
+    sharpness = [
+        float(torch.histc(each, bins=2000, min=-1, max=1).square().sum()) for each in slopes
+    ]
+    return slopes[sharpness.index(max(sharpness))]
