@@ -1,3 +1,5 @@
+"""Scans in any sensor's conventions become the scan that a model expects, or are refused."""
+
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ import torch
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.clouds.arrays import as_pcd, cloud_of
-from ringvox.scans.conventions import adapt
+from ringvox.scans.conventions import adapt_scan
 from ringvox.scans.rings import recover_rings
 from ringvox.sensors import Conventions
 
@@ -20,7 +22,7 @@ def columns(scan):
 
 
 def adapted(columns, sensor=SemanticKittiReader.sensor, **conventions):
-    return adapt(as_pcd("scan.pcd", "", columns), Conventions(**conventions), sensor).scan
+    return adapt_scan(as_pcd("scan.pcd", "", columns), Conventions(**conventions), sensor).scan
 
 
 def renamed(columns, **names):
@@ -80,7 +82,7 @@ def test_the_scan_is_turned_into_the_frame_of_the_model_s_sensor(columns, scan):
         ),
         (lambda c: c | {"x": c["x"] + 300}, {}, "map's frame.*--origin"),
         (
-            lambda c: {n: (v + 5e6 * (n == "x")).astype("f4") for n, v in c.items()},
+            lambda c: {n: v.astype("f4") for n, v in (c | {"x": c["x"] + 5e6}).items()},
             {"origin": (5e6, 0, 0)},
             "float32",
         ),
@@ -92,7 +94,9 @@ def test_the_scan_is_turned_into_the_frame_of_the_model_s_sensor(columns, scan):
         (lambda c: renamed(c, z="height"), {}, "no x, y and z"),
     ],
 )
-def test_nonsense_is_refused_with_the_option_that_mends_it(change, conventions, message, columns):
+def test_an_implausible_scan_is_refused_with_the_option_that_mends_it(
+    change, conventions, message, columns
+):
     with pytest.raises(DataError, match=rf"scan\.pcd .*{message}"):
         adapted(change(columns), **conventions)
 
@@ -103,7 +107,7 @@ def test_an_array_s_fifth_column_is_the_ring_if_it_is_one(columns, scan):
     )
 
 
-def test_a_stray_point_is_no_reason_to_refuse(columns):
+def test_a_scan_with_one_distant_point_is_accepted(columns):
     columns["x"][5] = 1e4
     assert len(adapted(columns)) == len(columns["x"])
 
@@ -117,7 +121,8 @@ def test_shuffled_points_get_their_own_rings_back(scan):
 def test_a_shuffled_real_scan_gets_much_the_same_labels(real_data, predictor):
     reader = SemanticKittiReader(real_data / "semantickitti")
     scan = reader.scan(reader.frame_ids[0])
-    points, order = torch.column_stack([scan.xyz, scan.reflectivity]), torch.randperm(len(scan))
+    points = torch.column_stack([scan.xyz, scan.reflectivity])
+    order = torch.randperm(len(scan))
     assert (predictor(points[order]) == predictor(points)[order]).float().mean() > 0.95
 
 
@@ -140,5 +145,5 @@ def test_a_real_nuscenes_array_keeps_its_rings(real_data):
     reader = NuScenesReader(real_data / "nuscenes")
     scan = reader.scan(reader.frame_ids[0])
     rows = torch.column_stack([scan.xyz, scan.reflectivity, scan.ring]).numpy()
-    result = adapt(cloud_of(rows, "rows", "", None), Conventions(), reader.sensor).scan
+    result = adapt_scan(cloud_of(rows, "rows", "", None), Conventions(), reader.sensor).scan
     assert torch.equal(result.ring, scan.ring[result.source_index])

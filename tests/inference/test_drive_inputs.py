@@ -19,30 +19,35 @@ from ringvox.datasets import Occ3DReader, OpenOccupancyReader, SemanticKittiRead
 from ringvox.datasets.drive import choose_sweeps
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.datasets.own.reader import FolderReader
-from ringvox.drives.recorded import RecordedDrive
+from ringvox.drives.drive import RecordedDrive
 from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError
 from ringvox.models import RapidSeg
 from ringvox.sensors import Conventions
 
-FIELDS, FORWARD = [(name, "f4") for name in ("x", "y", "z", "intensity")], RapidSeg.forward
+FIELDS = [(name, "f4") for name in ("x", "y", "z", "intensity")]
+REAL_FORWARD = RapidSeg.forward  # which the fixture `seen` replaces
 
 
 @pytest.fixture
-def sweeping(ringvox, occupancy_checkpoint):
+def label_with_sweeps(ringvox, occupancy_checkpoint):
+    """Run `label` with a model that was trained on sweeps."""
     return lambda *args: ringvox("label", occupancy_checkpoint, *args, "--out=out")
 
 
 def sweeps_in(scan):
+    """List the lags of a merged scan's sweeps, in seconds."""
     return scan.lag.unique().double().round(decimals=3).tolist()[1:]
 
 
 def save_scene(reader, rotation):
-    """The scans up to a frame, as a bag with /tf. Returns that frame's id."""
-    frame_id, drive = reader.frame_ids[1], reader.drive
+    """Save the nuScenes scans up to a frame as a bag with /tf, and return that frame's id."""
+    frame_id = reader.frame_ids[1]
+    drive = reader.drive
     frame = reader.key_frame(frame_id)
     rows = drive.sweep_rows(frame.row, 99)[::-1]
-    times, mount = drive.index.timestamps[rows] * 1e-6, drive.index.ego_from_lidar[frame.number]
+    times = drive.index.timestamps[rows] * 1e-6
+    mount = drive.index.ego_from_lidar[frame.number]
     scans = [np.fromfile(drive.scan_path(row), "<f4").reshape(-1, 5) for row in rows]
     scans = [
         np.column_stack([s[:, :3] @ rotation[:3, :3], s[:, 3].round(), s[:, 4]]) for s in scans
@@ -65,7 +70,7 @@ def save_scene(reader, rotation):
     ],
 )
 def test_a_bag_gives_the_frame_that_the_dataset_does(
-    benchmark, rotation, nuscenes_root, sweeping, occupancy_checkpoint, seen, monkeypatch
+    benchmark, rotation, nuscenes_root, label_with_sweeps, occupancy_checkpoint, seen, monkeypatch
 ):
     predictor = package.load(occupancy_checkpoint)
     predictor.label_spaces = {"occ": benchmark.label_space}
@@ -75,7 +80,7 @@ def test_a_bag_gives_the_frame_that_the_dataset_does(
     monkeypatch.setattr("ringvox.cli.label.load", lambda *_: predictor)
     reader = benchmark(nuscenes_root, sweeps=3, min_distance=4.0)
     expected = reader.scan(save_scene(reader, rotation))
-    sweeping("a.bag", "--sweeps=3")
+    label_with_sweeps("a.bag", "--sweeps=3")
     assert len(sweeps_in(expected)) == 3
     for name in ("xyz", "origin", "lag", "reflectivity"):
         torch.testing.assert_close(
@@ -97,7 +102,8 @@ def test_sweeps_span_the_same_time_at_any_rate(interval, lags, occupancy_checkpo
     predictor = package.load(occupancy_checkpoint)
     inputs = replace(predictor.spec.inputs, sweeps=4)
     predictor.spec = replace(predictor.spec, inputs=inputs, sweep_period=0.1)
-    drive, scan = predictor.drive(), generated().scans[0][::8]
+    drive = predictor.drive()
+    scan = generated().scans[0][::8]
     for number in range(12):
         drive.predict(scan, number * interval, np.eye(4))
     assert sweeps_in(seen[0]) == [] and sweeps_in(seen[-1]) == lags
@@ -105,17 +111,19 @@ def test_sweeps_span_the_same_time_at_any_rate(interval, lags, occupancy_checkpo
 
 
 @pytest.mark.parametrize("cause", ["gap", "jump", "another place"])
-def test_sweeps_never_reach_across_a_break(cause, sweeping, seen, capsys):
-    drive, options = generated(), ["--sweeps=2"]
+def test_sweeps_never_reach_across_a_break(cause, label_with_sweeps, seen, capsys):
+    drive = generated()
+    options = ["--sweeps=2"]
     later = np.arange(6) >= 3
     scans = drive.scans[:3] + generated(seed=int(cause == "another place")).scans[3:]
-    save_drive("a.bag", scans, drive.times + 5 * later * (cause == "gap"))
+    gap = 5 if cause == "gap" else 0
+    save_drive("a.bag", scans, np.where(later, drive.times + gap, drive.times))
     if cause == "jump":
         save_kitti(
             "p.txt", [pose_of(y=50 * n) @ p for n, p in zip(later, drive.poses, strict=True)]
         )
         options.append("--poses=p.txt")
-    sweeping("a.bag", *options)
+    label_with_sweeps("a.bag", *options)
     assert [len(sweeps_in(scan)) for scan in seen] == [0, 1, 2, 0, 1, 2]
     assert "message 3 of /top/points starts afresh" in capsys.readouterr().out
 
@@ -154,7 +162,7 @@ def test_a_drive_that_starts_at_rest_still_shows_which_way_is_ahead(label, seen)
     np.testing.assert_allclose(seen[0].xyz, level.scans[0][:, :3], atol=1e-5)
 
 
-def test_what_is_given_stands_and_a_vehicle_frame_need_not_be_on_the_road(label, seen):
+def test_height_comes_from_the_option_or_the_ground_if_base_link_is_raised(label, seen):
     drive = generated(height=2.6)
     save_drive("a.bag", drive.scans, drive.times, static=[("base_link", "lidar", pose_of(z=1.7))])
     for options, lift in (([], 0.87), (["--height=2"], 0.27)):
@@ -162,10 +170,12 @@ def test_what_is_given_stands_and_a_vehicle_frame_need_not_be_on_the_road(label,
         np.testing.assert_allclose(seen[-1].xyz[:, 2], drive.scans[-1][:, 2] + lift, atol=0.03)
 
 
-def test_a_live_drive_equals_the_command(sweeping, occupancy_checkpoint, seen):
+def test_the_live_api_gives_the_same_inputs_poses_and_map_as_label(
+    label_with_sweeps, occupancy_checkpoint, seen
+):
     drive = generated()
     save_folder("in", drive.scans)
-    sweeping("in", "--map=map.ply")
+    label_with_sweeps("in", "--map=map.ply")
     live = package.load(occupancy_checkpoint).drive(map=True, forward="x")
     for scan, time, expected in zip(drive.scans, drive.times, list(seen), strict=True):
         live.predict(scan.astype("f4"), time)
@@ -209,7 +219,9 @@ def test_a_roof_is_not_the_ground(label, capsys):
         (None, -1, "--forward"),
     ],
 )
-def test_where_sources_disagree_on_the_mount_it_asks(stated, order, remedy, label, seen):
+def test_a_doubtful_mount_is_refused_with_options_that_settle_it(
+    stated, order, remedy, label, seen
+):
     drive = generated()
     static = [] if stated is None else [("base_link", "lidar", stated)]
     save_drive("a.bag", drive.scans[::order], drive.times, static=static)
@@ -232,12 +244,12 @@ def test_finetuning_keeps_the_mount_that_label_found(save, label, finetune, seen
     reader = FolderReader("mine", "val", own_classes([*"abcdefghi"]), Conventions(), "label")
     torch.testing.assert_close(reader[0].scan.xyz, seen[5].xyz, atol=2e-3, rtol=0)
     if save is save_pcd:
-        monkeypatch.setattr(RapidSeg, "forward", FORWARD)
+        monkeypatch.setattr(RapidSeg, "forward", REAL_FORWARD)
         kept = finetune("--data.label_field=label").spec.conventions
         assert kept == reader.conventions and kept.forward == "y" and kept.tilt
 
 
-def test_a_recording_is_a_drive_like_a_dataset_s():
+def test_a_recorded_drive_merges_sweeps_as_a_dataset_s_drive_does():
     drive = generated(height=2.5)
     save_folder("in", drive.remounted(pose_of(yaw=-90)).scans)
     save_kitti("in/poses.txt", drive.poses @ pose_of(yaw=-90))

@@ -20,8 +20,8 @@ from drive_files import (
 )
 
 from ringvox.drives.recording import Recording, group_files
-from ringvox.drives.timeline import Timeline
-from ringvox.drives.trajectory import Trajectory
+from ringvox.drives.sweeps import PoseStamper
+from ringvox.drives.tf import Trajectory
 from ringvox.io.pose_files import read_rows
 
 pytestmark = pytest.mark.usefixtures("seen")
@@ -31,11 +31,12 @@ FAR = pose_of(4000, -900, 30, yaw=70)
 
 
 def error_at_end(truth):
+    """Return the distance in metres from the last pose that was written to the true one."""
     return np.linalg.norm(read_poses()[-1, :3, 3] - truth[-1][:3, 3])
 
 
 @pytest.mark.parametrize("name", ["in", "in.bag"])
-def test_without_poses_they_are_estimated(name, label, capsys):
+def test_missing_poses_are_estimated(name, label, capsys):
     drive = generated(count=12)
     if name == "in":
         save_folder(name, drive.scans, "scan_{}.bin")  # so 10 sorts before 2
@@ -46,7 +47,7 @@ def test_without_poses_they_are_estimated(name, label, capsys):
     assert np.linalg.norm(drive.relative[-1, :3, 3]) > 6 and error_at_end(drive.relative) < 0.3
 
 
-def test_the_real_drive_ends_where_it_should(label, real_data):
+def test_odometry_on_a_real_drive_ends_near_the_true_position(label, real_data):
     if not (real_data / "drive").is_dir():
         pytest.skip("there is no real drive")
     label(real_data / "drive")
@@ -58,12 +59,13 @@ def test_scans_of_different_places_are_not_a_drive(label, capsys):
     label("in")
     assert "not a drive" in capsys.readouterr().out and not Path("out/poses.txt").exists()
     with pytest.raises(SystemExit, match="not a drive"):
-        label("in", "--map=map.ply", "--overwrite")
+        label("in/000000.bin", "in/000001.bin", "--map=map.ply", "--overwrite")
 
 
 @pytest.mark.parametrize("form", ["kitti", "spreadsheet", "tum", "tum by line", "camera"])
-def test_a_file_of_poses(form, label):
-    drive, path = generated(), Path("p.txt")
+def test_kitti_and_tum_pose_files_give_the_true_poses(form, label):
+    drive = generated()
+    path = Path("p.txt")
     save_folder("in", drive.scans)
     poses = FAR @ drive.poses
     if form == "camera":
@@ -87,7 +89,7 @@ def test_a_file_of_poses(form, label):
     np.testing.assert_allclose(read_poses(), drive.relative, atol=2e-3)
 
 
-def test_a_kitti_sequence_brings_its_own(label, kitti_root):
+def test_a_kitti_sequence_s_poses_and_times_are_found(label, kitti_root):
     from ringvox.datasets import SemanticKittiReader
 
     label(kitti_root / "sequences/08/velodyne")
@@ -106,7 +108,7 @@ def test_a_kitti_sequence_brings_its_own(label, kitti_root):
         ("", "no lines"),
     ],
 )
-def test_a_bad_file_of_poses(text, words, label):
+def test_a_malformed_pose_file_is_refused_with_its_fault(text, words, label):
     save_folder("in", generated().scans)
     Path("p.txt").write_text(text)
     with pytest.raises(SystemExit, match=rf"p\.txt.*{words}"):
@@ -174,9 +176,11 @@ def test_interpolation_follows_the_shortest_rotation_and_does_not_bridge_a_silen
     [(0.6, True, ""), (3, True, "gap"), (3, False, ""), (-1, True, "back")],
 )
 def test_only_known_times_break_a_drive(time, timed, cause):
-    timeline = Timeline(timed)
-    first, second = timeline.add(0, pose_of()), timeline.add(time, pose_of(30))
-    assert (first.stretch == second.stretch) == (not cause) and cause in second.break_cause
+    stamper = PoseStamper(timed)
+    first = stamper.add(0, pose_of())
+    second = stamper.add(time, pose_of(30))
+    assert (first.segment == second.segment) == (not cause)
+    assert cause in second.break_cause
 
 
 def test_a_user_s_poses_in_the_output_folder_are_never_replaced(label, capsys):
@@ -190,7 +194,7 @@ def test_a_user_s_poses_in_the_output_folder_are_never_replaced(label, capsys):
 
 
 @pytest.mark.parametrize("world", ["camera_init", "odom_lidar"])
-def test_a_map_s_frame_is_told_whatever_its_frames_are_called(world, label, seen):
+def test_scans_in_a_map_s_frame_are_detected_under_any_frame_id(world, label, seen):
     drive = generated(count=12)
     scans = [moved(pose, scan) for pose, scan in zip(drive.relative, drive.scans, strict=True)]
     rows = [(t, world, "body", p) for t, p in zip(drive.times, drive.relative, strict=True)]
@@ -205,8 +209,9 @@ def test_a_map_s_frame_is_told_whatever_its_frames_are_called(world, label, seen
 
 
 @pytest.mark.parametrize("fault", ["identities", "frame numbers", "rounded times", "short times"])
-def test_files_that_cannot_be_right_are_not_believed(fault, label):
-    drive, options = generated(count=12), ["--poses=p.txt"]
+def test_implausible_poses_and_times_in_files_are_ignored(fault, label):
+    drive = generated(count=12)
+    options = ["--poses=p.txt"]
     save_folder("in", drive.scans, "run1.{:06d}.bin")
     stamps = np.arange(12) if fault == "frame numbers" else np.full(12, 1.7e9)
     np.savetxt("p.txt", tum_rows(stamps, drive.poses))
@@ -214,7 +219,8 @@ def test_files_that_cannot_be_right_are_not_believed(fault, label):
         np.savetxt("in/times.txt", drive.times[: 11 if fault == "short times" else 12])
     if fault == "identities":
         save_kitti("in/poses.txt", [np.eye(4)] * 12)
-    label("in", *options * (fault != "identities"))
+        options = []
+    label("in", *options)
     assert error_at_end(drive.relative) < 0.3
     assert Path("out/times.txt").exists() != fault.endswith("times")
 
@@ -222,22 +228,22 @@ def test_files_that_cannot_be_right_are_not_believed(fault, label):
 @pytest.mark.parametrize(
     "text", ["time (s),x (m)\n1.5, -2\n", "%t x\n1.5\t-2", "1,5;-2", "1,5 -2,0", '"1.5","-2"']
 )
-def test_numbers_as_people_save_them(text):
+def test_rows_are_read_with_any_heading_separator_or_decimal_mark(text):
     Path("a.txt").write_text(text)
     assert read_rows(Path("a.txt")).tolist() == [[1.5, -2]]
 
 
-def test_an_empty_scan_costs_only_its_own_pose(label):
+def test_an_empty_scan_gets_no_pose_and_odometry_continues(label):
     drive = generated()
-    save_drive(
-        "a.bag", [scan[: None if n != 3 else 0] for n, scan in enumerate(drive.scans)], drive.times
-    )
+    scans = list(drive.scans)
+    scans[3] = scans[3][:0]
+    save_drive("a.bag", scans, drive.times)
     label("a.bag")
     assert np.isnan(read_poses()[:, 0, 0]).tolist() == [n == 3 for n in range(6)]
     assert error_at_end(drive.relative) < 0.3
 
 
-def test_each_drive_s_poses_go_and_stay_with_its_copies(label):
+def test_each_drive_s_poses_are_written_and_removed_with_its_copies(label):
     for name, count in (("mon.bag", 3), ("tue.bag", 2)):
         save_drive(name, generated().scans[:count], generated().times[:count])
         label(name, "--overwrite")
@@ -249,7 +255,7 @@ def test_each_drive_s_poses_go_and_stay_with_its_copies(label):
 
 
 @pytest.mark.parametrize("kind", ["tf", "odometry"])
-def test_poses_that_stand_still_while_the_scans_move_are_not_believed(kind, label, capsys):
+def test_stationary_poses_for_moving_scans_are_replaced_by_estimates(kind, label, capsys):
     drive = generated(count=12)
     rows = [(t, "world", "imu", pose_of(yaw=t)) for t in drive.times]
     save_drive("a.bag", drive.scans, drive.times, static=[("imu", "lidar", MOUNT)], **{kind: rows})
@@ -275,7 +281,7 @@ def test_a_sensor_s_clock_may_be_off_by_less_than_the_bag_s_length(label, capsys
         lambda time, is_scan: 5000 + time / 100 - 30 * is_scan,
     ],
 )
-def test_stamps_that_agree_stand_whenever_they_were_logged(logged, label):
+def test_matching_stamps_are_used_whatever_the_recorder_s_times(logged, label):
     drive = generated(count=3)
     rows = [(t, "odom", "lidar", p) for t, p in zip(drive.times, drive.poses, strict=True)]
     rows += [(t, "odom", "lidar", drive.poses[-1] @ pose_of(t)) for t in np.arange(1, 100, 0.5)]
@@ -318,7 +324,7 @@ def test_scans_that_odometry_shows_in_a_map_s_frame_are_not_registered(label):
         ("2023-11-14T2{side}-00-00.{n:03d}", 1),
     ],
 )
-def test_a_number_may_name_a_sensor(form, drives):
+def test_files_are_split_by_a_sensor_s_number_but_not_by_a_counter(form, drives):
     names = [form.format(side=each // 120, n=each % 120, each=each) for each in range(240)]
     groups = group_files(Path(f"{name}.bin") for name in sorted(names))
     assert len(groups) == drives and [path.stem for group in groups for path in group] == names
@@ -338,7 +344,7 @@ def test_a_number_may_name_a_sensor(form, drives):
         ("c_1700000039_900000000 c_1700000040_000000000 c_1700000040_100000000", ""),
     ],
 )
-def test_times_as_people_stamp_them(names, times):
+def test_times_are_read_from_dates_and_stamps_in_any_unit(names, times):
     Path("times.txt").write_text(times.replace(" ", "\n"))
     seconds = Recording(*group_files(Path(f"{name}.bin") for name in names.split()), Path()).times
     np.testing.assert_allclose(np.diff(seconds), 0.1, atol=1e-6)
@@ -348,25 +354,29 @@ def test_times_as_people_stamp_them(names, times):
 @pytest.mark.parametrize(
     "form", ["npy", "frames", "stamps", "two parts", "w first", "seven", "imu"]
 )
-def test_poses_as_other_tools_write_them(form, label):
-    drive, path, options = generated(), "p.npy" if form == "npy" else "p.txt", []
-    save_folder(
-        "in", drive.scans, "cloud_1700000000_{}00000000.bin" if form == "two parts" else "{}.bin"
-    )
-    rows, stamps = tum_rows(drive.times, FAR @ drive.poses), EPOCH * 1e9 + drive.times * 1e9
-    matrices, w_first = (FAR @ drive.poses)[:, :3].reshape(-1, 12), rows[:, [1, 2, 3, 7, 4, 5, 6]]
+def test_other_layouts_of_pose_files_give_the_true_poses(form, label):
+    drive = generated()
+    name = "cloud_1700000000_{}00000000.bin" if form == "two parts" else "{}.bin"
+    save_folder("in", drive.scans, name)
+    rows = tum_rows(drive.times, FAR @ drive.poses)
+    stamps = EPOCH * 1e9 + drive.times * 1e9
+    two_parts = np.column_stack([np.full(6, EPOCH), np.arange(6) * 1e8, rows[:, 1:]])
+    matrices = (FAR @ drive.poses)[:, :3].reshape(-1, 12)
+    w_first = rows[:, [1, 2, 3, 7, 4, 5, 6]]
     imu = FAR @ drive.poses @ np.linalg.inv(pose_of(0.8, 0.3, -0.8, yaw=90, roll=180))
     columns = {
         "frames": np.column_stack([np.arange(7), [*matrices, matrices[0]]]),
         "stamps": np.column_stack([stamps, matrices]),
-        "two parts": np.column_stack([np.full(6, EPOCH), np.arange(6) * 1e8, rows[:, 1:]])[
-            [0, 1, 2, 4, 5]
-        ],
+        "two parts": np.delete(two_parts, 3, axis=0),
         "w first": np.column_stack([stamps, w_first, np.zeros((6, 9))]),
         "seven": w_first,
         "imu": imu[:, :3].reshape(-1, 12),
     }
-    np.save(path, FAR @ drive.poses) if form == "npy" else np.savetxt(path, columns[form])
+    if form == "npy":
+        np.save(path := "p.npy", FAR @ drive.poses)
+    else:
+        np.savetxt(path := "p.txt", columns[form])
+    options = []
     if form == "imu":
         with pytest.raises(SystemExit, match="--extrinsic"):
             label("in", "--poses", path)
@@ -379,9 +389,10 @@ def test_a_split_bag_is_one_drive_and_another_day_s_is_not(label):
     drive = generated()
     Path("in").mkdir()
     for name, own, day in (("a_0", slice(3), 0), ("a_1", slice(3, 6), 0), ("a_2", slice(3), 1e5)):
-        times, poses = drive.times[own] + day, drive.poses[own] @ np.linalg.inv(MOUNT)
+        times = drive.times[own] + day
+        poses = drive.poses[own] @ np.linalg.inv(MOUNT)
         tf = [(t, "odom", "base_link", pose) for t, pose in zip(times, poses, strict=True)]
-        static = [("base_link", "lidar", MOUNT)] * (name != "a_1")
+        static = [] if name == "a_1" else [("base_link", "lidar", MOUNT)]
         save_drive(f"in/{name}.bag", drive.scans[own], times, tf=tf, static=static)
     assert [len(group) for group in group_files(Path("in").iterdir())] == [2, 1]
     label("in/a_0.bag", "in/a_1.bag")

@@ -25,7 +25,8 @@ from ringvox.sensors import Conventions
 KITTI = SemanticKittiReader.label_space
 
 
-def frame(label_field=None, classes=19, **conventions):
+def read_scan(label_field=None, classes=19, **conventions):
+    """Read the first scan of mine/val as fine-tuning does."""
     space = label_space_of([f"class {n}" for n in range(classes)], [0])
     return FolderReader("mine", "val", space, Conventions(**conventions), label_field)[0].scan
 
@@ -43,48 +44,52 @@ def ids(scan, finetune):
 def test_labels_in_the_fourth_column_are_not_the_intensity(scan, ids):
     np.save("mine/val/a.npy", np.column_stack([scan.xyz, ids]))
     with pytest.raises(DataError, match=r"apart from the labels.*conventions\.intensity_field"):
-        frame("intensity")
+        read_scan("intensity")
     with pytest.raises(DataError, match="cannot be an input too"):
-        frame("intensity", intensity_field="intensity")
-    result = frame("intensity", intensity_field="none")
+        read_scan("intensity", intensity_field="intensity")
+    result = read_scan("intensity", intensity_field="none")
     assert np.array_equal(result.labels, ids) and len(result.reflectivity.unique()) == 1
 
 
-def test_nor_are_they_under_a_second_name(scan, ids):
+def test_renumbered_labels_are_not_read_as_intensity_or_rings(scan, ids):
     save_pcd("mine/val/a.pcd", points_of(scan, reflectivity=ids * 20, ring=ids + 7))
     (ids * 20).astype("<u4").tofile("mine/val/a.label")
-    result = frame(classes=200)
-    assert torch.equal(result.reflectivity, scan.reflectivity) and torch.equal(
-        result.ring, scan.ring
-    )
+    result = read_scan(classes=200)
+    assert torch.equal(result.reflectivity, scan.reflectivity)
+    assert torch.equal(result.ring, scan.ring)
 
 
 @pytest.mark.parametrize(("name", "field"), [("a.bin", "ring"), ("a.npy", "column_4")])
-def test_nor_are_they_the_rings(name, field, scan, ids):
+def test_labels_are_not_read_as_rings(name, field, scan, ids):
     rows = np.column_stack([scan.xyz, scan.reflectivity, 64 - scan.ring]).astype("f4")
-    rows.tofile("mine/val/a.bin") if name == "a.bin" else np.save("mine/val/a.npy", rows)
-    assert torch.equal(frame(field, classes=64).ring, scan.ring)
+    if name == "a.bin":
+        rows.tofile("mine/val/a.bin")
+    else:
+        np.save("mine/val/a.npy", rows)
+    assert torch.equal(read_scan(field, classes=64).ring, scan.ring)
 
 
 @pytest.mark.parametrize(("name", "save"), [("a.pcd", save_pcd), ("a.ply", save_ply)])
-def test_a_copy_s_truth_is_not_our_label(name, save, scan, ids, label):
+def test_a_labelled_copy_gives_its_true_labels_and_not_the_predictions(
+    name, save, scan, ids, label
+):
     save(Path(name), points_of(scan, classification=ids))
     label(name)
     Path("out", name).rename(f"mine/val/{name}")
     assert b"ringvox added label" in Path("mine/val", name).read_bytes()
-    assert np.array_equal(frame().labels, ids)
+    assert np.array_equal(read_scan().labels, ids)
 
 
-def test_nor_once_another_program_has_saved_it(scan, ids):
+def test_predictions_saved_again_by_another_program_are_not_taken_for_truth(scan, ids):
     ours = {"label": ids[::-1], "confidence": np.ones(len(ids), "f4")}
     save_pcd("mine/val/a.pcd", points_of(scan, classification=ids, **ours))
-    assert np.array_equal(frame().labels, ids)
+    assert np.array_equal(read_scan().labels, ids)
     renamed = {f"scalar_{name}": column.astype("f4") for name, column in ours.items()}
     for fields in (renamed, {"label": ids[::-1], "classification": ids}):
         save_pcd("mine/val/a.pcd", points_of(scan, **fields))
         with pytest.raises(DataError, match="may be a prediction"):
-            frame()
-    assert np.array_equal(frame("classification").labels, ids)
+            read_scan()
+    assert np.array_equal(read_scan("classification").labels, ids)
 
 
 def test_corrected_copies_keep_the_classes_and_the_head(
@@ -112,7 +117,7 @@ def test_corrected_copies_keep_the_classes_and_the_head(
 
 
 @pytest.mark.parametrize("raw", [False, True])
-def test_without_classes_the_ids_are_the_benchmark_s_or_our_own(raw, scan, finetune, ringvox):
+def test_finetuning_tells_a_benchmark_s_raw_ids_from_class_numbers(raw, scan, finetune, ringvox):
     ids = np.array([each[0] for each in KITTI.raw_ids])[scan.labels] if raw else scan.labels.numpy()
     for split in ("train", "val"):
         Path("mine", split, "velodyne").mkdir()
@@ -122,10 +127,8 @@ def test_without_classes_the_ids_are_the_benchmark_s_or_our_own(raw, scan, finet
     after = finetune()
     assert torch.equal(after.spec.label_spaces["seg"].classes_of(ids), scan.labels)
     ringvox("label", after.path, "mine/val/velodyne", "--out=out")
-    assert (
-        Path("out/classes.csv").read_text().splitlines()[2]
-        == "1,car,#6496f5," + ["1", "10 252"][raw]
-    )
+    car_ids = "10 252" if raw else "1"
+    assert Path("out/classes.csv").read_text().splitlines()[2] == f"1,car,#6496f5,{car_ids}"
     ringvox("fit", "-c", "run/config.yaml", "--run_dir=run")  # and the run resumes
 
 
@@ -133,16 +136,8 @@ def test_a_fine_tuning_keeps_its_checkpoint_s_sensor(
     scan, ids, finetune, nuscenes_root, ringvox, checkpoint, capsys
 ):
     data = "--data=NuScenesData", f"--data.root={nuscenes_root}", "--data.epoch_size=2"
-    ringvox(
-        "fit",
-        "-c",
-        "seg/finetune",
-        "--init_from",
-        checkpoint,
-        *data,
-        "--trainer.max_steps=1",
-        "--run_dir=first",
-    )
+    run = "--trainer.max_steps=1", "--run_dir=first"
+    ringvox("fit", "-c", "seg/finetune", "--init_from", checkpoint, *data, *run)
     save_both(save_pcd, os.fsdecode(b"caf\xe9.pcd"), points_of(scan, label=ids))
     after = finetune("--data.conventions.forward=x", source="first/checkpoints/last.ckpt")
     assert after.spec.sensor == NuScenesReader.sensor and after.spec.conventions.forward == "x"
@@ -153,7 +148,7 @@ def test_a_fine_tuning_keeps_its_checkpoint_s_sensor(
     assert (package.load(after.path)(points_of(scan)) == ids).mean() == pytest.approx(accuracy)
 
 
-def test_nan_is_no_label_and_the_remedy_for_a_stranger_can_be_typed(scan, ids, finetune):
+def test_nan_is_unlabelled_and_the_remedy_for_an_unknown_id_works(scan, ids, finetune):
     labels = np.array([np.nan, 1, 2, -1], "f4")[ids % 4]
     save_both(save_ply, "a.ply", points_of(scan, scalar_Classification=labels))
     with pytest.raises(SystemExit, match="has the label -1") as refusal:
