@@ -1,4 +1,4 @@
-"""Whole runs, which only a real GPU can show."""
+"""Tests of whole runs that need a real GPU."""
 
 import json
 import subprocess
@@ -16,27 +16,16 @@ from ringvox.structures import Batch
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-def fit(root, run):
-    options = [
-        "-c",
-        "seg/sample",
-        f"--data.root={root}",
-        f"--run_dir={run}",
-        "--data.num_workers=2",
-    ]
-    return ["fit", *options, "--trainer.accelerator=cuda", "--trainer.precision=bf16-mixed"]
+def fit_arguments(root, run):
+    options = [f"--data.root={root}", f"--run_dir={run}", "--data.num_workers=2"]
+    options += ["--trainer.accelerator=cuda", "--trainer.precision=bf16-mixed"]
+    return ["fit", "-c", "seg/sample", *options]
 
 
 @pytest.mark.parametrize("devices", sorted({1, min(torch.cuda.device_count(), 2)} - {0}))
 def test_every_stage_learns_under_nccl(kitti_root, tmp_path, devices):
-    command = [
-        sys.executable,
-        "-m",
-        "ringvox",
-        *fit(kitti_root, tmp_path),
-        "--trainer.max_steps=120",
-    ]
-    command += ["--trainer.strategy=ddp", f"--trainer.devices={devices}"]
+    command = [sys.executable, "-m", "ringvox", *fit_arguments(kitti_root, tmp_path)]
+    command += ["--trainer.max_steps=120", "--trainer.strategy=ddp", f"--trainer.devices={devices}"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "metrics.json").read_text())["miou"] > 0.1
@@ -48,15 +37,16 @@ def test_a_fatal_error_on_the_device_ends_the_process(kitti_root, tmp_path):
         "Task.training_step = lambda _, b, __: b.points.lag[b.frame_index + 10**9].sum().item()\n"
         "main()"
     )
-    command = [sys.executable, "-c", script, *fit(kitti_root, tmp_path)]
+    command = [sys.executable, "-c", script, *fit_arguments(kitti_root, tmp_path)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode and "device-side assert" in result.stderr
 
 
-@pytest.mark.parametrize("gain", [1, 1e7], ids=["in range", "overflowing"])
-def test_a_predictor_s_float16_gives_the_cpu_s_logits(gain):
-    network, batch = small_rapid_seg(variant="ring").eval(), Batch.collate([occupancy_frame(3000)])
-    network.ring_segmenter.backbone.stem[0][1].norm.weight.data *= gain
+@pytest.mark.parametrize("scale", [1, 1e7], ids=["in range", "overflowing"])
+def test_float16_prediction_matches_the_logits_on_a_cpu(scale):
+    network = small_rapid_seg(variant="ring").eval()
+    batch = Batch.collate([occupancy_frame(3000)])
+    network.ring_segmenter.backbone.stem[0][1].norm.weight.data *= scale
     expected = network(batch).detach()
     predictor = Predictor(network, ModelSpec.of(network, Provenance()), "cuda")
     actual = predictor.forward(batch.to("cuda")).float().cpu()

@@ -1,4 +1,4 @@
-"""Each back end against `torch`, which test_convolution.py holds equal to dense convolution."""
+"""Compares each back end with `torch`, which test_convolution.py checks against dense conv3d."""
 
 import copy
 import os
@@ -43,10 +43,10 @@ MAPS = {
 
 @pytest.fixture(params=["numba", "triton", "torchsparse"])
 def backend(request, monkeypatch):
-    """Its name, and the device to run it on."""
+    """A back end's name, and the device to run it on."""
     if not find_spec(request.param):
         pytest.skip(f"{request.param} is not installed")
-    if GPU == "cpu":  # torchsparse asks when it is imported
+    if GPU == "cpu":  # torchsparse asks for this when it is imported
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
     return request.param, "cpu" if request.param == "numba" else GPU
 
@@ -57,15 +57,19 @@ def random_voxels(size, device, density=0.3):
 
 
 def assert_agrees(name, kernel_map, channels, dtype=torch.float32):
-    """With one number of `channels`, it is depth-wise."""
+    """Compare a back end's output, gradients and fused epilogue with torch's in float64.
+
+    `channels` is (in, out), or (channels,) for a depth-wise convolution.
+    """
 
     def draw(*shape):
         return torch.randn(shape, device=kernel_map.sources.device).to(dtype)
 
     inputs = draw(kernel_map.num_inputs, channels[0]), draw(len(kernel_map.sources), *channels)
-    if len(channels) == 2 and channels[0] % 2:  # with the taps adjacent, as a dense layer has them
+    if len(channels) == 2 and channels[0] % 2:  # store taps innermost, as nn.Conv3d does
         inputs = inputs[0], inputs[1].permute(2, 1, 0).contiguous().permute(2, 1, 0)
-    upstream, results = draw(kernel_map.num_outputs, channels[-1]), []
+    upstream = draw(kernel_map.num_outputs, channels[-1])
+    results = []
     statistics = [*draw(3, channels[-1]), draw(channels[-1]).abs()]
     for each, precision in ((name, dtype), ("torch", torch.float64)):
         use_backend(each)
@@ -82,19 +86,19 @@ def assert_agrees(name, kernel_map, channels, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("kind", MAPS)
-def test_every_kind_of_map(backend, kind):
+def test_convolution_agrees_with_torch_on_every_kind_of_map(backend, kind):
     name, device = backend
     assert_agrees(name, MAPS[kind](random_voxels((6, 8, 4), device)), (5, 19))
     assert_agrees(name, MAPS[kind](random_voxels((6, 8, 4), device)), (13,))
 
 
-def test_pairs_that_several_programs_share(backend):
+def test_convolution_agrees_with_torch_when_the_pairs_are_split_among_programs(backend):
     name, device = backend
     assert_agrees(name, random_voxels((14, 12, 8), device).kernel_map((3, 3, 1)), (16, 24))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_wide_layers_in_each_precision(backend, dtype):
+def test_wide_layers_agree_with_torch_in_each_precision(backend, dtype):
     name, device = backend
     if (name, device, dtype) == ("triton", "cpu", torch.bfloat16):
         pytest.skip("Triton's interpreter has no working bfloat16")
@@ -102,45 +106,44 @@ def test_wide_layers_in_each_precision(backend, dtype):
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from(list(MAPS)), st.integers(1, 3))
-def test_numba_on_any_width_and_over_blocks_and_threads(ins, outs, kind, threads):
+def test_numba_agrees_with_torch_for_any_width_and_number_of_threads(ins, outs, kind, threads):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
         assert_agrees("numba", MAPS[kind](random_voxels((30, 16, 10), "cpu")), (ins, outs))
 
 
 @pytest.mark.parametrize("build", [small_rapid_seg, small_pvp])
-def test_a_network_gives_the_same_losses_and_gradients(backend, build):
+def test_a_whole_network_has_the_same_loss_and_gradients_as_on_torch(backend, build):
     name, device = backend
     if (name, device) == ("triton", "cpu"):
         pytest.skip("too slow in Triton's interpreter")
-    network, batch = build().to(device), Batch.collate([occupancy_frame(2000)]).to(device)
-    results = []
+    network = build().to(device)
+    batch = Batch.collate([occupancy_frame(2000)]).to(device)
+    losses, gradients = [], []
     for each in (name, "torch"):
         use_backend(each)
         torch.manual_seed(0)
         network.zero_grad()
         loss = sum(network.losses(batch).values())
         loss.backward()
-        results.append(
-            (
-                loss,
-                torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None]),
-            )
-        )
-    torch.testing.assert_close(results[0][0], results[1][0], atol=1e-4, rtol=1e-4)
-    assert (results[0][1] - results[1][1]).norm() < 0.01 * results[1][1].norm()
+        losses.append(loss)
+        trained = [weight for weight in network.parameters() if weight.grad is not None]
+        gradients.append(torch.cat([weight.grad.flatten() for weight in trained]))
+    torch.testing.assert_close(*losses, atol=1e-4, rtol=1e-4)
+    actual, expected = gradients
+    assert (actual - expected).norm() < 0.01 * expected.norm()
 
 
-@pytest.mark.parametrize("way", ["numba", "torch", "triton"])
+@pytest.mark.parametrize("name", ["numba", "torch", "triton"])
 @given(
     st.tuples(*[st.integers(1, 4)] * 3),
     st.tuples(*[st.sampled_from([0, 1, 2, 6])] * 3),
 )
 @settings(max_examples=10)
-def test_maps_equal_a_dictionary_s(way, kernel, periods):
-    where = GPU if way == "triton" else "cpu"
-    coords = torch.randint(-6, 6, (150, 3), device=where)
-    voxels, _ = VoxelSet.of(torch.randint(2, (150,), device=where), coords, periods)
+def test_kernel_maps_equal_lookups_in_a_dictionary(name, kernel, periods):
+    device = GPU if name == "triton" else "cpu"
+    coords = torch.randint(-6, 6, (150, 3), device=device)
+    voxels, _ = VoxelSet.of(torch.randint(2, (150,), device=device), coords, periods)
     places = torch.column_stack([voxels.frame, voxels.coords]).tolist()
     row_of = {tuple(place): row for row, place in enumerate(places)}
 
@@ -152,34 +155,38 @@ def test_maps_equal_a_dictionary_s(way, kernel, periods):
     steps = (torch.ones(kernel).nonzero() - (torch.tensor(kernel) - 1) // 2).tolist()
     expected = torch.tensor(
         [[find(f, x + a, y + b, z + c) for f, x, y, z in places] for a, b, c in steps]
-    ).to(where)
-    use_backend(way)
+    ).to(device)
+    use_backend(name)
     order = torch.randperm(len(voxels))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "HOST_DEVICES", {"cpu"} if way == "numba" else set())
+        patch.setattr(devices, "HOST_DEVICES", {"cpu"} if name == "numba" else set())
         assert torch.equal(voxels.kernel_map(kernel).sources, expected)
         assert torch.equal(
             voxels.around(voxels.frame[order], voxels.coords[order], kernel), expected[:, order]
         )
 
 
-def test_sorted_tiles_skip_taps():
-    maps = pytest.importorskip("ringvox.sparse.fused.maps")
+def test_pairs_are_listed_by_tap_and_then_by_output_row():
+    sources = torch.tensor([[2, -1, 0], [-1, -1, -1], [-1, 3, 1]], dtype=torch.int32)
+    inputs, outputs, counts = KernelMap(sources, 4, centred=False).pairs
+    assert (inputs.tolist(), outputs.tolist(), counts) == ([2, 0, 3, 1], [0, 2, 1, 2], [2, 0, 2])
+
+
+def test_triton_tiles_skip_many_taps_because_their_rows_are_sorted():
+    maps = pytest.importorskip("ringvox.sparse.backends.triton_backend.maps")
     kernel_map = random_voxels((60, 60, 20), GPU, density=0.04).kernel_map((3, 3, 3))
     unsorted = (kernel_map.sources[:, :4096] >= 0).view(27, -1, maps.TILE).any(2).sum(0)
     assert maps.tiles(kernel_map)[:, 28 * maps.TILE].float().mean() < 0.6 * unsorted.float().mean()
 
 
 @pytest.mark.parametrize("normalised", [False, True])
-def test_sampling_equals_a_dense_volume_s(backend, normalised):
+def test_sampling_equals_brute_force_trilinear_interpolation(backend, normalised):
     name, device = backend
     voxels = random_voxels((6, 8, 5), device, density=0.5)
     features = torch.randn(len(voxels), 37, device=device, requires_grad=True)
     chosen = torch.randint(len(voxels), (300,), device=device).sort().values
-    frame, position = (
-        voxels.frame[chosen],
-        voxels.coords[chosen] + torch.rand(300, 3).to(device) - 0.5,
-    )
+    frame = voxels.frame[chosen]
+    position = voxels.coords[chosen] + torch.rand(300, 3).to(device) - 0.5
     use_backend(name)
     actual = sample(SparseTensor(features, voxels), frame, position, normalised)
     gaps = (position[:, None] - voxels.coords).abs()
@@ -191,31 +198,37 @@ def test_sampling_equals_a_dense_volume_s(backend, normalised):
     torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("channels", "residual", "relu"), [(5, 0, 0), (24, 0, 1), (160, 1, 1)])
-def test_the_fused_norm_equals_torch_s(channels, residual, relu):
+@pytest.mark.parametrize(
+    ("channels", "residual", "relu"), [(5, False, False), (24, False, True), (160, True, True)]
+)
+def test_the_triton_norm_equals_batch_norm(channels, residual, relu):
     pytest.importorskip("triton")
     use_backend("triton")
     inputs = (3 * torch.randn(2, 300, channels, device=GPU) + 2).requires_grad_()
     norm = torch.nn.BatchNorm1d(channels, device=GPU)
     for weight in norm.parameters():
         weight.data.normal_()
-    twin, upstream = copy.deepcopy(norm), torch.randn_like(inputs[0])
-    expected = twin(inputs[0]) + residual * inputs[1]
+    reference = copy.deepcopy(norm)
+    upstream = torch.randn_like(inputs[0])
+    expected = reference(inputs[0])
+    if residual:
+        expected = expected + inputs[1]
     outputs = (
-        normalise(norm, inputs[0], inputs[1] if residual else None, bool(relu)),
+        normalise(norm, inputs[0], inputs[1] if residual else None, relu),
         expected.relu() if relu else expected,
     )
     both = [
         (y, torch.autograd.grad(y, [inputs, *own.parameters()], upstream), own.state_dict())
-        for y, own in zip(outputs, (norm, twin), strict=True)
+        for y, own in zip(outputs, (norm, reference), strict=True)
     ]
     torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
 
 
-def test_the_fused_norm_keeps_the_variance_of_a_channel_with_a_large_mean():
+def test_the_triton_norm_keeps_the_variance_of_a_channel_with_a_large_mean():
     pytest.importorskip("triton")
     use_backend("triton")
-    norm, rows = torch.nn.BatchNorm1d(4, device=GPU), 1000 + torch.randn(2000, 4, device=GPU) / 10
+    norm = torch.nn.BatchNorm1d(4, device=GPU)
+    rows = 1000 + torch.randn(2000, 4, device=GPU) / 10
     norm.running_mean += 999
     assert normalise(norm, rows).std(0).tolist() == pytest.approx([1] * 4, abs=0.01)
 
@@ -227,10 +240,10 @@ def test_the_triton_kernels_compile_to_pipelined_tensor_core_code_for_an_a100(tm
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "80"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert {"_convolve", "_correlate", "_normalise", "_search"} < set(result.stdout.split())
+    assert {"_convolve", "_gradient_parts", "_normalise", "_search"} < set(result.stdout.split())
 
 
-def test_an_absent_torchsparse_points_to_its_guide(monkeypatch, ringvox):
+def test_a_missing_or_unknown_back_end_is_refused_with_a_remedy(monkeypatch, ringvox):
     for name in [name for name in sys.modules if "torchsparse" in name]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "torchsparse", None)

@@ -1,4 +1,4 @@
-"""Every sparse convolution against dense conv3d, forward and backward."""
+"""Compares every kind of sparse convolution with dense conv3d, forward and backward."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ wrapping = pytest.mark.parametrize("wrap", [False, True], ids=["flat", "wrapped"
 
 def random_voxels(wrap, device, size=SIZE, density=0.4):
     occupied = (torch.rand(2, *size) < density).nonzero().to(device)
-    return VoxelSet.of(occupied[:, 0], occupied[:, 1:], (0, size[1] * wrap, 0))[0]
+    return VoxelSet.of(occupied[:, 0], occupied[:, 1:], (0, size[1] if wrap else 0, 0))[0]
 
 
 def random_features(voxels, channels=3):
@@ -22,16 +22,18 @@ def random_features(voxels, channels=3):
 
 
 def densify(x, size):
+    """Scatter a sparse tensor of two frames into a (2, C, *size) volume."""
     volume = x.features.new_zeros(2, *size, x.features.shape[1])
     volume[x.voxels.frame, *x.voxels.coords.T] = x.features
     return volume.movedim(-1, 1)
 
 
-def at(volume, voxels):
+def features_at(volume, voxels):
     return volume.movedim(1, -1)[voxels.frame, *voxels.coords.T]
 
 
 def dense_convolution(volume, weight, kernel, stride, wrap, groups=1):
+    """Apply conv3d with zero padding, or with circular padding of axis 1 if `wrap`."""
     for axis, size in enumerate(kernel):
         before, after = (size - 1) // 2, size // 2
         length = volume.shape[2 + axis]
@@ -61,53 +63,60 @@ def assert_same_with_gradients(actual, expected, inputs):
         ((3, 3, 3), (2, 4, 1)),
     ],
 )
-def test_submanifold_and_strided(kernel, stride, wrap, device):
+def test_submanifold_and_strided_convolutions_equal_conv3d(kernel, stride, wrap, device):
     x = random_features(random_voxels(wrap, device))
     layer = SparseConv(3, 5, kernel, stride).to(device, torch.float64)
     out = layer(x)
     weight = layer.weight.permute(2, 1, 0).unflatten(2, kernel)
     dense = dense_convolution(densify(x, SIZE), weight, kernel, stride, wrap)
-    assert_same_with_gradients(out.features, at(dense, out.voxels), [x.features, layer.weight])
+    assert_same_with_gradients(
+        out.features, features_at(dense, out.voxels), [x.features, layer.weight]
+    )
     occupied = F.max_pool3d(densify(x, SIZE).abs().sum(1, keepdim=True), stride) > 0
     assert torch.equal(occupied[:, 0].nonzero()[:, 1:], out.voxels.coords)
 
 
 @wrapping
 @pytest.mark.parametrize("kernel", [(3, 3, 3), (1, 3, 2)])
-def test_depthwise(kernel, wrap, device):
+def test_a_depthwise_convolution_equals_grouped_conv3d(kernel, wrap, device):
     x = random_features(random_voxels(wrap, device))
     layer = DepthwiseConv(3, kernel).to(device, torch.float64)
     weight = layer.weight.T.unflatten(1, kernel)[:, None]
     dense = dense_convolution(densify(x, SIZE), weight, kernel, 1, wrap, groups=3)
-    assert_same_with_gradients(layer(x).features, at(dense, x.voxels), [x.features, layer.weight])
+    assert_same_with_gradients(
+        layer(x).features, features_at(dense, x.voxels), [x.features, layer.weight]
+    )
 
 
 @wrapping
 @pytest.mark.parametrize("size", [2, 3])
-def test_transposed(size, wrap, device):
+def test_a_transposed_convolution_equals_conv_transpose3d(size, wrap, device):
     finer = random_voxels(wrap, device)
     x = random_features(finer.coarser((2, 2, 2))[0])
     layer = TransposedConv(3, 5, size).to(device, torch.float64)
     weight = layer.weight.permute(1, 2, 0).unflatten(2, (size,) * 3)
     dense = F.conv_transpose3d(densify(x, [n // 2 for n in SIZE]), weight, stride=2)
     if size == 3:  # index 0 is coordinate -1, which on a wrapped axis is the last
+        dense = dense[:, :, 1:, :, 1:]
         spill = F.pad(dense[:, :, :, :1], (0, 0, SIZE[1] - 1, 0))
-        dense = (dense[:, :, :, 1:] + wrap * spill)[:, :, 1:, :, 1:]
+        dense = dense[:, :, :, 1:] + spill if wrap else dense[:, :, :, 1:]
     actual = layer(x, finer).features
-    assert_same_with_gradients(actual, at(dense, finer), [x.features, layer.weight])
+    assert_same_with_gradients(actual, features_at(dense, finer), [x.features, layer.weight])
 
 
 @pytest.mark.parametrize("period", [1, 2])
-def test_a_period_shorter_than_the_kernel(period):
+def test_a_kernel_longer_than_the_period_wraps_as_circular_padding_does(period):
     size = (4, period, 3)
     x = random_features(random_voxels(True, "cpu", size, density=0.7))
     layer = SparseConv(3, 2).double()
     weight = layer.weight.permute(2, 1, 0).unflatten(2, (3, 3, 3))
     dense = dense_convolution(densify(x, size), weight, (3, 3, 3), 1, wrap=True)
-    assert_same_with_gradients(layer(x).features, at(dense, x.voxels), [x.features, layer.weight])
+    assert_same_with_gradients(
+        layer(x).features, features_at(dense, x.voxels), [x.features, layer.weight]
+    )
 
 
-def test_negative_coordinates_give_the_same_result():
+def test_shifting_the_voxels_to_negative_coordinates_changes_no_output():
     x = random_features(random_voxels(False, "cpu"))
     shifted, _ = VoxelSet.of(x.voxels.frame, x.voxels.coords - 4)
     layer = SparseConv(3, 2, stride=2).double()
@@ -134,7 +143,8 @@ def test_autocast_computes_in_bfloat16(device):
 
 
 def test_a_map_is_built_once_for_each_level_and_shape(monkeypatch):
-    built, build = [], VoxelSet._build_map
+    built = []
+    build = VoxelSet._build_map
     monkeypatch.setattr(VoxelSet, "_build_map", lambda *args: built.append(args) or build(*args))
     x = random_features(random_voxels(False, "cpu"))
     for _ in range(2):
@@ -145,7 +155,9 @@ def test_a_map_is_built_once_for_each_level_and_shape(monkeypatch):
 
 
 def test_backward_keeps_only_the_input_and_the_weight():
-    x, layer, saved = random_features(random_voxels(False, "cpu")), SparseConv(3, 5).double(), []
+    x = random_features(random_voxels(False, "cpu"))
+    layer = SparseConv(3, 5).double()
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
         layer(x)
     assert saved == [x.features.numel(), layer.weight.numel()]

@@ -1,12 +1,11 @@
-"""Sparse convolution: voxel sets, the kernel maps between them, and the arithmetic."""
+"""Sparse convolution, batch norm and trilinear sampling on the occupied voxels of a batch."""
 
-from ringvox.sparse.autograd import Epilogue
-from ringvox.sparse.backends import convolve
+from ringvox.sparse.backends import Epilogue
 from ringvox.sparse.choice import Backend, use_backend
-from ringvox.sparse.kernel_map import KernelMap
-from ringvox.sparse.keys import Shape
+from ringvox.sparse.convolution import SparseTensor, convolve
+from ringvox.sparse.kernel_map import KernelMap, Shape
 from ringvox.sparse.sampling import sample
-from ringvox.sparse.voxels import SparseTensor, VoxelSet
+from ringvox.sparse.voxels import VoxelSet
 
 __all__ = [
     "Backend",

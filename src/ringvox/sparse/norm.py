@@ -1,7 +1,7 @@
-"""Batch norm of (V, C) rows, with the residual and the ReLU that follow it.
+"""Batch norm of (V, C) rows, fused with the residual and the ReLU that follow it.
 
-A synchronised norm adds float32 sums over the ranks. So it never waits for the device, and a rank
-without rows takes part like any other.
+A synchronised norm all-reduces float32 sums over the ranks. Unlike torch's, it never makes the host
+wait for the GPU, and a rank that has no rows takes part like any other.
 """
 
 from typing import Any
@@ -11,15 +11,14 @@ from torch import Tensor, distributed, nn
 from torch.autograd.function import once_differentiable
 
 from ringvox.devices import uncompiled
-from ringvox.sparse import torch_norm
-from ringvox.sparse.autograd import Epilogue
+from ringvox.sparse.backends import Epilogue, torch_backend
 from ringvox.sparse.choice import uses_triton
 
 Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
 def folded(norm: Norm, residual: Tensor | None = None, relu: bool = False) -> Epilogue:
-    """What the norm does outside training, for a convolution to do as it stores its rows."""
+    """Return a batch norm, with its running statistics, as the epilogue of the layer before it."""
     statistics = norm.running_mean, norm.running_var, norm.eps
     return Epilogue(norm.bias, norm.weight, *statistics, residual, relu)
 
@@ -28,61 +27,83 @@ def folded(norm: Norm, residual: Tensor | None = None, relu: bool = False) -> Ep
 def normalise(
     norm: Norm, rows: Tensor, residual: Tensor | None = None, relu: bool = False
 ) -> Tensor:
-    """relu(norm(rows) + residual). A lone rank with under two rows uses the running statistics."""
-    steps, group = folded(norm, residual, relu), _group(norm)
+    """Compute relu(norm(rows) + residual) on (V, C) rows. The residual and the ReLU are optional.
+
+    An unsynchronised norm that gets fewer than two rows uses its running statistics, even in
+    training.
+    """
+    epilogue = folded(norm, residual, relu)
+    group = _process_group(norm)
     if not norm.training or (group is None and len(rows) < 2):
-        return steps(rows)
+        return epilogue(rows)
     if group is None and not uses_triton(rows):
         assert norm.momentum is not None and norm.num_batches_tracked is not None
         norm.num_batches_tracked.add_(1)
-        given = steps.mean, steps.variance, steps.gain, steps.bias, True, norm.momentum, norm.eps
-        return steps.after_norm(nn.functional.batch_norm(rows, *given))
-    steps.require_fit(*rows.shape)
-    return _Norm.apply(rows.contiguous(), steps.bias, steps.gain, residual, steps, norm, group)
+        state = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        rows = nn.functional.batch_norm(rows, *state, True, norm.momentum, norm.eps)
+        return epilogue.after_norm(rows)
+    epilogue.require_fit(*rows.shape)
+    return _NormFromSums.apply(
+        rows.contiguous(), norm.bias, norm.weight, residual, epilogue, norm, group
+    )
 
 
 class SummedNorm(nn.SyncBatchNorm):
-    """`SyncBatchNorm` by those sums, for (B, C, ...) inputs, and only with its default options."""
+    """A `SyncBatchNorm` of (B, C, ...) inputs that all-reduces sums, without waiting for the GPU.
+
+    It supports only the default options: an affine transform, running statistics and a momentum.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
-        last = input.movedim(1, -1)
-        result = normalise(self, last.flatten(0, -2)).view(last.shape).movedim(-1, 1)
+        channels_last = input.movedim(1, -1)
+        rows = normalise(self, channels_last.flatten(0, -2))
+        result = rows.view(channels_last.shape).movedim(-1, 1)
         return result.contiguous() if input.is_contiguous() else result
 
 
-def _group(norm: Norm) -> Any:
+def _process_group(norm: Norm) -> Any:
+    """Return the group of ranks that a norm is synchronised over, or None if it runs alone."""
     if not (isinstance(norm, nn.SyncBatchNorm) and distributed.is_initialized()):
         return None
     group = norm.process_group or distributed.group.WORLD
     return group if distributed.get_world_size(group) > 1 else None
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, *arguments: Any) -> Tensor:
-        *tensors, steps, norm, ctx.group = arguments
-        ctx.kernels, ctx.steps = torch_norm, steps._replace(residual=None)
-        if uses_triton(rows):
-            from ringvox.sparse.fused import norm as fused
+class _NormFromSums(torch.autograd.Function):
+    """Training-mode batch norm in two steps each way, with an all-reduce of sums between them.
 
-            ctx.kernels = fused
-        sums = ctx.kernels.moments(rows, steps.mean)
-        if ctx.group is not None:
-            distributed.all_reduce(sums, group=ctx.group)
-        ctx.save_for_backward(rows, sums, tensors[-1])
-        return ctx.kernels.normalise_by(rows, sums, steps, norm.momentum, norm.num_batches_tracked)
+    The epilogue holds the bias, scale and residual. They are also arguments, to get gradients.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, bias: Tensor, scale: Tensor, residual: Tensor | None,
+        epilogue: Epilogue, norm: Norm, group: Any,
+    ) -> Tensor:  # fmt: skip
+        ctx.group = group
+        ctx.epilogue = epilogue._replace(residual=None)
+        ctx.steps = torch_backend
+        if uses_triton(rows):
+            from ringvox.sparse.backends.triton_backend import norm as triton_norm
+
+            ctx.steps = triton_norm
+        sums = ctx.steps.moments(rows, epilogue.mean)
+        if group is not None:
+            distributed.all_reduce(sums, group=group)
+        ctx.save_for_backward(rows, sums, residual)
+        return ctx.steps.normalise_by(rows, sums, epilogue, norm.momentum, norm.num_batches_tracked)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, sums, residual = ctx.saved_tensors
-        given = grad.contiguous(), rows, sums, ctx.steps._replace(residual=residual)
         ranks = 1 if ctx.group is None else distributed.get_world_size(ctx.group)
-        # DDP averages the weights' gradients, so each rank may give it that mean already.
-        means = ctx.kernels.gradient_sums(*given, ranks)
+        arguments = grad.contiguous(), rows, sums, ctx.epilogue._replace(residual=residual), ranks
+        # DDP averages a parameter's gradient over the ranks, so each may return the mean already.
+        parameter_grads = ctx.steps.gradient_sums(*arguments)
         if ctx.group is not None:
-            distributed.all_reduce(means, group=ctx.group)
-        to_rows, to_residual = ctx.kernels.input_gradients(*given, ranks, means)
-        return to_rows, *means, to_residual, None, None, None
+            distributed.all_reduce(parameter_grads, group=ctx.group)
+        rows_grad, residual_grad = ctx.steps.input_gradients(*arguments, parameter_grads)
+        return rows_grad, *parameter_grads, residual_grad, None, None, None

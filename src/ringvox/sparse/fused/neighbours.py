@@ -1,45 +1,58 @@
 # mypy: ignore-errors
 # ruff: noqa: ANN001, ANN202
-"""Exact nearest neighbours within regions. Points are cut into runs, and a program searches for
-one run: through the others, nearest box first, until no box is nearer than its worst neighbour."""
+"""Exact k-nearest-neighbour search within regions, in Triton.
+
+The sorted points are cut into runs, and each program searches for the points of one run. It visits
+the other runs, nearest bounding box first, until no box is nearer than its worst neighbour.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringvox.sparse.fused import ceil_div, launch
+from ringvox.sparse.backends.triton_backend import ceil_div, launch
 
-_RUN = 32  # points
-_BOXES = 128  # looked at together
-# A candidate is one int64: its squared distance's bits, with the step in intensity as the lowest.
+_RUN = 32  # consecutive points that one program searches for
+_BOXES = 128  # bounding boxes that a program ranks at once
+# A candidate neighbour is one int64, which sorts by distance: the bits of its float64 squared
+# distance, with the lowest 24 replaced by its difference in quantised intensity.
 _LEVELS = tl.constexpr((1 << 24) - 1)
-_TAKEN = tl.constexpr((1 << 63) - 1)
+_NONE = tl.constexpr((1 << 63) - 1)  # sorts after every candidate
 
 
 def nearest(
     points: Tensor, region: Tensor, order: Tensor, k: int, limit: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """(N, k) squared distances, inf where none is in reach, and squared steps in intensity.
+    """Find each point's k nearest neighbours in its own region.
 
-    `points` are (N, 4) float64: x, y, z, and an intensity in [0, 1]. They and their `region` (N,)
-    are sorted by region, and point i is row `order[i]` of the results. `limit` is (1,) float64,
-    the reach squared.
+    Args:
+        points: (N, 4) float64, sorted by region: x, y, z, and an intensity in [0, 1].
+        region: (N,) each point's region, ascending.
+        order: (N,) the row of the results that each point is written to.
+        k: The number of neighbours.
+        limit: (1,) float64, the square of the largest distance that counts.
+
+    Returns:
+        (N, k) squared distances, with inf where a neighbour is lacking, and (N, k) squared
+        differences in intensity.
     """
-    count, runs = len(points), ceil_div(len(points), _RUN)
+    count = len(points)
+    runs = ceil_div(count, _RUN)
     boxes = points.new_empty(6, runs)
-    launch(_box, (runs,), points, boxes, count, _RUN, num_warps=1)
+    launch(_bounding_box, (runs,), points, boxes, count, _RUN, num_warps=1)
     ends = torch.searchsorted(region, region), torch.searchsorted(region, region, right=True)
-    squared, contrast = points.new_empty(2, count, k, dtype=torch.float32)
+    squared, intensity_gap = points.new_empty(2, count, k, dtype=torch.float32)
     launch(
-        _search, (runs,), points, boxes, *ends, order, limit, squared, contrast, count,
+        _search, (runs,), points, boxes, *ends, order, limit, squared, intensity_gap, count,
         k, _RUN, _BOXES, num_warps=1,
     )  # fmt: skip
-    return squared, contrast
+    return squared, intensity_gap
 
 
 @triton.jit(do_not_specialize=["count"])
-def _box(points, boxes, count, RUN: tl.constexpr):
+def _bounding_box(points, boxes, count, RUN: tl.constexpr):
+    """Write one run's column of the (6, runs) `boxes`: its lowest and highest x, y and z."""
     run, runs = tl.program_id(0), tl.num_programs(0)
     point = tl.minimum(run * RUN + tl.arange(0, RUN), count - 1)
     for axis in tl.static_range(3):
@@ -50,73 +63,75 @@ def _box(points, boxes, count, RUN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def _search(
-    points, boxes, starts, stops, order, limit, squared, contrast, count,
+    points, boxes, starts, stops, order, limit, squared, intensity_gap, count,
     K: tl.constexpr, RUN: tl.constexpr, BOXES: tl.constexpr,
 ):  # fmt: skip
-    """Each thread has one point, and keeps its K `best` candidates sorted in registers."""
+    """Search for one run. Each thread has one point, and its K `best` candidates in registers."""
     run, runs, place = tl.program_id(0), tl.num_programs(0), tl.arange(0, BOXES)
     point = run * RUN + tl.arange(0, RUN)
-    real, point = point < count, tl.minimum(point, count - 1)
+    valid, point = point < count, tl.minimum(point, count - 1)
     x, y, z, level = _point(points, point)
     start, stop = tl.load(starts + point).to(tl.int32), tl.load(stops + point).to(tl.int32)
-    reach, best = _bits(tl.load(limit)), ()
+    reach, best = _sort_key(tl.load(limit)), ()
     for _ in tl.static_range(K):
         best += (tl.zeros((RUN,), tl.int64) + reach,)
 
     first, last = tl.min(start, 0) // RUN, (tl.max(stop, 0) - 1) // RUN
     spanned = last - first + 1
     left, right, back, front, bottom, top = _sides(boxes, run, runs)
-    # The first look is centred on this run, which soon gives a tight bound.
-    home = tl.maximum(run - first - BOXES // 2, 0)
-    for looked in range(0, spanned, BOXES):
-        others = first + (home + looked + place) % spanned
-        apart = _apart(left, right, back, front, bottom, top, boxes, others, runs)
-        # Like a candidate, with a rank in its lowest bits: runs nearer in the order come first.
+    # The first boxes are those around this run, which soon give a tight bound.
+    offset = tl.maximum(run - first - BOXES // 2, 0)
+    for scanned in range(0, spanned, BOXES):
+        others = first + (offset + scanned + place) % spanned
+        gap = _box_gap(left, right, back, front, bottom, top, boxes, others, runs)
+        # A box sorts by its gap, and then by a rank in the lowest bits: nearby runs come first.
         rank = tl.minimum(tl.abs(others - run), 4095) * BOXES + place
-        queue = tl.where(looked + place < spanned, apart | rank, _TAKEN)
+        queue = tl.where(scanned + place < spanned, gap | rank, _NONE)
         head = tl.min(queue, 0)
         while (head & ~_LEVELS) < tl.max(best[K - 1], 0):
-            chosen = first + (home + looked + (head % BOXES).to(tl.int32)) % spanned
+            chosen = first + (offset + scanned + (head % BOXES).to(tl.int32)) % spanned
             begin, end = chosen * RUN, tl.minimum(chosen * RUN + RUN, count)
-            near = _apart(x, x, y, y, z, z, boxes, chosen, runs) < best[K - 1]
+            near = _box_gap(x, x, y, y, z, z, boxes, chosen, runs) < best[K - 1]
             needed = tl.max((near & (start < end) & (begin < stop)).to(tl.int32), 0)
             for other in range(begin, tl.where(needed > 0, end, begin)):
                 ox, oy, oz, other_level = _point(points, other)
-                new = _bits((x - ox) * (x - ox) + (y - oy) * (y - oy) + (z - oz) * (z - oz))
-                fellow = (start <= other) & (other < stop) & (other != point)
-                new, kept = tl.where(fellow, new | tl.abs(level - other_level), _TAKEN), ()
+                new = _sort_key((x - ox) * (x - ox) + (y - oy) * (y - oy) + (z - oz) * (z - oz))
+                in_region = (start <= other) & (other < stop) & (other != point)
+                new, kept = tl.where(in_region, new | tl.abs(level - other_level), _NONE), ()
                 for slot in tl.static_range(K):
                     kept += (tl.minimum(best[slot], new),)
                     new = tl.maximum(best[slot], new)
                 best = kept
-            queue = tl.where(queue == head, _TAKEN, queue)
+            queue = tl.where(queue == head, _NONE, queue)
             head = tl.min(queue, 0)
 
     row = tl.load(order + point) * K
     for slot in tl.static_range(K):
         distance = (best[slot] & ~_LEVELS).to(tl.float64, bitcast=True).to(tl.float32)
         step = (best[slot] & _LEVELS).to(tl.float32) / _LEVELS
-        tl.store(squared + row + slot, tl.where(best[slot] < reach, distance, float("inf")), real)
-        tl.store(contrast + row + slot, step * step, real)
+        tl.store(squared + row + slot, tl.where(best[slot] < reach, distance, float("inf")), valid)
+        tl.store(intensity_gap + row + slot, step * step, valid)
 
 
 @triton.jit
-def _apart(left, right, back, front, bottom, top, boxes, run, runs):
-    """The `_bits` of the squared gap between a box and a run's."""
+def _box_gap(left, right, back, front, bottom, top, boxes, run, runs):
+    """Return the squared gap between a box and a run's bounding box, as a `_sort_key`."""
     x0, x1, y0, y1, z0, z1 = _sides(boxes, run, runs)
-    gaps = _outside(left, right, x0, x1) + _outside(back, front, y0, y1)
-    return _bits(gaps + _outside(bottom, top, z0, z1))
+    gaps = _range_gap(left, right, x0, x1) + _range_gap(back, front, y0, y1)
+    return _sort_key(gaps + _range_gap(bottom, top, z0, z1))
 
 
 @triton.jit
 def _point(points, index):
-    own = points + 4 * index
-    level = (tl.load(own + 3) * _LEVELS + 0.5).to(tl.int32)
-    return tl.load(own), tl.load(own + 1), tl.load(own + 2), level
+    """Load a point's x, y, z and quantised intensity."""
+    at = points + 4 * index
+    level = (tl.load(at + 3) * _LEVELS + 0.5).to(tl.int32)
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), level
 
 
 @triton.jit
 def _sides(boxes, run, runs):
+    """Load a run's bounding box: its lowest and highest x, then y, then z."""
     x, y, z = boxes + run, boxes + 2 * runs + run, boxes + 4 * runs + run
     return (
         tl.load(x),
@@ -129,12 +144,13 @@ def _sides(boxes, run, runs):
 
 
 @triton.jit
-def _outside(low, high, other_low, other_high):
-    """The gap between two ranges, squared."""
+def _range_gap(low, high, other_low, other_high):
+    """Return the squared gap between two intervals, which is 0 if they overlap."""
     gap = tl.maximum(tl.maximum(low - other_high, other_low - high), 0.0)
     return gap * gap
 
 
 @triton.jit
-def _bits(squared):
+def _sort_key(squared):
+    """Reinterpret a float64 squared distance as an int64, with the lowest 24 bits cleared."""
     return squared.to(tl.int64, bitcast=True) & ~_LEVELS
