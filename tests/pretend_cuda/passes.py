@@ -1,4 +1,4 @@
-"""Runs each case on the pretend device, and prints what came of it: passes.py NO_STREAMS.so"""
+"""Runs each case on the pretend GPU, and prints JSON results. Run: passes.py NO_STREAMS.so"""
 
 import ctypes
 import sys
@@ -22,14 +22,15 @@ from ringvox.metrics import BenchmarkConfusion
 from ringvox.models import PVP, LitePT, RapidSeg
 from ringvox.models.pvp.camera_branch import CameraOptions
 from ringvox.sparse import norm, use_backend
-from ringvox.sparse.fused import blend, convolution, maps, neighbours
-from ringvox.sparse.fused import norm as fused_norm
+from ringvox.sparse.backends.triton_backend import convolution, maps, sampling
+from ringvox.sparse.backends.triton_backend import norm as triton_norm
+from ringvox.sparse.fused import neighbours
 from ringvox.structures import Batch, Cameras
 from ringvox.training.run.machine import PlainNormsOnly
 
 
 def batch_of(frames, points, cameras):
-    """With a crowded voxel, as there is beside a real sensor."""
+    """Build a batch on the GPU. One voxel holds 100 points, as voxels near a real sensor do."""
     frame = occupancy_frame(points)
     frame.scan.xyz[:100] = 1.01 + torch.rand(100, 3) / 100
     lens = torch.tensor([[[30.0, 0, 32], [0, 30, 16], [0, 0, 1]]])
@@ -47,13 +48,13 @@ def train(network, batch, half=torch.bfloat16):
     return loss
 
 
-def whole(build, stage, half=torch.bfloat16):
-    """Training, evaluation and the score, with real arithmetic."""
+def train_and_score(build, stage, half=torch.bfloat16):
+    """Run a training pass, a prediction and its scoring, with real arithmetic."""
     use_backend("torch")
     network = build().to("cuda")
     network.begin_stage(stage)
     batch = batch_of(2, 800, getattr(network, "camera", None))
-    if len(network.label_spaces) > 1:  # and a frame without voxels
+    if len(network.label_spaces) > 1:  # a joint network also gets frames without voxel labels
         batch = replace(batch, occupancy=(batch.occupancy[0], None))
         with patch("ringvox.models.joint.network._on_any_rank", return_value=True):
             assert train(network, replace(batch, occupancy=None), half).isfinite()
@@ -67,28 +68,32 @@ def whole(build, stage, half=torch.bfloat16):
     return {"frames": confusion.scores().frames}
 
 
-def counted(build, stage, frames):
-    """A pass on one of several ranks, in which each of Triton's launches is only counted."""
+def count_operations(build, stage, frames):
+    """Count a training pass's operations and waits, as one of two ranks. No Triton kernel runs."""
     use_backend("triton")
     network = PlainNormsOnly().apply(build()).to("cuda")
-    network.stage, batch = stage, batch_of(frames, 400, cameras=False)
+    network.stage = stage
+    batch = batch_of(frames, 400, cameras=False)
     with ExitStack() as patches:
-        for module in (blend, convolution, maps, neighbours, fused_norm):
-            patches.enter_context(patch.object(module, "launch", partial(note, "triton")))
-        patches.enter_context(patch.object(norm, "_group", lambda _: "world"))
-        patches.enter_context(patch.object(torch.distributed, "all_reduce", partial(note, "nccl")))
+        for module in (convolution, maps, neighbours, sampling, triton_norm):
+            patches.enter_context(patch.object(module, "launch", partial(count_call, "triton")))
+        patches.enter_context(patch.object(norm, "_process_group", lambda _: "world"))
+        patches.enter_context(
+            patch.object(torch.distributed, "all_reduce", partial(count_call, "nccl"))
+        )
         patches.enter_context(patch.object(torch.distributed, "get_world_size", lambda _: 2))
-        for _ in range(2):  # the first fills the caches
-            DEVICE.operations.clear(), DEVICE.waits.clear()
+        for _ in range(2):  # the first pass fills the caches
+            DEVICE.operations.clear()
+            DEVICE.waits.clear()
             train(network, batch)
     return {"operations": +DEVICE.operations, "waits": +DEVICE.waits}
 
 
-def note(name, *_, **__):
+def count_call(name, *_, **__):
     DEVICE.operations[name] += 1
 
 
-def half_sum():
+def long_bfloat16_sum():
     gates = torch.ones(1, 4, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     gates.index_select(0, torch.zeros(1000, dtype=torch.long, device="cuda")).sum().backward()
 
@@ -96,21 +101,32 @@ def half_sum():
 litept = partial(LitePT, down=(8, 18), depths=(1, 1), up=(8,), conv_stages=1, patch=64)
 in_ego_frame = replace(OCC3D, grid=SMALL_OCCUPANCY.grid)
 CASES = {
-    **{stage: partial(whole, small_rapid_seg, stage) for stage in ("autoencoder", "ring", "class")},
-    "litept": partial(whole, partial(small_rapid_seg, backbone=litept, raw_input="floor"), "ring"),
+    **{
+        stage: partial(train_and_score, small_rapid_seg, stage)
+        for stage in ("autoencoder", "ring", "class")
+    },
+    "litept": partial(
+        train_and_score, partial(small_rapid_seg, backbone=litept, raw_input="floor"), "ring"
+    ),
     "ancestors": partial(
-        whole, partial(small_rapid_seg, variant="unet", interpolate=False), "ring"
+        train_and_score, partial(small_rapid_seg, variant="unet", interpolate=False), "ring"
     ),
-    "pvp": partial(whole, partial(small_pvp, return_spreads=(2,)), "all"),
+    "pvp": partial(train_and_score, partial(small_pvp, return_spreads=(2,)), "all"),
     "fusion": partial(
-        whole, partial(small_pvp, camera=CameraOptions("test_resnet", "random")), "all"
+        train_and_score, partial(small_pvp, camera=CameraOptions("test_resnet", "random")), "all"
     ),
-    "joint": partial(whole, partial(small_joint, in_ego_frame, seg={"time_lag": True}), "ring"),
-    "float16 autoencoder": partial(whole, small_rapid_seg, "autoencoder", torch.float16),
-    "float16 joint": partial(whole, small_joint, "ring", torch.float16),
-    "paper-size ring": partial(counted, partial(RapidSeg, SEMANTICKITTI, "ring"), "ring", 2),
-    "paper-size pvp": partial(counted, partial(PVP, SMALL_OCCUPANCY, (64, 64, 16)), "all", 1),
-    "half sum": half_sum,
+    "joint": partial(
+        train_and_score, partial(small_joint, in_ego_frame, seg={"time_lag": True}), "ring"
+    ),
+    "float16 autoencoder": partial(train_and_score, small_rapid_seg, "autoencoder", torch.float16),
+    "float16 joint": partial(train_and_score, small_joint, "ring", torch.float16),
+    "paper-size ring": partial(
+        count_operations, partial(RapidSeg, SEMANTICKITTI, "ring"), "ring", 2
+    ),
+    "paper-size pvp": partial(
+        count_operations, partial(PVP, SMALL_OCCUPANCY, (64, 64, 16)), "all", 1
+    ),
+    "half sum": long_bfloat16_sum,
     "mixed devices": lambda: torch.ones(2, device="cuda") + torch.ones(2),
 }
 

@@ -1,7 +1,8 @@
 """A CUDA device that is really the CPU, so that CUDA's autocast and our GPU branches apply.
 
-It refuses mixed devices and long sums in half precision, and counts operations and waits. It runs
-no CUDA kernel. It changes torch's private state for good, so it needs a process of its own.
+The device refuses mixed devices and long sums in half precision. It counts operations, and the
+times that the host would wait for a GPU. It runs no CUDA kernel. It changes torch's private state
+for good, so it needs a process of its own.
 """
 
 from collections import Counter
@@ -10,8 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-CUDA, HALVES = torch.device("cuda", 0), (torch.bfloat16, torch.float16)
-LONG_SUM = 32  # terms; bfloat16 has 8 bits
+CUDA = torch.device("cuda", 0)
+HALVES = (torch.bfloat16, torch.float16)
+LONG_SUM = 32  # the most terms allowed in a half-precision sum; bfloat16 has 8 bits
+LONG_COUNT = 256  # a sum of zeros and ones is exact in bfloat16 up to here
+# Operations that make the host wait for the GPU, and operations that launch no kernel.
 WAITS = {"nonzero", "_unique2", "unique_consecutive", "masked_select", "_local_scalar_dense"}
 WAITS |= {"bincount", "equal", "is_nonzero"}
 UNLAUNCHED = {"_unsafe_view", "lift_fresh", "_local_scalar_dense"}
@@ -19,6 +23,8 @@ PRODUCTS = {"mm", "bmm", "addmm", "convolution", "convolution_backward"}  # summ
 
 
 class OnGpu(torch.Tensor):
+    """A CPU tensor that reports its device as cuda:0."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
@@ -42,6 +48,8 @@ class OnGpu(torch.Tensor):
 
 
 class Device(TorchDispatchMode):
+    """Runs every operation on `OnGpu` tensors on the CPU, and checks and counts it."""
+
     def __init__(self):
         super().__init__()
         self.operations, self.waits = Counter(), Counter()
@@ -49,7 +57,8 @@ class Device(TorchDispatchMode):
     def switch_on(self):
         torch._C._ensureCUDADeviceGuardSet()
         torch._C._set_only_lift_cpu_tensors(True)
-        torch.cuda._lazy_init, torch.cuda.current_device = lambda: None, lambda: 0
+        torch.cuda._lazy_init = lambda: None
+        torch.cuda.current_device = lambda: 0
         torch.cuda.amp.common.amp_definitely_not_available = lambda: False
         torch.cuda.is_bf16_supported = lambda *_, **__: True
         torch.backends.cudnn.enabled = False
@@ -60,7 +69,8 @@ class Device(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "prim":
             return CUDA
-        name, kwargs = function.overloadpacket.__name__, dict(kwargs or {})
+        name = function.overloadpacket.__name__
+        kwargs = dict(kwargs or {})
         tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
         from_gpu = any(isinstance(each, OnGpu) for each in tensors)
         to_gpu = kwargs["device"].type == "cuda" if kwargs.get("device") else from_gpu
@@ -69,7 +79,8 @@ class Device(TorchDispatchMode):
         self._count(function, name, args, tensors, to_gpu)
 
         plain, options = tree_map_only(OnGpu, lambda each: each.values_, (args, kwargs))
-        options |= {"device": torch.device("cpu")} if "device" in options else {}
+        if "device" in options:
+            options["device"] = torch.device("cpu")
         _refuse_long_half_sums(name.strip("_"), plain)
         if name in PRODUCTS and not options and tensors[0].dtype in HALVES:
             assert len({each.dtype for each in tensors}) == 1, f"{name} of mixed dtypes"
@@ -77,7 +88,7 @@ class Device(TorchDispatchMode):
             result = tree_map_only(torch.Tensor, lambda each: each.to(tensors[0].dtype), result)
         else:
             result = function(*plain, **options)
-        if "empty" in name:  # a kernel that is left out then gives valid rows
+        if "empty" in name:  # so that a skipped Triton kernel leaves valid row indices
             result.zero_()
         if "out" in kwargs:
             return kwargs["out"]
@@ -102,7 +113,7 @@ class Device(TorchDispatchMode):
 
 
 def _refuse_long_half_sums(name, args):
-    """These add to their output term by term, in its own dtype."""
+    """Fail on a long half-precision sum by an operation that accumulates in its output's dtype."""
     if name == "index_add":
         places = args[2]
     elif name == "scatter_add" or (name == "scatter_reduce" and args[4] in ("sum", "mean")):
@@ -116,7 +127,10 @@ def _refuse_long_half_sums(name, args):
         return
     if args[0].dtype in HALVES and places is not None and places.numel():
         longest = int(places.unique(dim=0, return_counts=True)[1].max())
-        assert longest <= LONG_SUM, f"{name} adds {longest} terms in {args[0].dtype}."
+        # The backward pass of a maximum counts its ties with a scatter_add.
+        is_count = name == "scatter_add" and bool(((args[3] == 0) | (args[3] == 1)).all())
+        limit = LONG_COUNT if is_count else LONG_SUM
+        assert longest <= limit, f"{name} adds {longest} terms in {args[0].dtype}."
 
 
 DEVICE = Device()
