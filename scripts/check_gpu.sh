@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests the CUDA paths on this machine's GPU, and prints a short report to compare with the one in
-# docs/speed.md. It wants 40 GB of GPU memory.
+# docs/speed.md. It needs 40 GB of GPU memory.
 #
 #   scripts/check_gpu.sh [DATA [MODEL...]]
 #
@@ -20,15 +20,17 @@ import sys, torch
 from ringvox.devices import gpu_fault
 from ringvox.sparse.choice import backend_for
 
-if fault := gpu_fault() or (not torch.cuda.is_available() and "torch sees no GPU here."):
+if fault := gpu_fault():
     sys.exit(fault)
-sys.stderr = sys.stdout
+if not torch.cuda.is_available():
+    sys.exit("torch sees no GPU here.")
+sys.stderr = sys.stdout  # so that the choice of back end is in the report
 backend_for(torch.ones(1, device="cuda"))
 PYTHON
 
 tests=("$top"/tests/{sparse,models,checkpoint,test_losses.py,test_metrics.py,cli/test_failures.py,test_gpu.py})
 "$python" -m pytest --quiet --numprocesses auto --maxprocesses 8 "${tests[@]}" \
-    -k "cuda or triton or fused or (torchsparse and test_backends) or test_gpu" >>"$log" 2>&1
+    -k "cuda or triton or (torchsparse and test_backends) or test_gpu" >>"$log" 2>&1
 echo "Tests: $(tail -n 1 "$log")"
 
 "$python" "$top/scripts/bench" --only unet calls --models "${models[@]}" 2>>"$log"

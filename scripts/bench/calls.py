@@ -71,8 +71,8 @@ class Clock(Callback):
 def calls(bench: Bench) -> Iterator[Row]:
     """In ms, and as multiples of the floor: the FLOPs of the products, at this device's dense rate.
     `label` gives a PVP one bare scan. When cold, it is beside `import torch`."""
-    rate = bench.dense_rate()
-    bare = bench.race({"": partial(_in_a_new_python, "-c", "import torch")})[""]
+    rate = bench.dense_flops_per_second()
+    bare = bench.median_seconds({"": partial(_in_a_new_python, "-c", "import torch")})[""]
     for name in bench.models:
         each = in_new_process(_time_model, bench, name)
         row = {"model": name, "frames in a step": "", "step": "", "peak GB": ""}
@@ -124,7 +124,7 @@ def _time_model(bench: Bench, name: str) -> dict[str, float]:
             copies.write(step, labeller.predict(step, labeller.take(step)))
 
         forward(), label()  # which compiles their kernels
-        figures |= bench.race({"forward": forward, "label": label})
+        figures |= bench.median_seconds({"forward": forward, "label": label})
         figures["predict"] = _time_predict(bench, checkpoint, reader, folder)
         cold = [
             "label",

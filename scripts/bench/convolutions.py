@@ -1,28 +1,29 @@
-"""Sparse convolution: single layers, all of U-Net 34's, and its whole training step."""
+"""Times sparse convolution: single layers, all the layers of U-Net 34, and its training step."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
-from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor
 
 import spconv_peer
-from measure import Bench, Row, beside, require_agreement
+from measure import Bench, Row, require_agreement, times_and_ratios
 from ringvox.models.backbones import LinearHead
 from ringvox.models.backbones.unet import UNet
-from ringvox.nn import sparse_layers
+from ringvox.nn.sparse_layers import SparseConv, TransposedConv
 from ringvox.sparse import Backend, KernelMap, SparseTensor, VoxelSet, convolve, use_backend
 
 Convolve = Callable[[Tensor, Tensor, KernelMap], Tensor]
 
 
 class Layer(NamedTuple):
+    """The random inputs of one sparse convolution, for a forward and a backward pass."""
+
     features: Tensor
     weight: Tensor
     kernel_map: KernelMap
-    upstream: Tensor
+    upstream: Tensor  # the gradient of the output
 
     @classmethod
     def random(
@@ -35,16 +36,17 @@ class Layer(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Of the forward product and the two backward ones."""
+        """The FLOPs of the forward product and the two backward ones."""
         return 6 * len(self.kernel_map.pairs.inputs) * self.weight[0].numel()
 
     def run(self, function: Convolve) -> list[Tensor]:
+        """Return the output of `function`, and its gradients for the features and the weight."""
         result = function(self.features, self.weight, self.kernel_map)
         return [result.detach(), *torch.autograd.grad(result, self[:2], self.upstream)]
 
 
 def layers(bench: Bench) -> Iterator[Row]:
-    """One 3x3x3 layer, forward and backward, with its map at hand."""
+    """One 3x3x3 layer, forward and backward, with its kernel map already built."""
     levels = [bench.voxels()]
     for _ in range(3):
         levels.append(levels[-1].coarser((2, 2, 2))[0])
@@ -52,15 +54,15 @@ def layers(bench: Bench) -> Iterator[Row]:
         for level, width in ((0, 32), (0, 96), (2, 128), (3, 256)):
             layer = Layer.random(levels[level].kernel_map((3, 3, 3)), (width, width), dtype)
             row = {"dtype": _name(dtype), "voxels": f"{len(levels[level]):,}", "width": str(width)}
-            peers = {"plain": _Plain.apply}
+            peers = {"plain": _PlainConvolution.apply}
             if bench.on_gpu or dtype == torch.float32:
                 for name, library in spconv_peer.installed(bench.on_gpu).items():
                     peers[name] = spconv_peer.submanifold(library, levels[level], layer.weight)
-            yield row | _race_layers(bench, [layer], dtype, peers)
+            yield row | _time_layers(bench, [layer], dtype, peers)
 
 
-class _Classifier(torch.nn.Module):
-    """U-Net 34 and its head."""
+class _Segmenter(torch.nn.Module):
+    """U-Net 34 with a linear head for SemanticKITTI's 19 classes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,32 +73,41 @@ class _Classifier(torch.nn.Module):
         return self.head(self.backbone(x), x.voxels)
 
 
-def together(bench: Bench) -> Iterator[Row]:
-    """All of U-Net 34's convolutions, forward and backward, on the same maps."""
-    voxels, unet = bench.voxels(), _Classifier().to(bench.device)
-    with (
-        patch.object(sparse_layers, "convolve", calls := Mock(wraps=convolve)),
-        patch("ringvox.sparse.voxels.convolve", calls),
-        torch.no_grad(),
-    ):
+def unet_convolutions(bench: Bench) -> Iterator[Row]:
+    """All of U-Net 34's convolutions, forward and backward, with kernel maps already built."""
+    voxels = bench.voxels()
+    unet = _Segmenter().to(bench.device)
+    shapes = []
+
+    def record(layer: torch.nn.Module, inputs: tuple, output: SparseTensor) -> None:
+        if isinstance(layer, TransposedConv):
+            kernel_map = output.voxels.kernel_map(layer.kernel, layer.stride).transposed
+        else:
+            kernel_map = inputs[0].voxels.kernel_map(layer.kernel, layer.stride)
+        shapes.append((kernel_map, layer.weight.shape[1:]))
+
+    for layer in unet.modules():
+        if isinstance(layer, SparseConv | TransposedConv):
+            layer.register_forward_hook(record)
+    with torch.no_grad():
         unet(SparseTensor(torch.randn(len(voxels), 4, device=bench.device), voxels))
-    shapes = [(call.args[2], call.args[1].shape[1:]) for call in calls.call_args_list]
-    del calls
     for dtype in bench.dtypes:
         each = [Layer.random(kernel_map, channels, dtype) for kernel_map, channels in shapes]
         row = {"dtype": _name(dtype), "GFLOPs": f"{sum(layer.flops for layer in each) / 1e9:,.0f}"}
-        yield row | _race_layers(bench, each, dtype, {})
+        yield row | _time_layers(bench, each, dtype, {})
 
 
 def unet_step(bench: Bench) -> Iterator[Row]:
     """U-Net 34's whole training step: maps, forward, backward and AdamW."""
-    # An odd count divides by 16 as one scan does, so that spconv-triton need not compile again.
+    # Triton recompiles if a size becomes divisible by 16, which an odd number of scans avoids.
     for scans in (7, 1) if bench.on_gpu else (1,):
-        yield {"scans": str(scans)} | _race_steps(bench, scans)
+        yield {"scans": str(scans)} | _time_steps(bench, scans)
 
 
-def _race_steps(bench: Bench, scans: int) -> Row:
-    source, unet = bench.voxels(scans), _Classifier().to(bench.device)
+def _time_steps(bench: Bench, scans: int) -> Row:
+    """Check that the back ends and the other libraries give the same logits, and time a step."""
+    source = bench.voxels(scans)
+    unet = _Segmenter().to(bench.device)
     features = torch.randn(len(source), 4, device=bench.device)
     target = torch.randint(19, (len(source),), device=bench.device)
 
@@ -118,28 +129,32 @@ def _race_steps(bench: Bench, scans: int) -> Row:
         return run
 
     runners = {}
-    for dtype in bench.dtypes[-1:] if bench.on_gpu else bench.dtypes:
-        # On a CPU the other back ends' convolutions are timed above, and this would take minutes.
-        for backend in bench.backends(dtype)[: None if bench.on_gpu else 1]:
+    for dtype in [torch.bfloat16] if bench.on_gpu else bench.dtypes:
+        backends = bench.backends(dtype)
+        if not bench.on_gpu:  # the others would take minutes, and `convolutions` times them
+            backends = backends[:1]
+        for backend in backends:
             runners[f"{backend}, {_name(dtype)}"] = step(unet, partial(ours, backend), dtype), dtype
     for name, library in spconv_peer.installed(bench.on_gpu).items():
-        twin = spconv_peer.twin_of(unet, library)
-        forward = partial(spconv_peer.run, twin, library, features, source)
-        for dtype in bench.dtypes[-1:] if bench.on_gpu else bench.dtypes[:1]:  # all a CPU's has
-            runners[f"{name}, {_name(dtype)}"] = step(twin, forward, dtype), dtype
+        converted = spconv_peer.converted(unet, library)
+        forward = partial(spconv_peer.run, converted, library, features, source)
+        dtype = torch.bfloat16 if bench.on_gpu else torch.float32  # all that spconv has on a CPU
+        runners[f"{name}, {_name(dtype)}"] = step(converted, forward, dtype), dtype
     expected = None
     for name, (run, dtype) in runners.items():
         logits = run()
         expected = logits if expected is None else expected
         require_agreement(name, [logits], [expected], dtype)
-    seconds = bench.race({name: run for name, (run, _) in runners.items()})
+    seconds = bench.median_seconds({name: run for name, (run, _) in runners.items()})
     use_backend("auto")
-    return beside(seconds)
+    return times_and_ratios(seconds)
 
 
-def _race_layers(
+def _time_layers(
     bench: Bench, layers: list[Layer], dtype: torch.dtype, peers: dict[str, Convolve]
 ) -> Row:
+    """Check that the back ends and the `peers` agree on the layers, and time each on them all."""
+
     def on(backend: Backend, *args: Tensor) -> Tensor:
         use_backend(backend)
         return convolve(*args)
@@ -155,16 +170,16 @@ def _race_layers(
         for layer in layers:
             layer.run(function)
 
-    # The floor is the layers' FLOPs at the rate of a dense product.
-    floor = sum(layer.flops for layer in layers) / bench.dense_rate(dtype)
+    # The floor is the time that the layers' FLOPs would take in one dense product.
+    floor = sum(layer.flops for layer in layers) / bench.dense_flops_per_second(dtype)
     runners = {name: partial(run_all, function) for name, function in functions.items()}
-    seconds = {"floor": floor} | bench.race(runners)
+    seconds = {"floor": floor} | bench.median_seconds(runners)
     use_backend("auto")
-    return beside(seconds)
+    return times_and_ratios(seconds)
 
 
-class _Plain(torch.autograd.Function):
-    """Gather, multiply and `index_add_`, for each tap."""
+class _PlainConvolution(torch.autograd.Function):
+    """The textbook sparse convolution: a gather, a product and an `index_add_` for each tap."""
 
     @staticmethod
     def forward(ctx: object, features: Tensor, weight: Tensor, kernel_map: KernelMap) -> Tensor:
@@ -179,12 +194,12 @@ class _Plain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: object, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         features, weight = ctx.saved_tensors
-        to_features, to_weight = torch.zeros_like(features), torch.empty_like(weight)
+        features_grad, weight_grad = torch.zeros_like(features), torch.empty_like(weight)
         for tap, (sources, targets) in enumerate(ctx.taps):
             gathered = grad.index_select(0, targets)
-            to_features.index_add_(0, sources, gathered @ weight[tap].T)
-            to_weight[tap] = features.index_select(0, sources).T @ gathered
-        return to_features, to_weight, None
+            features_grad.index_add_(0, sources, gathered @ weight[tap].T)
+            weight_grad[tap] = features.index_select(0, sources).T @ gathered
+        return features_grad, weight_grad, None
 
 
 def _name(dtype: torch.dtype) -> str:

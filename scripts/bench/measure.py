@@ -1,13 +1,14 @@
-"""Clocks, memory, frames and the check of agreement, for every section."""
+"""Timing, memory, test frames and agreement checks that all the benchmark's sections share."""
 
+import io
 import multiprocessing
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,22 +16,27 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import yaml
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from ringvox.checkpoint.spec import ModelSpec
+from ringvox.cli import main
 from ringvox.datasets import READERS, SAMPLE, Reader, resolve_root
 from ringvox.devices import keep_freed_memory
 from ringvox.errors import RingvoxError
+from ringvox.models import Network
 from ringvox.sparse import Backend, VoxelSet, use_backend
-from ringvox.sparse.choice import using_backend
-from ringvox.structures import Scan
+from ringvox.structures import LabelSpace, Scan
 from ringvox.training.run.machine import cpu_has_bf16
 
-Row = dict[str, str]
+Row = dict[str, str]  # one row of a printed table, by column heading
 
 
 @dataclass(frozen=True)
 class Bench:
+    """The benchmark's command-line options, with the frames and clocks that they select."""
+
     data: str | None
     device: str
     threads: int
@@ -43,10 +49,11 @@ class Bench:
 
     @property
     def dtypes(self) -> list[torch.dtype]:
+        """The dtypes to time: float32, and then bfloat16 if the device has it."""
         return [torch.float32, torch.bfloat16] if self.on_gpu or cpu_has_bf16() else [torch.float32]
 
     def prepare(self) -> None:
-        """Set this process up as training would."""
+        """Set this process's threads, seed and allocator as `ringvox fit` would."""
         torch.set_num_threads(self.threads)
         torch.manual_seed(0)
         keep_freed_memory()
@@ -56,12 +63,13 @@ class Bench:
         return torch.autocast(kind, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
     def backends(self, dtype: torch.dtype) -> list[Backend]:
-        """Those that can run here, the default first."""
+        """Return the sparse back ends that can run here in `dtype`, the default first."""
         names: list[Backend] = ["triton", "torch"] if self.on_gpu else ["torch"]
         if not self.on_gpu and dtype == torch.float32:
             names.insert(0, "numba")
         if find_spec("torchsparse"):
-            answer = patch("torch.cuda.get_device_capability", lambda: (8, 0))  # asked on import
+            # torchsparse asks for the GPU's capability when it is imported.
+            answer = patch("torch.cuda.get_device_capability", lambda: (8, 0))
             with nullcontext() if self.on_gpu else answer:
                 use_backend("torchsparse")
             names.append("torchsparse")
@@ -76,22 +84,24 @@ class Bench:
         return READERS[benchmark](self.root(benchmark), "val", **options)
 
     def scan(self) -> Scan:
+        """Return the first validation scan of SemanticKITTI, on the device."""
         reader = self.reader("semantickitti")
         return reader.scan(reader.frame_ids[0]).map(lambda column: column.to(self.device))
 
     def voxels(self, copies: int = 1) -> VoxelSet:
-        """Copies of that scan at 5 cm, with no coordinate negative, which spconv needs."""
+        """Voxelise a batch of copies of `scan()` at 5 cm. spconv needs non-negative coordinates."""
         coords = (self.scan().xyz / 0.05).floor().long()
         frame = torch.arange(copies, device=self.device).repeat_interleave(len(coords))
         return VoxelSet.of(frame, (coords - coords.amin(0) // 16 * 16).repeat(copies, 1))[0]
 
     def now(self) -> float:
+        """Return the time in seconds, after the GPU has finished its queue."""
         if self.on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def race(self, runners: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-        """Each one's median seconds. They take turns, so that they meet the same conditions."""
+    def median_seconds(self, runners: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+        """Time each runner at least twice. They take turns, so that they meet the same load."""
         times: dict[str, list[float]] = {name: [] for name in runners}
         while min(map(len, times.values())) < 2 or max(map(sum, times.values())) < self.seconds:
             for name, run in runners.items():
@@ -100,12 +110,13 @@ class Bench:
                 times[name].append(self.now() - start)
         return {name: statistics.median(each) for name, each in times.items()}
 
-    def dense_rate(self, dtype: torch.dtype | None = None) -> float:
-        """FLOPs a second in a large matrix product; by default in the dtype that recipes use."""
-        size, usual = (8192, torch.bfloat16) if self.on_gpu else (2048, torch.float32)
+    def dense_flops_per_second(self, dtype: torch.dtype | None = None) -> float:
+        """Measure one large matrix product, by default in the dtype that training uses here."""
+        size = 8192 if self.on_gpu else 2048
+        usual = torch.bfloat16 if self.on_gpu else torch.float32
         square = torch.randn(size, size, device=self.device, dtype=dtype or usual)
-        square @ square
-        return 2 * size**3 / self.race({"": lambda: square @ square})[""]
+        square @ square  # warm up
+        return 2 * size**3 / self.median_seconds({"": lambda: square @ square})[""]
 
     def peak_bytes(self) -> int:
         if self.on_gpu:
@@ -113,11 +124,36 @@ class Bench:
         return peak_resident_bytes()
 
 
+def recipe_config(recipe: str, *options: str) -> dict[str, Any]:
+    """Return the options that `ringvox fit -c RECIPE OPTIONS` would train with."""
+    with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
+        main(["fit", "-c", recipe, *options, "--print_config"])
+    return yaml.safe_load(printed.getvalue())
+
+
+def recipe_network(recipe: str, label_space: LabelSpace, *options: str) -> Network:
+    """Build a recipe's network with random weights."""
+    network = recipe_config(recipe, *options)["model"]["init_args"]["network"]
+    return ModelSpec(network=network, label_spaces={label_space.task: label_space}).build()
+
+
+@contextmanager
+def using_backend(name: Backend) -> Iterator[None]:
+    """Use a sparse back end inside the block, and `auto` after it."""
+    use_backend(name)
+    try:
+        yield
+    finally:
+        use_backend("auto")
+
+
 def count_flops(job: Callable[[], Any]) -> int:
-    """Of its matrix products, convolutions and attention. A multiply-add is two, and a sparse
-    convolution has one product for each pair of voxels."""
+    """Count the FLOPs of a job's matrix products, convolutions and attention.
+
+    A multiply-add is two FLOPs. A sparse convolution has one product for each pair of voxels.
+    """
     aten = torch.ops.aten
-    unknown = {
+    uncounted = {
         aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1],
         aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, *_, **__: (
             4 * q.numel() * k[-2]
@@ -126,41 +162,44 @@ def count_flops(job: Callable[[], Any]) -> int:
             10 * q.numel() * k[-2]
         ),
     }
-    with using_backend("torch"), FlopCounterMode(display=False, custom_mapping=unknown) as counter:
+    with (
+        using_backend("torch"),
+        FlopCounterMode(display=False, custom_mapping=uncounted) as counter,
+    ):
         job()
     return counter.get_total_flops()
 
 
 def peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    """So that the peak memory is this call's own. A spawned process would inherit this one's."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("forkserver"), _forking_loaders
-    ) as pool:
+    """Call a function in a new process, so that the peak memory is that call's own."""
+    # A spawned process would inherit this one's peak.
+    context = multiprocessing.get_context("forkserver")
+    with ProcessPoolExecutor(1, context, _reset_start_method) as pool:
         return pool.submit(function, *args).result()
 
 
-def _forking_loaders() -> None:
-    """As in a process that a user starts."""
+def _reset_start_method() -> None:
+    """Let data loaders start their workers in the default way, as in a user's process."""
     multiprocessing.set_start_method(None, force=True)
 
 
 def require_agreement(
     name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
+    """Raise unless each tensor is close to the expected one, relative to that one's norm."""
     for ours, theirs in zip(actual, expected, strict=True):
         error = (ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-30)
         if not error < (1e-3 if dtype == torch.float32 else 0.1):
             raise RingvoxError(f"{name} disagrees by {error:.1e}, so its time would mean nothing.")
 
 
-def beside(seconds: Mapping[str, float]) -> Row:
-    """Each in milliseconds, and as a multiple of the first."""
+def times_and_ratios(seconds: Mapping[str, float]) -> Row:
+    """Format each time in milliseconds, and as a multiple of the first."""
     unit = next(iter(seconds.values()))
     return {
         name: f"{1000 * value:,.{1 if value < 0.1 else 0}f} ms ({value / unit:.2f}x)"

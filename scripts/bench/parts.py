@@ -1,4 +1,4 @@
-"""Kernel maps, the RAPiD descriptor and scoring, each beside the plain way; and the loader."""
+"""Times kernel maps, the RAPiD descriptor and scoring against plain forms, and the data loader."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -8,25 +8,26 @@ import torch
 from scipy.spatial import cKDTree
 from torch import Tensor
 
-from measure import Bench, Row, beside
+from measure import Bench, Row, times_and_ratios
 from ringvox import rapid
 from ringvox.datasets.nuscenes.index import CAMERAS
 from ringvox.errors import RingvoxError
 from ringvox.metrics import BenchmarkConfusion
-from ringvox.sparse import keys
+from ringvox.sparse import VoxelSet
+from ringvox.sparse.kernel_map import pack
 from ringvox.structures import NOISE
 from ringvox.training.loading import Frames
 from ringvox.transforms import Augmentation
 
 
 def maps(bench: Bench) -> Iterator[Row]:
-    """A 3x3x3 kernel map, with its list of pairs, beside the 27 searches alone."""
+    """A 3x3x3 kernel map and its list of pairs, against only the 27 binary searches."""
     voxels = bench.voxels()
     steps = torch.tensor(list(product((-1, 0, 1), repeat=3)), device=bench.device)
-    wanted = [keys.pack(voxels.frame, voxels.coords + step, voxels.periods) for step in steps]
+    wanted = [pack(voxels.frame, voxels.coords + step, voxels.periods) for step in steps]
 
     def ours() -> Tensor:
-        kernel_map = voxels._build_map((3, 3, 3), (1, 1, 1))
+        kernel_map = VoxelSet(voxels.keys, voxels.periods).kernel_map((3, 3, 3))
         assert kernel_map.pairs
         return kernel_map.sources
 
@@ -36,15 +37,16 @@ def maps(bench: Bench) -> Iterator[Row]:
     rows = torch.stack(searches()).clamp(max=len(voxels) - 1)
     if not torch.equal(ours(), rows.where(voxels.keys[rows] == torch.stack(wanted), -1)):
         raise RingvoxError("The kernel map disagrees with the searches.")
-    seconds = bench.race({"ringvox": ours, "27 searchsorted": searches})
-    yield {"voxels": f"{len(voxels):,}"} | beside(seconds)
+    seconds = bench.median_seconds({"ringvox": ours, "27 searchsorted": searches})
+    yield {"voxels": f"{len(voxels):,}"} | times_and_ratios(seconds)
 
 
 def descriptor(bench: Bench) -> Iterator[Row]:
-    """The whole ring descriptor, beside only the search by a k-d tree for each ring."""
+    """The whole ring descriptor, against only its search by a k-d tree for each ring."""
     scan = bench.scan()
-    xyz, ring = scan.xyz.double().cpu().numpy(), scan.ring.cpu().numpy()
-    rings = [xyz[ring == number] for number in np.unique(ring)]  # KITTI's come in order
+    xyz = scan.xyz.double().cpu().numpy()
+    ring = scan.ring.cpu().numpy()
+    rings = [xyz[ring == number] for number in np.unique(ring)]  # KITTI stores them in order
 
     def trees() -> list[np.ndarray]:
         return [cKDTree(points).query(points, 11)[0][:, 1:] for points in rings]
@@ -54,33 +56,38 @@ def descriptor(bench: Bench) -> Iterator[Row]:
     if not (geometry - expected).abs().max() < 1e-6:
         raise RingvoxError("The descriptor disagrees with the trees.")
     runners = {"ringvox": lambda: rapid(scan.xyz, scan.reflectivity, scan.ring), "cKDTree": trees}
-    yield {"points": f"{len(scan):,}"} | beside(bench.race(runners))
+    yield {"points": f"{len(scan):,}"} | times_and_ratios(bench.median_seconds(runners))
 
 
 def scoring(bench: Bench) -> Iterator[Row]:
-    """One occupancy frame, range bands included, beside a count of the dense grid."""
+    """Scoring one occupancy frame with its range bands, against a bincount of the dense grid."""
     reader = bench.reader("openoccupancy")
-    guess, truth = (
+    predicted, truth = (
         reader.truth(name).map(lambda x: x.to(bench.device)) for name in reader.frame_ids[-2:]
     )
-    guess.labels[guess.labels == NOISE] = 1  # the frame before stands for a prediction
+    predicted.labels[predicted.labels == NOISE] = (
+        1  # the previous frame's labels act as a prediction
+    )
     confusion = BenchmarkConfusion(reader.label_space).to(bench.device)
-    dense_guess, dense_truth = guess.dense().flatten(), truth.dense().flatten()
+    dense_predicted, dense_truth = predicted.dense().flatten(), truth.dense().flatten()
+    classes = len(confusion.confmat)
 
     def dense() -> Tensor:
-        pairs = dense_truth.int() * 17 + dense_guess
-        return torch.bincount(pairs, minlength=17 * 17)[: 17 * 17].view(17, 17)
+        pairs = dense_truth.int() * classes + dense_predicted
+        return torch.bincount(pairs, minlength=classes**2)[: classes**2].view(classes, classes)
 
-    confusion.update(guess, truth)
+    confusion.update(predicted, truth)
     if not torch.equal(confusion.confmat, dense()):
         raise RingvoxError("The confusion matrix disagrees with the dense count.")
-    seconds = bench.race({"ringvox": lambda: confusion.update(guess, truth), "bincount": dense})
-    yield {"occupied voxels": f"{len(truth.labels):,}"} | beside(seconds)
+    seconds = bench.median_seconds(
+        {"ringvox": lambda: confusion.update(predicted, truth), "bincount": dense}
+    )
+    yield {"occupied voxels": f"{len(truth.labels):,}"} | times_and_ratios(seconds)
 
 
 def loader(bench: Bench) -> Iterator[Row]:
     """A training frame of `occ/openoccupancy-fusion`, read and augmented as by one worker."""
     reader = bench.reader("openoccupancy", cameras=CAMERAS)
     frames = Frames(reader, labelled=True, augment=Augmentation())
-    frames[len(reader) - 1, 0]
-    yield beside(bench.race({"a frame": lambda: frames[len(reader) - 1, 0]}))
+    frames[len(reader) - 1, 0]  # warm up
+    yield times_and_ratios(bench.median_seconds({"a frame": lambda: frames[len(reader) - 1, 0]}))

@@ -1,4 +1,4 @@
-"""The same U-Net with the same weights, on spconv's or spconv-triton's maps and convolutions."""
+"""Runs ringvox's U-Net, with its weights, on the maps and kernels of spconv or spconv-triton."""
 
 import copy
 from collections.abc import Callable
@@ -10,35 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from measure import using_backend
 from ringvox.nn.sparse_layers import SparseConv, TransposedConv
-from ringvox.sparse import Shape, SparseTensor, VoxelSet, keys
-from ringvox.sparse.choice import using_backend
+from ringvox.sparse import Shape, SparseTensor, VoxelSet
+from ringvox.sparse.kernel_map import pack
 
 
 def installed(on_gpu: bool) -> dict[str, ModuleType]:
-    names = [name for name in ("spconv", "spconv_triton")[: 1 + on_gpu] if find_spec(name)]
-    if names and not on_gpu:  # its backward asks for a CUDA stream
+    """Import those of the two libraries that are installed and run on this device."""
+    wanted = ["spconv", "spconv_triton"] if on_gpu else ["spconv"]
+    names = [name for name in wanted if find_spec(name)]
+    if names and not on_gpu:  # spconv's backward asks for a CUDA stream
         import_module("spconv.pytorch.ops").get_current_stream = lambda: 0
     return {name: import_module(f"{name}.pytorch") for name in names}
 
 
-def twin_of(unet: nn.Module, library: ModuleType) -> nn.Module:
-    twin = copy.deepcopy(unet)
-    for parent in list(twin.modules()):
+def converted(unet: nn.Module, library: ModuleType) -> nn.Module:
+    """Copy a U-Net, replacing each sparse convolution by the library's with the same weights."""
+    network = copy.deepcopy(unet)
+    for parent in list(network.modules()):
         for name, child in parent.named_children():
             if isinstance(child, SparseConv | TransposedConv):
                 setattr(parent, name, _Layer(child, library))
-    return twin
+    return network
 
 
-def run(twin: nn.Module, library: ModuleType, features: Tensor, voxels: VoxelSet) -> Tensor:
-    """With torch's own norms, as the library's users have."""
+def run(network: nn.Module, library: ModuleType, features: Tensor, voxels: VoxelSet) -> Tensor:
+    """Run a `converted` network. It uses torch's own batch norms, as the library's users do."""
     with using_backend("torch"):
-        return twin(SparseTensor(features, _Level(_tensor(library, features, voxels))))
+        return network(SparseTensor(features, _Level(_tensor(library, features, voxels))))
 
 
 def submanifold(library: ModuleType, voxels: VoxelSet, like: Tensor) -> Callable:
-    """A 3x3x3 `convolve` for weights `like` this one, with the library's map at hand."""
+    """Return the library's 3x3x3 convolution for weights shaped `like`, with its map built."""
     conv = library.SubMConv3d(*like.shape[1:], 3, bias=False, indice_key="same").to(like)
     mapped = conv(_tensor(library, like.new_zeros(len(voxels), like.shape[1]), voxels))
 
@@ -58,23 +62,27 @@ def _tensor(library: ModuleType, features: Tensor, voxels: VoxelSet) -> Any:
 
 
 class _Level:
-    """Stands in for a `VoxelSet`."""
+    """A stand-in for a `VoxelSet`, which holds the library's sparse tensor at one resolution."""
 
     def __init__(self, tensor: Any, depth: int = 0) -> None:
-        self.tensor, self.depth = tensor, depth
-        self.above: _Level | None = None
+        self.tensor = tensor
+        self.depth = depth
+        self.next_level: _Level | None = None
 
     def coarser(self, stride: Shape) -> tuple["_Level", Tensor]:
-        fine, coarse = self.tensor.indices.long(), self.above.tensor.indices.long()
-        known, rows = keys.pack(coarse[:, 0], coarse[:, 1:], (0, 0, 0)).sort()
-        wanted = keys.pack(fine[:, 0], fine[:, 1:] // 2, (0, 0, 0))
-        return self.above, rows[torch.searchsorted(known, wanted)]
+        fine, coarse = self.tensor.indices.long(), self.next_level.tensor.indices.long()
+        known, rows = pack(coarse[:, 0], coarse[:, 1:], (0, 0, 0)).sort()
+        wanted = pack(fine[:, 0], fine[:, 1:] // 2, (0, 0, 0))
+        return self.next_level, rows[torch.searchsorted(known, wanted)]
 
 
 class _Layer(nn.Module):
+    """The library's convolution, behind the interface of a `SparseConv` or `TransposedConv`."""
+
     def __init__(self, ours: SparseConv | TransposedConv, library: ModuleType) -> None:
         super().__init__()
-        sizes, self.strided = (*ours.weight.shape[1:], ours.kernel), ours.stride != (1, 1, 1)
+        sizes = *ours.weight.shape[1:], ours.kernel
+        self.strided = ours.stride != (1, 1, 1)
         if isinstance(ours, TransposedConv):
             self.conv = library.SparseInverseConv3d(*sizes, indice_key="", bias=False)
         elif self.strided:
@@ -89,7 +97,7 @@ class _Layer(nn.Module):
         self.conv.indice_key = f"{'down' if self.strided else 'same'}{level.depth}"
         result = self.conv(x.voxels.tensor.replace_feature(x.features))
         if self.strided and finer is None:
-            level.above = _Level(result, level.depth + 1)
-            level = level.above
-        level.tensor = result  # which carries the maps built so far
+            level.next_level = _Level(result, level.depth + 1)
+            level = level.next_level
+        level.tensor = result  # it carries the maps built so far
         return SparseTensor(result.features, level)

@@ -1,4 +1,4 @@
-"""Opening generated nuScenes tables with as many rows as trainval's."""
+"""Times the opening of generated nuScenes tables that have as many rows as trainval's."""
 
 import json
 import os
@@ -14,7 +14,9 @@ from ringvox.datasets.nuscenes.index import CAMERAS, load_index
 from ringvox.errors import RingvoxError
 
 _VERSION = "v1.0-trainval"
-_SCENES, _SAMPLES, _BOXES = 850, 40, 34  # the last two in each of the one before
+_SCENES = 850
+_SAMPLES = 40  # in a scene
+_BOXES = 34  # in a sample
 _RADARS = [f"RADAR_{number}" for number in range(5)]
 _CAPTURES = {"LIDAR_TOP": 10} | dict.fromkeys(CAMERAS, 6) | dict.fromkeys(_RADARS, 6)  # in a sample
 _POSE = {
@@ -24,7 +26,7 @@ _POSE = {
 
 
 def reopening(bench: Bench) -> Iterator[Row]:
-    """nuScenes tables of trainval's size (generated). Memory is the peak above the imports'."""
+    """Opening generated nuScenes tables of trainval's size. Memory is the peak after imports."""
     if not find_spec("nuscenes"):
         yield {"skipped": "nuscenes-devkit is not installed"}
         return
@@ -46,10 +48,12 @@ def reopening(bench: Bench) -> Iterator[Row]:
 
 
 def _open(root: Path, way: str) -> tuple[float, int, frozenset]:
+    """Open the tables one way. Return the seconds, the added peak memory and the key frames."""
     from nuscenes import NuScenes
 
     os.environ["XDG_CACHE_HOME"] = str(root / "cache")
-    before, start = peak_resident_bytes(), time.perf_counter()
+    before = peak_resident_bytes()
+    start = time.perf_counter()
     if way == "devkit":
         devkit = NuScenes(_VERSION, str(root), verbose=False)
         files = {
@@ -70,17 +74,18 @@ def _write_tables(root: Path) -> None:
         return f"{number:032x}"
 
     def captures() -> Iterator[tuple[int, int, str, int, int]]:
-        """A serial number, the sensor's number and name, the sample, and a place in the scene."""
+        """Yield each capture's serial number, sensor, channel, sample and index in its scene."""
         serial = 0
         for scene in range(_SCENES):
-            for sensor, (channel, rate) in enumerate(_CAPTURES.items()):
-                for place in range(_SAMPLES * rate):
-                    yield serial, sensor, channel, scene * _SAMPLES + place // rate, place
+            for sensor, (channel, per_sample) in enumerate(_CAPTURES.items()):
+                for place in range(_SAMPLES * per_sample):
+                    yield serial, sensor, channel, scene * _SAMPLES + place // per_sample, place
                     serial += 1
 
     (root / _VERSION).mkdir()
     (root / "map.png").touch()
-    one, sensors = {"token": token(0)}, list(enumerate(_CAPTURES))
+    one = {"token": token(0)}
+    sensors = list(enumerate(_CAPTURES))
     for table in ("attribute", "visibility", "log", "category"):
         write(table, [one | {"name": "vehicle.car"}])
     write("instance", [one | {"category_token": token(0)}])

@@ -1,68 +1,70 @@
-"""What each CPU loop saves of a whole job, beside the tensor code that a GPU runs in its place."""
+"""Measures what each CPU loop saves of a whole job, against the tensor code that a GPU runs."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
-import yaml
 
-from measure import Bench, Row
-from ringvox.checkpoint.spec import ModelSpec
-from ringvox.cli.recipes import find_recipe
-from ringvox.datasets import Reader
+from measure import Bench, Row, recipe_network
 from ringvox.datasets.predictions import score
-from ringvox.models import Network
 from ringvox.structures import NOISE, Batch
 
-# The module that chooses each loop, and the job in which it counts most.
-_LOOPS = {
-    "sparse.keys": "prediction",
-    "sparse.kernel_map": "prediction",
-    "models.rapid_seg.descriptor.rapid": "prediction",
-    "nn.attention_pooling": "prediction",
-    "nn.linear": "PVP's prediction",
-    "sparse.sampling": "PVP's prediction",
-    "models.pvp.returns": "PVP's prediction",
-    "losses": "training step",
-    "metrics.voxel_counts": "ringvox score",
-}
+# Each loop, the job in which it matters most, and the modules that choose it on a CPU.
+_LOOPS = [
+    ("RAPiD's search and rows", "R's prediction", ["models.rapid_seg.descriptor"]),
+    ("finding neighbouring voxels", "R's prediction", ["sparse.voxels"]),
+    ("set attention's pooling", "R's prediction", ["nn.attention_pooling"]),
+    ("the returns around a voxel", "PVP's prediction", ["models.pvp.returns"]),
+    ("trilinear sampling", "PVP's prediction", ["sparse.sampling"]),
+    ("narrow linear layers", "PVP's prediction", ["nn.linear"]),
+    ("Lovász-softmax, class by class", "R's training step", ["losses"]),
+    ("counting voxels", "`ringvox score` on occupancy", ["metrics.voxel_counts"]),
+]
 
 
 def twins(bench: Bench) -> Iterator[Row]:
-    """R-RAPiD-Seg of `seg/semantickitti-cpu` on one scan, the PVP of `occ/openoccupancy-cpu` on one
-    frame, and scoring two occupancy frames."""
-    points, voxels = bench.reader("semantickitti"), bench.reader("openoccupancy").spread(2)
-    network, pvp = (
-        _network("seg/semantickitti-cpu", points),
-        _network("occ/openoccupancy-cpu", voxels),
-    )
-    network.begin_stage("ring")
-    batch, frame = Batch.collate([points[0]]), Batch.collate([voxels[-1]])
+    """The fraction of a job that each CPU loop saves, with the models of the `-cpu` recipes."""
+    seg_reader = bench.reader("semantickitti")
+    occ_reader = bench.reader("openoccupancy").spread(2)
+    rapid_seg = recipe_network("seg/semantickitti-cpu", seg_reader.label_space)
+    rapid_seg.begin_stage("ring")
+    pvp = recipe_network("occ/openoccupancy-cpu", occ_reader.label_space)
+    seg_batch = Batch.collate([seg_reader[0]])
+    occ_batch = Batch.collate([occ_reader[-1]])
     with tempfile.TemporaryDirectory() as scratch:
-        for frame_id in voxels.frame_ids:
-            truth = voxels.truth(frame_id)
+        for frame_id in occ_reader.frame_ids:
+            truth = occ_reader.truth(frame_id)
             truth.labels[truth.labels == NOISE] = 1
-            voxels.write_prediction(Path(scratch), frame_id, truth)
+            occ_reader.write_prediction(Path(scratch), frame_id, truth)
+
+        def training_step() -> None:
+            sum(rapid_seg.train().losses(seg_batch).values()).backward()
+
         jobs = {
-            "prediction": torch.inference_mode()(lambda: network.eval()(batch)),
-            "PVP's prediction": torch.inference_mode()(lambda: pvp.eval()(frame)),
-            "training step": lambda: sum(network.train().losses(batch).values()).backward(),
-            "ringvox score": lambda: score(voxels, Path(scratch)),
+            "R's prediction": torch.inference_mode()(lambda: rapid_seg.eval()(seg_batch)),
+            "PVP's prediction": torch.inference_mode()(lambda: pvp.eval()(occ_batch)),
+            "R's training step": training_step,
+            "`ringvox score` on occupancy": lambda: score(occ_reader, Path(scratch)),
         }
-        for module, job in _LOOPS.items():
-            owner = import_module(f"ringvox.{module}")
-            switch = "on_host" if hasattr(owner, "on_host") else "uses_numba"
-            without = patch.object(owner, switch, lambda _: False)
-            jobs[job]()
-            seconds = bench.race({"loop": jobs[job], "tensors": without(jobs[job])})
+        for loop, job, modules in _LOOPS:
+            run = jobs[job]
+            run()  # compile the loops
+            runners = {"loop": run, "tensors": partial(_without_loops, modules, run)}
+            seconds = bench.median_seconds(runners)
             saved = 1 - seconds["loop"] / seconds["tensors"]
-            yield {"loop in": module, "job": job, "saves": f"{saved:.1%}"}
+            yield {"loop": loop, "job": job, "saves": f"{saved:.1%}"}
 
 
-def _network(recipe: str, reader: Reader) -> Network:
-    options = yaml.safe_load(find_recipe(recipe).read_bytes())["model"]["init_args"]["network"]
-    spaces = {reader.label_space.task: reader.label_space}
-    return ModelSpec(network=options, label_spaces=spaces).build()
+def _without_loops(modules: list[str], job: Callable[[], object]) -> None:
+    """Run a job while these modules of ringvox take the branch that they take on a GPU."""
+    with ExitStack() as patches:
+        for name in modules:
+            module = import_module(f"ringvox.{name}")
+            switch = "on_host" if hasattr(module, "on_host") else "uses_numba"
+            patches.enter_context(patch.object(module, switch, lambda _: False))
+        job()

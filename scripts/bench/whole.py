@@ -1,81 +1,75 @@
-"""The paper-size models' sizes, and how they scale with the points."""
+"""Measures the paper-size models' parameters and FLOPs, and how they scale with the points."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
-import yaml
 
-from measure import Bench, Row, count_flops, in_new_process
-from ringvox.cli.recipes import find_recipe
-from ringvox.datasets import Reader
+from measure import Bench, Row, count_flops, in_new_process, recipe_network
 from ringvox.datasets.nuscenes.index import CAMERAS
 from ringvox.geometry import azimuth, rotate_z
-from ringvox.models import PVP, RapidSeg
-from ringvox.models.pvp.camera_branch import CameraOptions
 from ringvox.structures import Batch, Frame, Scan
-from ringvox.training import OccupancyTask, SegmentationTask, Task
+
+_SECTORS = 10  # `scaling` compares one such sector of a scan with a whole turn of copies of it
 
 
 def sizes(bench: Bench) -> Iterator[Row]:
-    """PVP's parameters, and the FLOPs of one prediction's products; a multiply-add is two."""
-    recipe = yaml.safe_load(find_recipe("occ/openoccupancy").read_bytes())
-    options = recipe["model"]["init_args"]["network"]["init_args"]
-    fusion = CameraOptions("resnet50.a1_in1k", weights="random")
-    for name, camera, cameras in (("LiDAR", CameraOptions(), ()), ("fusion", fusion, CAMERAS)):
+    """PVP's parameters, and the FLOPs of one prediction's products. A multiply-add is two."""
+    fusion = ["--model.network.camera.backbone=resnet50.a1_in1k"]
+    fusion += ["--model.network.camera.weights=random"]
+    for name, options, cameras in (("LiDAR", [], ()), ("fusion", fusion, CAMERAS)):
         reader = bench.reader("openoccupancy", cameras=cameras)
-        network = PVP(reader.label_space, **options, camera=camera).to(bench.device).eval()
+        network = recipe_network("occ/openoccupancy", reader.label_space, *options)
+        network.to(bench.device).eval()
         batch = Batch.collate([reader.frame(reader.frame_ids[-1])]).to(bench.device)
         with torch.no_grad():
-            (frame,), _ = network.encode(batch)
-            backbone, head = (
-                count_flops(partial(network.encode, batch)),
-                count_flops(partial(network.head.predict, frame)),
-            )
+            total = count_flops(partial(network, batch))
+            backbone = count_flops(partial(network.encode, batch))
         yield {
             "PVP": name,
             "parameters": f"{sum(weight.numel() for weight in network.parameters()) / 1e6:.1f} M",
             "GFLOPs before the head": f"{backbone / 1e9:,.0f}",
-            "in the head": f"{head / 1e9:,.0f}",
+            "in the head": f"{(total - backbone) / 1e9:,.0f}",
         }
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
     """A prediction on a tenth of a scan's azimuths, and on ten rotated copies of that tenth."""
     for name in ("C-RAPiD-Seg", "PVP"):
-        few, many = (in_new_process(_time_copies, bench, name, copies) for copies in (1, 10))
+        few, few_seconds, few_bytes = in_new_process(_time_copies, bench, name, 1)
+        many, many_seconds, many_bytes = in_new_process(_time_copies, bench, name, _SECTORS)
         yield {
             "model": name,
-            "points": f"{few[0]:,} to {many[0]:,}",
-            "time": f"{many[1] / few[1]:.1f}x",
-            "memory above the loaded model": f"{many[2] / max(few[2], 1):.1f}x",
+            "points": f"{few:,} to {many:,}",
+            "time": f"{many_seconds / few_seconds:.1f}x",
+            "memory above the loaded model": f"{many_bytes / max(few_bytes, 1):.1f}x",
         }
 
 
-def _build(bench: Bench, name: str) -> tuple[Task, Reader]:
-    bench.prepare()
-    reader = bench.reader("openoccupancy" if name == "PVP" else "semantickitti")
-    task, network = (OccupancyTask, PVP) if name == "PVP" else (SegmentationTask, RapidSeg)
-    return task(network(reader.label_space)).to(bench.device), reader
-
-
 def _time_copies(bench: Bench, name: str, copies: int) -> tuple[int, float, int]:
-    task, reader = _build(bench, name)
+    """Predict on copies of a sector. Return the points, the seconds and the added peak memory."""
+    bench.prepare()
+    recipe = "occ/openoccupancy" if name == "PVP" else "seg/semantickitti"
+    reader = bench.reader(recipe.partition("/")[2])
+    network = recipe_network(recipe, reader.label_space).to(bench.device).eval()
     scan = reader.scan(reader.frame_ids[-1])
-    tenth = scan.select((azimuth(scan.xyz) - 1).abs() < torch.pi / 10)
-    rotated = [replace(tenth, xyz=rotate_z(tenth.xyz, n * torch.pi / 5)) for n in range(copies)]
-    tiny = tenth.map(lambda column: column[:100])
+    angle = 2 * torch.pi / _SECTORS
+    sector = scan.select((azimuth(scan.xyz) - 1).abs() < angle / 2)
+    rotated = [replace(sector, xyz=rotate_z(sector.xyz, n * angle)) for n in range(copies)]
 
     @torch.inference_mode()
-    def predict(points: Scan) -> float:
-        batch, start = Batch.collate([Frame("", points)]).to(bench.device), bench.now()
+    def time_prediction(points: Scan) -> float:
+        batch = Batch.collate([Frame("", points)]).to(bench.device)
+        start = bench.now()
         with bench.autocast(bench.dtypes[-1]):
-            task.eval().predict(batch)
+            network.predictions(batch)
         return bench.now() - start
 
-    if name != "PVP":  # whose dense volume is as large for any number of points
-        predict(tiny)
-    before, points = bench.peak_bytes(), Scan.concatenate(rotated)
-    seconds = min(predict(points) for _ in range(2))
+    # Warm up on a few points. That would already set PVP's peak, which is its dense volume.
+    if name != "PVP":
+        time_prediction(sector.map(lambda column: column[:100]))
+    before = bench.peak_bytes()
+    points = Scan.concatenate(rotated)
+    seconds = min(time_prediction(points) for _ in range(2))
     return len(points), seconds, bench.peak_bytes() - before

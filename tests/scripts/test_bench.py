@@ -1,4 +1,4 @@
-"""The benchmarks run and check their runners. Nothing here looks at a time."""
+"""Checks that the benchmarks run, and refuse to time wrong results. No test looks at a time."""
 
 import importlib
 import runpy
@@ -25,16 +25,16 @@ def bench(kitti_root, nuscenes_root, tmp_path, monkeypatch):
     )
 
 
-def test_each_part_is_put_beside_its_plain_form(bench, capsys):
+def test_each_optimised_part_is_compared_with_its_plain_form(bench, capsys):
     bench("maps", "descriptor", "scoring", "twins")
     printed = capsys.readouterr().out
-    assert "| losses | training step |" in printed
+    assert "| trilinear sampling | PVP's prediction |" in printed
     assert all(
         f"ringvox | {peer} |" in printed for peer in ("27 searchsorted", "cKDTree", "bincount")
     )
 
 
-def test_a_model_is_timed_through_each_command(bench, capsys, monkeypatch):
+def test_a_model_is_timed_through_fit_predict_and_label(bench, capsys, monkeypatch):
     calls = importlib.import_module("calls")
     monkeypatch.setitem(calls.MODELS, "tiny", ("seg/semantickitti-cpu", {"variant": "unet"}))
     monkeypatch.setattr(calls, "in_new_process", lambda function, *args: function(*args))
@@ -45,24 +45,21 @@ def test_a_model_is_timed_through_each_command(bench, capsys, monkeypatch):
     assert "| step | peak GB | forward | predict | label |" in header and row.count("x)") == 4
 
 
-def test_a_drive_is_timed_into_each_output(bench, kitti_root, tmp_path, capsys):
+def test_labelling_a_drive_is_timed_for_each_kind_of_output(bench, kitti_root, tmp_path, capsys):
     (tmp_path / "drive").symlink_to(kitti_root / "sequences/08/velodyne")
-    bench(
-        "drive",
-        "--models",
-        str(BENCH.parents[1] / "tests/released/0.2.0/seg/checkpoints/last.ckpt"),
-    )
+    checkpoint = BENCH.parents[1] / "tests/released/0.2.0/seg/checkpoints/last.ckpt"
+    bench("drive", "--models", str(checkpoint))
     assert capsys.readouterr().out.splitlines()[-1].count("%)") == 3
 
 
-def test_flops_are_two_for_each_pair_and_pair_of_channels(bench):
+def test_a_sparse_convolution_counts_two_flops_for_each_multiply_add(bench):
     voxels = VoxelSet.full(1, (1, 1, 4), (0, 0, 0), torch.device("cpu"))
     job = partial(convolve, torch.ones(4, 5), torch.ones(27, 5, 7), voxels.kernel_map((3, 3, 3)))
     assert importlib.import_module("measure").count_flops(job) == 2 * (4 + 3 + 3) * 5 * 7
 
 
 def test_a_wrong_kernel_is_not_timed(bench, monkeypatch):
-    correlate = numba_backend._correlate
-    monkeypatch.setattr(numba_backend, "_correlate", lambda *args: 1.01 * correlate(*args))
+    gradient = numba_backend._weight_gradient
+    monkeypatch.setattr(numba_backend, "_weight_gradient", lambda *args: 1.01 * gradient(*args))
     with pytest.raises(RingvoxError, match="disagrees"):
         bench("layers")
