@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -14,16 +13,17 @@ from measure import Bench, Row, recipe_network
 from ringvox.datasets.predictions import score
 from ringvox.structures import NOISE, Batch
 
-# Each loop, the job in which it matters most, and the modules that choose it on a CPU.
+# Each loop, the job in which it matters most, and the module that chooses it on a CPU.
 _LOOPS = [
-    ("RAPiD's search and rows", "R's prediction", ["models.rapid_seg.descriptor"]),
-    ("finding neighbouring voxels", "R's prediction", ["sparse.voxels"]),
-    ("set attention's pooling", "R's prediction", ["nn.attention_pooling"]),
-    ("the returns around a voxel", "PVP's prediction", ["models.pvp.returns"]),
-    ("trilinear sampling", "PVP's prediction", ["sparse.sampling"]),
-    ("narrow linear layers", "PVP's prediction", ["nn.linear"]),
-    ("Lovász-softmax, class by class", "R's training step", ["losses"]),
-    ("counting voxels", "`ringvox score` on occupancy", ["metrics.voxel_counts"]),
+    ("RAPiD's neighbour search", "R's prediction", "neighbours"),
+    ("RAPiD's rows", "R's prediction", "models.rapid_seg.descriptor"),
+    ("finding neighbouring voxels", "R's prediction", "sparse.voxels"),
+    ("set attention's pooling", "R's prediction", "nn.pooling"),
+    ("the returns around a voxel", "PVP's prediction", "models.pvp.returns"),
+    ("trilinear sampling", "PVP's prediction", "sparse.sampling"),
+    ("narrow linear layers", "PVP's prediction", "nn.sparse_layers"),
+    ("Lovász-softmax, class by class", "R's training step", "losses"),
+    ("counting voxels", "`ringvox score` on occupancy", "metrics.voxel_counts"),
 ]
 
 
@@ -51,20 +51,18 @@ def twins(bench: Bench) -> Iterator[Row]:
             "R's training step": training_step,
             "`ringvox score` on occupancy": lambda: score(occ_reader, Path(scratch)),
         }
-        for loop, job, modules in _LOOPS:
+        for loop, job, module in _LOOPS:
             run = jobs[job]
             run()  # compile the loops
-            runners = {"loop": run, "tensors": partial(_without_loops, modules, run)}
+            runners = {"loop": run, "tensors": partial(_without_loop, module, run)}
             seconds = bench.median_seconds(runners)
             saved = 1 - seconds["loop"] / seconds["tensors"]
             yield {"loop": loop, "job": job, "saves": f"{saved:.1%}"}
 
 
-def _without_loops(modules: list[str], job: Callable[[], object]) -> None:
-    """Run a job while these modules of ringvox take the branch that they take on a GPU."""
-    with ExitStack() as patches:
-        for name in modules:
-            module = import_module(f"ringvox.{name}")
-            switch = "on_host" if hasattr(module, "on_host") else "uses_numba"
-            patches.enter_context(patch.object(module, switch, lambda _: False))
+def _without_loop(name: str, job: Callable[[], object]) -> None:
+    """Run a job while one module of ringvox takes the branch that it takes on a GPU."""
+    module = import_module(f"ringvox.{name}")
+    switch = "on_host" if hasattr(module, "on_host") else "uses_numba"
+    with patch.object(module, switch, lambda _: False):
         job()
