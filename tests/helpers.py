@@ -20,13 +20,14 @@ SMALL_OCCUPANCY = replace(OPENOCCUPANCY, grid=SMALL_GRID)
 
 
 def random_scan(count, spread=5.0):
+    """Build a scan of labelled points, uniform within `spread` metres in x and y, and 1 m in z."""
     xyz = (torch.rand(count, 3) * 2 - 1) * torch.tensor([spread, spread, 1.0])
     scan = Scan.from_sensor(xyz, torch.rand(count), torch.randint(8, (count,)))
     return replace(scan, labels=torch.randint(6, (count,)))
 
 
 def occupancy_frame(count):
-    """Points, and an occupancy in which each point's voxel has its label."""
+    """Build a frame of random points, in which each point's voxel has the point's label."""
     scan = random_scan(count)
     voxels = SMALL_GRID.locate(scan.xyz)
     labels = 1 + (voxels[:, 0] + 3 * voxels[:, 1]) % 5
@@ -36,6 +37,7 @@ def occupancy_frame(count):
 
 @already_vetted()  # a test may switch off a part whose sizes are given here
 def small_rapid_seg(label_space=SEMANTICKITTI, **options):
+    """Build a RAPiD-Seg that is small enough for a test. `options` override its sizes."""
     sizes = {
         "voxel_size": 0.4,
         "point_width": 16,
@@ -47,6 +49,7 @@ def small_rapid_seg(label_space=SEMANTICKITTI, **options):
 
 @already_vetted()
 def small_pvp(grid=SMALL_GRID, label_space=OPENOCCUPANCY, **options):
+    """Build a PVP on `grid` that is small enough for a test. `options` override its sizes."""
     sizes = {
         "polar_shape": (32, 128, 32),
         "lidar_widths": (4, 6, 8, 8),
@@ -66,6 +69,7 @@ def small_pvp(grid=SMALL_GRID, label_space=OPENOCCUPANCY, **options):
 
 
 def small_joint(voxels=SMALL_OCCUPANCY, seg=None, occ=None, **options):
+    """Build a small joint network. `seg` and `occ` are dicts of options for its two parts."""
     return Joint(
         (NUSCENES, voxels),
         lambda space: small_rapid_seg(space, **{"variant": "ring"} | (seg or {})),
@@ -75,11 +79,11 @@ def small_joint(voxels=SMALL_OCCUPANCY, seg=None, occ=None, **options):
 
 
 class OwnNuScenesData(OpenOccupancyData):
-    """A user's subclass."""
+    """A data module that a user has subclassed outside ringvox."""
 
 
 class Pointwise(Backbone):
-    """A user's backbone."""
+    """A backbone that a user has written: one linear layer on each voxel."""
 
     def __init__(self, in_channels: int, width: int = 8):
         super().__init__()
@@ -90,7 +94,7 @@ class Pointwise(Backbone):
 
 
 def run_in_own_group(arguments):
-    """The command line, in a process that can be killed together with its children."""
+    """Run the command line in its own process group, so that it can be killed with its children."""
     import wandb
 
     os.setsid()

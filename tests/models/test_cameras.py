@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,11 +12,16 @@ from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID as GRID
 from ringvox.datasets.nuscenes.index import CAMERAS
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import project, unproject
-from ringvox.models.pvp.camera_branch import CameraOptions
-from ringvox.models.pvp.depth import BINS, bin_centres, depth_loss, depth_target
+from ringvox.models.pvp.camera_branch import (
+    BINS,
+    CameraOptions,
+    bin_centres,
+    depth_loss,
+    depth_target,
+    lift,
+)
+from ringvox.models.pvp.grids import PolarGrid
 from ringvox.models.pvp.image_encoder import ImageEncoder
-from ringvox.models.pvp.lifting import lift
-from ringvox.models.pvp.polar_grid import PolarGrid
 from ringvox.structures import Batch, Cameras
 from ringvox.training.optimiser import Optimiser
 from ringvox.transforms import Augmentation
@@ -26,7 +32,7 @@ TINY = CameraOptions("test_resnet", "random", neck_width=4, depth_width=8)
 POLAR = PolarGrid.covering(GRID, (128, 128, 10))
 
 
-@pytest.fixture(params=["generated", "real"])
+@pytest.fixture(scope="module", params=["generated", "real"])
 def reader(request):
     real = request.param == "real"
     root = request.getfixturevalue("real_data" if real else "nuscenes_root")
@@ -42,26 +48,30 @@ def frame(nuscenes_root):
     return reader.frame(reader.frame_ids[0])
 
 
-def augmented(reader, seed, **options):
+@cache
+def augmented(reader, seed):
+    """Return the reader's last frame, before and after augmentation. Tests share both."""
     frame, rng = reader.frame(reader.frame_ids[-1]), np.random.default_rng(seed)
-    augment = Augmentation(**{"shift": 0.7} | options)
+    augment = Augmentation(shift=0.7)
     return frame, augment.apply(frame, None, reader.sensor, reader.label_space, rng)
 
 
 def in_view(cameras, pixels):
+    """Return a (K, N) mask of the projected points that are inside an image and the depth bins."""
     size = torch.tensor(cameras.images.shape[:1:-1])
     inside = ((pixels[..., :2] > 1) & (pixels[..., :2] < size - 1)).all(-1)
     return inside & (pixels[..., 2] > 2) & (pixels[..., 2] < 58)
 
 
-def fusion_pvp(camera=TINY):
-    return small_pvp(GRID, camera=camera, trained_blocks=0.02, split_threshold=1.0)
+def fusion_pvp():
+    return small_pvp(GRID, camera=TINY, trained_blocks=0.02, split_threshold=1.0)
 
 
-def test_projection_equals_the_devkit_s(reader):
+def test_projection_agrees_with_the_nuscenes_devkit(reader):
     devkit = pytest.importorskip("nuscenes").NuScenes("v1.0-mini", str(reader.root), verbose=False)
     frame = reader.frame(reader.frame_ids[-1])
-    tokens, ours = devkit.get("sample", frame.id)["data"], project(frame.cameras, frame.scan.xyz)
+    tokens = devkit.get("sample", frame.id)["data"]
+    ours = project(frame.cameras, frame.scan.xyz)
     for camera, name in enumerate(CAMERAS):
         pixels, depths, image = devkit.explorer.map_pointcloud_to_image(
             tokens["LIDAR_TOP"], tokens[name]
@@ -88,10 +98,11 @@ def test_a_point_lifted_at_its_own_depth_lands_in_its_own_cell(reader, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_after_augmentation_a_point_still_meets_its_own_pixel(reader, seed):
+def test_after_augmentation_a_point_projects_onto_the_same_colour(reader, seed):
     before, after = augmented(reader, seed)
     kept = after.scan.source_index
-    colours, seen = [], True
+    colours = []
+    seen = True
     for cameras, xyz in ((before.cameras, before.scan.xyz[kept]), (after.cameras, after.scan.xyz)):
         pixels = project(cameras, xyz)
         seen &= in_view(cameras, pixels)
@@ -179,7 +190,7 @@ def test_lifting_makes_no_tensor_the_size_of_the_frustum(frame):
     assert 0 < largest.size <= 3 * depth.numel()
 
 
-def test_a_mirrored_image_is_the_flipped_one(frame):
+def test_a_mirroring_warp_flips_the_image_exactly(frame):
     flip = torch.tensor([[-1.0, 0, 96], [0, 1, 0], [0, 0, 1]]).expand(6, 3, 3)
     assert torch.equal(warp_images(frame.cameras, flip).images, frame.cameras.images.flip(3))
 
@@ -218,14 +229,15 @@ def test_images_change_the_output_and_any_camera_may_be_off(frame):
 
 
 def test_checkpointing_gives_the_same_gradients(frame):
-    encoder, gradients = ImageEncoder("test_resnet", "random", 4, checkpointing=False), []
+    encoder = ImageEncoder("test_resnet", "random", 4, checkpointing=False)
+    gradients = []
     for encoder.checkpointing in (False, True):
         loss = encoder(frame.cameras.images).square().mean()
         gradients.append(torch.autograd.grad(loss, list(encoder.parameters())))
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
-def test_the_backbone_learns_at_its_own_rate():
+def test_the_image_backbone_has_its_own_learning_rate():
     network = fusion_pvp()
     rest, backbone = Optimiser(learning_rate=0.02).build(network).param_groups
     assert (rest["lr"], backbone["lr"]) == (0.02, pytest.approx(0.002))
@@ -233,11 +245,11 @@ def test_the_backbone_learns_at_its_own_rate():
     assert len(rest["params"] + backbone["params"]) == len(list(network.parameters()))
 
 
-def test_weights_come_from_a_file_once_and_never_replace_a_checkpoint_s(frame, tmp_path):
-    published, images = timm.create_model("test_resnet").state_dict(), frame.cameras.images
+def test_pretrained_weights_load_once_and_never_replace_a_checkpoint_s(frame, tmp_path):
+    published = timm.create_model("test_resnet").state_dict()
     torch.save(published, tmp_path / "weights.pth")
     encoder = ImageEncoder("test_resnet", str(tmp_path / "weights.pth"), 4, False)
-    encoder(images)
+    encoder(frame.cameras.images)
     assert not torch.equal(encoder.backbone.conv1[0].weight, published["conv1.0.weight"])
     encoder.load_pretrained()
     assert torch.equal(encoder.backbone.conv1[0].weight, published["conv1.0.weight"])
@@ -250,7 +262,7 @@ def test_weights_come_from_a_file_once_and_never_replace_a_checkpoint_s(frame, t
 
 
 @pytest.mark.parametrize("source", ["pretrained", "absent.safetensors", "other.pth"])
-def test_weights_that_cannot_be_had_are_an_error(source, tmp_path, monkeypatch):
+def test_pretrained_weights_that_cannot_be_loaded_are_an_error(source, tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     monkeypatch.chdir(tmp_path)
@@ -278,14 +290,15 @@ def test_moving_the_cameras_moves_their_rays(frame):
     torch.testing.assert_close(unproject(moved, samples), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_backbone_for_one_image_size_is_refused():
+def test_a_backbone_with_a_fixed_image_size_is_refused():
     with pytest.raises(ConfigError, match="one size only"):
         ImageEncoder("test_vit", "random", 4, False)
 
 
 @pytest.mark.parametrize(("checkpointing", "passes"), [(False, 1), (True, 12), ("cpu", 12)])
 def test_checkpointing_runs_each_image_twice(frame, checkpointing, passes):
-    encoder, calls = ImageEncoder("test_resnet", "random", 4, checkpointing), []
+    encoder = ImageEncoder("test_resnet", "random", 4, checkpointing)
+    calls = []
     encoder.backbone.register_forward_hook(lambda *_: calls.append(1))
     encoder(frame.cameras.images).sum().backward()
     assert len(calls) == passes

@@ -13,11 +13,11 @@ from ringvox.models import Joint
 from ringvox.models.joint.painter import ClassVotes
 from ringvox.structures import Batch, Frame, Scan
 
-EAGER = {"occupied_threshold": 0.01}  # so that a new network calls something occupied
+LOW_THRESHOLD = {"occupied_threshold": 0.01}  # so that an untrained network predicts voxels
 
 
-def awake(network):
-    """With the painter's features, which start at zero, switched on."""
+def with_random_painter(network):
+    """Give random weights to the painter, which is zero-initialised and so has no effect yet."""
     for weight in network.painter.parameters():
         torch.nn.init.normal_(weight, std=0.3)
     return network
@@ -25,7 +25,7 @@ def awake(network):
 
 @pytest.mark.parametrize("variant", ["ring", "class"])
 def test_labels_never_reach_the_predictions(variant):
-    network = awake(small_joint(seg={"variant": variant}, occ=EAGER)).eval()
+    network = with_random_painter(small_joint(seg={"variant": variant}, occ=LOW_THRESHOLD)).eval()
     batch = Batch.collate([occupancy_frame(2000)])
     scrambled = replace(batch.points, labels=batch.points.labels[torch.randperm(2000)])
     with torch.no_grad():
@@ -39,7 +39,9 @@ def test_labels_never_reach_the_predictions(variant):
 
 
 def test_in_training_the_point_labels_reach_only_their_own_loss():
-    network, batch, results = awake(small_joint()), Batch.collate([occupancy_frame(2000)]), []
+    network = with_random_painter(small_joint())
+    batch = Batch.collate([occupancy_frame(2000)])
+    results = []
     for labels in (batch.points.labels, batch.points.labels.flip(0)):
         torch.manual_seed(1)
         results.append(network.losses(replace(batch, points=replace(batch.points, labels=labels))))
@@ -48,7 +50,8 @@ def test_in_training_the_point_labels_reach_only_their_own_loss():
 
 
 def test_the_backbone_runs_once_and_learns_from_both_tasks():
-    network, passes = awake(small_joint()), []
+    network = with_random_painter(small_joint())
+    passes = []
     backbone = network.seg.ring_segmenter.backbone
     backbone.register_forward_hook(lambda *_: passes.append(1))
     terms = network.losses(Batch.collate([occupancy_frame(2000)]))
@@ -62,8 +65,9 @@ def test_the_backbone_runs_once_and_learns_from_both_tasks():
     assert all(weight.grad.any() for weight in network.painter.parameters())
 
 
-def test_each_weight_multiplies_its_task_s_terms():
-    batch, results = Batch.collate([occupancy_frame(1000)]), []
+def test_seg_weight_and_occ_weight_multiply_their_own_loss_terms():
+    batch = Batch.collate([occupancy_frame(1000)])
+    results = []
     for options in ({}, {"seg_weight": 3, "occ_weight": 0.5}):
         torch.manual_seed(0)
         results.append(small_joint(**options).losses(batch))
@@ -72,8 +76,9 @@ def test_each_weight_multiplies_its_task_s_terms():
 
 
 def test_a_frame_without_voxels_has_no_part_in_the_occupancy_loss():
-    network, frame = awake(small_joint()).eval(), occupancy_frame(1500)
-    bare, results = replace(occupancy_frame(700), occupancy=None), []
+    network, frame = with_random_painter(small_joint()).eval(), occupancy_frame(1500)
+    bare = replace(occupancy_frame(700), occupancy=None)
+    results = []
     for frames in ([frame], [bare, frame, bare]):
         torch.manual_seed(1)
         terms = network.losses(Batch.collate(frames))
@@ -101,45 +106,48 @@ def test_a_rank_without_voxels_takes_part_in_every_synchronised_norm(tmp_path, m
 
 
 def test_a_new_painter_leaves_pvp_s_probability_of_occupancy_as_it_is():
-    network, batch = small_joint(occ=EAGER).eval(), Batch.collate([occupancy_frame(2000)])
+    network, batch = small_joint(occ=LOW_THRESHOLD).eval(), Batch.collate([occupancy_frame(2000)])
     with torch.no_grad():
         (painted,), (alone,) = network(batch)["occ"], network.occ(batch)
     assert len(alone.voxels) > 100 and torch.equal(painted.voxels, alone.voxels)
 
 
 @pytest.mark.parametrize("refine", [True, False])
-def test_a_prediction_is_the_likeliest_class_under_the_logits_that_training_has(refine):
-    network = awake(small_joint(occ={"refine": refine, "split_threshold": 0})).eval()
-    batch, head = Batch.collate([occupancy_frame(2000)]), network.occ.head
+def test_a_prediction_is_the_argmax_of_the_training_logits_with_the_prior(refine):
+    network = with_random_painter(small_joint(occ={"refine": refine, "split_threshold": 0})).eval()
+    batch = Batch.collate([occupancy_frame(2000)])
+    head = network.occ.head
     with torch.no_grad():
         (head.fine if refine else head.coarse)[-1].bias[0] = 0.6
-        found = network.seg.segment(batch)
-        (frame,), _ = network.occ.encode(batch, network.painter(found, found.points.voxel, batch))
-        grid = SMALL_GRID if refine else head.blocks
+        segmented = network.seg.segment(batch)
+        painting = network.painter(segmented, segmented.points.voxel, batch)
+        (inputs,), _ = network.occ.encode(batch, painting)
+        grid = SMALL_GRID if refine else head.block_grid
         places = grid.unflatten(torch.arange(grid.size))
-        logits = (head.voxel_logits if refine else head.block_logits)(frame, places)
-        expected = head.with_prior(frame, places, logits).argmax(1)
-        step = 1 if refine else head.block
+        logits = (head.voxel_logits if refine else head.block_logits)(inputs, places)
+        expected = head.apply_prior(inputs, places, logits).argmax(1)
+        step = 1 if refine else head.block_size
         predicted = network(batch)["occ"][0].dense()[::step, ::step, ::step]
     assert 0.02 < (expected > 0).float().mean() < 0.98
     assert (predicted.flatten() == expected).float().mean() > 0.9999
 
 
-def test_votes_are_the_points_near_a_voxel_by_name_and_by_frame():
+def test_a_voxel_s_prior_favours_the_class_of_the_nearest_point_in_its_frame():
     space = replace(OCC3D, grid=SMALL_GRID, names=("free", *OCC3D.names[:0:-1]))
-    votes, names = ClassVotes(NUSCENES, space), space.names[1:]
+    votes = ClassVotes(NUSCENES, space)
+    names = space.names[1:]
     places = SMALL_GRID.centres(torch.tensor([[10, 10, 4], [14, 10, 4]]))
     frames = [Frame("", Scan.from_sensor(places, torch.zeros(2), torch.zeros(2).long()))] * 2
     classes = [NUSCENES.names.index(name) - 1 for name in ("car", "bus", "truck", "terrain")]
-    ballots = votes.count(torch.eye(16)[classes], Batch.collate(frames))
+    cube_votes = votes.count(torch.eye(16)[classes], Batch.collate(frames))
     queries = SMALL_GRID.centres(torch.tensor([[10, 10, 4], [9, 11, 4], [15, 10, 5], [60, 60, 4]]))
     for frame, (near, far) in enumerate([("car", "bus"), ("truck", "terrain")]):
-        odds = votes(ballots, frame, queries)
+        odds = votes(cube_votes, frame, queries)
         assert [names[column] for column in odds[:3].argmax(1)] == [near, near, far]
         assert odds[3].std() == 0
 
 
-def test_segmentation_sees_the_lidar_s_frame_whatever_the_grid_s():
+def test_segmentation_gets_points_in_the_lidar_frame_when_the_grid_has_another():
     network, frame = small_joint(replace(OCC3D, grid=SMALL_GRID)).eval(), occupancy_frame(1000)
     moved = frame.scan.moved(lambda xyz: apply_pose(np.array(OCC3D.grid_from_lidar), xyz))
     with torch.no_grad():
@@ -149,7 +157,10 @@ def test_segmentation_sees_the_lidar_s_frame_whatever_the_grid_s():
 
 
 def test_a_frozen_backbone_keeps_its_weights_and_norms_and_has_a_loss_without_voxels():
-    network, frame = awake(small_joint(backbone_rate=0)).train(), occupancy_frame(1000)
+    network, frame = (
+        with_random_painter(small_joint(backbone_rate=0)).train(),
+        occupancy_frame(1000),
+    )
     before = {name: weight.clone() for name, weight in network.seg.state_dict().items()}
     network.begin_stage(*network.stages)
     for each in (frame, replace(frame, occupancy=None)):
@@ -177,11 +188,11 @@ def test_a_trained_network_gains_the_time_lag_and_predicts_as_before(variant, wi
         small_rapid_seg(variant=variant, point_width=width, time_lag=lag).eval()
         for lag in (False, True)
     )
-    before.begin_stage(before.stage)  # C is then R
+    before.begin_stage(before.stage)  # which copies R-RAPiD-Seg's weights into C-RAPiD-Seg
     after.load_state_dict(after.adapt_state_dict(before.state_dict()))
     torch.testing.assert_close(after(batch), before(batch), rtol=1e-4, atol=1e-4)
 
 
-def test_one_task_s_classes_are_refused():
+def test_joint_refuses_the_label_space_of_a_single_task():
     with pytest.raises(ConfigError, match='task="joint"'):
         Joint(SMALL_OCCUPANCY)

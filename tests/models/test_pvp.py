@@ -1,6 +1,5 @@
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,33 +10,44 @@ from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
 from ringvox.datasets.semantickitti.classes import COMPLETION_GRID
 from ringvox.errors import ConfigError
 from ringvox.models.pvp import head
-from ringvox.models.pvp.cartesian_grid import CartesianGrid
-from ringvox.models.pvp.cell_grid import as_cells, sample_dense, sample_sparse
+from ringvox.models.pvp.additions.line_of_travel import LineOfTravel
+from ringvox.models.pvp.additions.returns import Returns
+from ringvox.models.pvp.grids import (
+    CartesianGrid,
+    PolarGrid,
+    as_cells,
+    make_dense,
+    sample_dense,
+    sample_sparse,
+)
 from ringvox.models.pvp.grp import GRP, _attention
-from ringvox.models.pvp.lidar_encoder import LidarEncoder, make_dense
+from ringvox.models.pvp.head import CartesianHead, HeadInputs
+from ringvox.models.pvp.lidar_encoder import LidarEncoder
+from ringvox.models.pvp.losses import coarse_labels
 from ringvox.models.pvp.pd_conv import DenseLayer
-from ringvox.models.pvp.polar_grid import PolarGrid
-from ringvox.models.pvp.returns import Returns
-from ringvox.models.pvp.targets import coarse_labels
-from ringvox.models.pvp.track import Track
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
 from ringvox.transforms.voxels import move
 
-stackings = pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
 
-
-def eager(network):
-    """Without its prior for free space, an untrained network predicts something."""
-    network.head.coarse[-1].bias.data[FREE] = -1
-    if network.head.refine:
-        network.head.fine[-1].bias.data[FREE] = -1
+def without_free_bias(network):
+    """Remove the head's initial bias towards free, so that an untrained network predicts voxels."""
+    for layer in network.class_layers():
+        layer.bias.data[FREE] = -1
     return network.eval()
 
 
-def full_set(shape, wraps=True):
-    cells = torch.ones(2, *shape).nonzero()
-    return VoxelSet.of(cells[:, 0], cells[:, 1:], (0, shape[1] * wraps, 0))[0]
+def head_inputs(network, *frames):
+    """Run the network's backbones on a batch of these frames, and return each one's head inputs."""
+    inputs, _ = network.encode(Batch.collate(frames))
+    return inputs
+
+
+def with_travel(frame, travel):
+    """Make half of the frame's points a sweep from half a second ago, `travel` metres back."""
+    lag = 0.5 * (torch.arange(len(frame.scan)) % 2)
+    origin = -2 * lag[:, None] * torch.tensor(travel)
+    return replace(frame, scan=replace(frame.scan, lag=lag, origin=origin))
 
 
 def test_the_polar_grid_covers_the_corners_and_places_points():
@@ -48,7 +58,7 @@ def test_the_polar_grid_covers_the_corners_and_places_points():
     torch.testing.assert_close(position, torch.tensor([[512.0, 768.0, 40.0]]))
 
 
-def test_a_grid_in_front_gets_half_a_turn_that_does_not_wrap():
+def test_a_label_grid_in_front_gets_180_degrees_that_do_not_wrap():
     polar = PolarGrid.covering(COMPLETION_GRID, (100, 180, 32))
     corners = COMPLETION_GRID.centres(torch.tensor([[0, 0, 0], [0, 255, 0], [255, 255, 31]]))
     assert polar.position(corners)[:, 1].long().tolist() == [0, 179, 116]
@@ -57,52 +67,50 @@ def test_a_grid_in_front_gets_half_a_turn_that_does_not_wrap():
     assert polar.periods == (0, 0, 0)
 
 
-def test_a_point_on_the_seam_is_in_the_first_cell():
+def test_a_point_at_an_azimuth_of_pi_is_in_the_first_cell():
     polar = PolarGrid.covering(OPENOCCUPANCY.grid, (1024, 1024, 80))
     position = polar.position(torch.tensor([[-9.0, 0.0, 0.0], [-9.0, -0.0, 0.0]]))
     assert polar.contains(position).all() and (position[:, 1] < 1).all()
 
 
-def test_cartesian_cells_are_as_many_and_nearly_square():
+def test_cartesian_cells_are_as_many_as_polar_ones_and_nearly_square():
     grid = CartesianGrid.covering(OPENOCCUPANCY.grid, (384, 640, 40), tile=(32, 32, 8))
     assert sorted(grid.shape) == [40, 480, 512] and 480 * 512 == 384 * 640
     position = grid.position(torch.tensor([[0.0, 51.2, -5.0]]))[0]
     assert position.tolist() == pytest.approx([grid.shape[0] / 2, grid.shape[1], 0])
 
 
-def test_the_two_sides_of_a_front_half_do_not_meet():
+def test_features_do_not_cross_between_the_ends_of_a_180_degree_grid():
     front = replace(SMALL_GRID, origin=(0.0, -6.4, -1.6))
     network = small_pvp(grid=front, grp_blocks=0, polar_shape=(32, 512, 16)).eval()
     frame = occupancy_frame(4000)
     without_left = frame.scan.select(frame.scan.xyz[:, 1] < frame.scan.xyz[:, 0].abs() * 4)
-    whole, cut = (
-        network.encode(Batch.collate([replace(frame, scan=scan)]))[0][0].volume
-        for scan in (frame.scan, without_left)
-    )
+    whole = head_inputs(network, frame)[0].volume
+    cut = head_inputs(network, replace(frame, scan=without_left))[0].volume
     assert torch.allclose(whole[:, :8], cut[:, :8], atol=1e-7, rtol=0)
     assert not torch.allclose(whole[:, -1], cut[:, -1], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("wraps", [True, False])
-def test_sampling_equals_grid_sample_at_the_seam(wraps, device):
+def test_trilinear_sampling_equals_grid_sample_with_and_without_wrapping(wraps, device):
     shape = (5, 8, 4)
     volume = torch.randn(2, 3, *shape, device=device, requires_grad=True)
     position = torch.rand(300, 3, device=device) * volume.new_tensor(shape)
     frame = torch.ones(300, dtype=torch.long, device=device)
-    tiled = volume[1:].repeat(1, 1, 1, 3 if wraps else 1, 1)
-    unit = (position + volume.new_tensor([0, 8 * wraps, 0])) / volume.new_tensor(tiled.shape[2:])
-    unit, cells = unit * 2 - 1, full_set(shape, wraps)
-    cells = SparseTensor(
-        volume.movedim(1, -1).flatten(0, 3), VoxelSet(cells.keys.to(device), cells.periods)
-    )
+    # `grid_sample` cannot wrap, so it samples the middle of three copies side by side.
+    copies = 3 if wraps else 1
+    tiled = volume[1:].repeat(1, 1, 1, copies, 1)
+    in_tiled = position + volume.new_tensor([0, shape[1] * (copies // 2), 0])
+    grid = (in_tiled / volume.new_tensor(tiled.shape[2:]) * 2 - 1).flip(1)[None, None, None]
+    coords = torch.ones(2, *shape, device=device).nonzero()
+    voxels, _ = VoxelSet.of(coords[:, 0], coords[:, 1:], (0, shape[1] if wraps else 0, 0))
+    cells = SparseTensor(volume.movedim(1, -1).flatten(0, 3), voxels)
     for actual, padding in (
         (sample_dense(volume[1].movedim(0, -1), position, wraps), "border"),
         (sample_sparse(cells, frame, position), "zeros"),
     ):
-        grid = unit.flip(1)[None, None, None]
-        expected = F.grid_sample(tiled, grid, padding_mode=padding, align_corners=False)[
-            0, :, 0, 0
-        ].T
+        sampled = F.grid_sample(tiled, grid, padding_mode=padding, align_corners=False)
+        expected = sampled[0, :, 0, 0].T
         torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
         upstream = torch.randn_like(actual)
         gradients = [
@@ -114,10 +122,8 @@ def test_sampling_equals_grid_sample_at_the_seam(wraps, device):
 @pytest.mark.parametrize("wraps", [True, False])
 @pytest.mark.parametrize(("kernel", "stride"), [((1, 3, 3), 1), ((3, 1, 3), 1), ((3, 3, 3), 2)])
 def test_a_dense_layer_is_conv3d_with_its_norm(kernel, stride, wraps, device):
-    layer, volume = (
-        DenseLayer(3, 5, kernel, stride).to(device),
-        torch.randn(2, 5, 6, 3, 3).to(device),
-    )
+    layer = DenseLayer(3, 5, kernel, stride).to(device)
+    volume = torch.randn(2, 5, 6, 3, 3).to(device)
     assert layer.conv.weight.is_contiguous()  # as a stored optimiser's state is
     r, a, z = (size // 2 for size in kernel)
     padded = F.pad(volume.movedim(-1, 1), (0, 0, a, a, 0, 0), "circular" if wraps else "constant")
@@ -130,18 +136,18 @@ def test_a_dense_layer_is_conv3d_with_its_norm(kernel, stride, wraps, device):
         )
 
 
-@stackings
-def test_turning_the_input_turns_the_backbone_output(stacking):
+@pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
+def test_rotating_the_input_rotates_the_backbone_output(stacking):
     network = small_pvp(stacking=stacking)
     cells = network.cell_encoder(Batch.collate([occupancy_frame(3000)]))
     coords = cells.voxels.coords + torch.tensor([0, 48, 0])  # three of the coarsest cells
-    turned, rows = VoxelSet.of(cells.voxels.frame, coords, cells.voxels.periods)
+    rotated, rows = VoxelSet.of(cells.voxels.frame, coords, cells.voxels.periods)
 
     def backbone(cells):
         network.cell_encoder.forward = lambda *_: cells
-        return network.encode(Batch.collate([occupancy_frame(1)]))[0][0].volume
+        return head_inputs(network, occupancy_frame(1))[0].volume
 
-    actual = backbone(SparseTensor(cells.features[rows.argsort()], turned))
+    actual = backbone(SparseTensor(cells.features[rows.argsort()], rotated))
     expected = backbone(cells).roll(6, 1)
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
@@ -175,7 +181,7 @@ def test_every_parameter_gets_a_gradient(options, device):
 
 
 def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
-    network = eager(small_pvp(return_spreads=(2,))).to(device)
+    network = without_free_bias(small_pvp(return_spreads=(2,))).to(device)
     frame, other = occupancy_frame(1500), occupancy_frame(700)
     voxels = frame.occupancy.voxels.to(device)
     outputs = []
@@ -188,30 +194,30 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
     assert (outputs[0][1] != outputs[1][1]).float().mean() < 1e-3  # near-ties may round apart
 
 
-def test_refinement_in_chunks_classifies_every_child(monkeypatch):
+def test_refinement_in_chunks_classifies_every_voxel(monkeypatch):
     monkeypatch.setattr(head, "_HOST_CHUNK", 6400)
-    network, batch = eager(small_pvp(split_threshold=0.0)), Batch.collate([occupancy_frame(900)])
+    network = without_free_bias(small_pvp(split_threshold=0.0))
+    (inputs,) = head_inputs(network, occupancy_frame(900))
     everywhere = torch.ones(SMALL_GRID.shape).nonzero()
-    expected = network.head.voxel_logits(network.encode(batch)[0][0], everywhere).argmax(1)
-    assert (network(batch)[0].dense().flatten() != expected).float().mean() < 1e-3
+    expected = network.head.voxel_logits(inputs, everywhere).argmax(1)
+    assert (network.head.predict(inputs).dense().flatten() != expected).float().mean() < 1e-3
 
 
 def test_without_refinement_a_voxel_has_the_class_of_its_block():
-    network, batch = eager(small_pvp(refine=False)), Batch.collate([occupancy_frame(900)])
-    logits = network.head.block_logits(network.encode(batch)[0][0], network.head.all_blocks("cpu"))
+    network = without_free_bias(small_pvp(refine=False))
+    (inputs,) = head_inputs(network, occupancy_frame(900))
+    logits = network.head.block_logits(inputs, network.head.all_blocks("cpu"))
     expected = torch.kron(logits.argmax(1).view(16, 16, 4), torch.ones(4, 4, 4).long())
-    assert expected.any() and torch.equal(network(batch)[0].dense().long(), expected)
+    assert expected.any() and torch.equal(network.head.predict(inputs).dense().long(), expected)
 
 
-def test_a_threshold_on_occupancy_beats_a_likelier_free():
+@pytest.mark.parametrize(("threshold", "rows", "classes"), [(0.3, [0], [2]), ("argmax", [], [])])
+def test_only_a_threshold_calls_a_voxel_occupied_when_free_is_likeliest(threshold, rows, classes):
+    network = small_pvp(occupied_threshold=threshold)
+    (inputs,) = head_inputs(network, occupancy_frame(50))
     logits = torch.tensor([[0.6, 0.15, 0.25], [0.8, 0.15, 0.05]]).log()
-    rows, classes = small_pvp(occupied_threshold=0.3).head._decide(
-        SimpleNamespace(class_prior=None), torch.zeros(9, 3), logits
-    )
-    assert (rows.tolist(), classes.tolist()) == ([0], [2])
-    assert not len(
-        small_pvp().head._decide(SimpleNamespace(class_prior=None), torch.zeros(9, 3), logits)[0]
-    )
+    decided = network.head.decide(inputs, torch.zeros(2, 3).long(), logits)
+    assert [part.tolist() for part in decided] == [rows, classes]
 
 
 def test_each_frame_is_trained_on_its_own_labels():
@@ -219,32 +225,29 @@ def test_each_frame_is_trained_on_its_own_labels():
     voxels = torch.ones(8, 8, 8).nonzero()
     frame = replace(frame, occupancy=Occupancy(SMALL_GRID, voxels, torch.full((512,), 9)))
     nothing = Occupancy(SMALL_GRID, torch.zeros(0, 3).long(), torch.zeros(0).long())
-    network.losses(Batch.collate([replace(frame, occupancy=nothing), frame]))[
-        "cross_entropy"
-    ].backward()
+    terms = network.losses(Batch.collate([replace(frame, occupancy=nothing), frame]))
+    terms["cross_entropy"].backward()
     assert network.head.fine[-1].bias.grad[9] < 0
 
 
 def test_empty_and_all_noise_frames_train_and_predict():
     network, frame = small_pvp(return_spreads=(2,)), occupancy_frame(300)
     noise = replace(frame.occupancy, labels=torch.full_like(frame.occupancy.labels, NOISE))
-    for odd in (occupancy_frame(0), replace(frame, occupancy=noise)):
+    for unusual in (occupancy_frame(0), replace(frame, occupancy=noise)):
         network.zero_grad()
-        sum(network.train().losses(Batch.collate([odd])).values()).backward()
+        sum(network.train().losses(Batch.collate([unusual])).values()).backward()
         assert all(p.grad.isfinite().all() for p in network.parameters())
-        assert len(network.eval()(Batch.collate([odd]))[0].labels) == 0
+        assert len(network.eval()(Batch.collate([unusual]))[0].labels) == 0
 
 
-def test_runs_under_bfloat16(device):
-    network, batch = (
-        small_pvp(return_spreads=(2,)).to(device),
-        Batch.collate([occupancy_frame(900)]).to(device),
-    )
+def test_pvp_trains_and_predicts_under_bfloat16(device):
+    network = small_pvp(return_spreads=(2,)).to(device)
+    batch = Batch.collate([occupancy_frame(900)]).to(device)
     with torch.autocast(device, torch.bfloat16):
         loss = sum(network.losses(batch).values())
     assert loss.dtype == torch.float32 and loss.isfinite()
     with torch.autocast(device, torch.bfloat16):
-        assert len(eager(network)(batch)[0].labels)
+        assert len(without_free_bias(network)(batch)[0].labels)
 
 
 def test_returns_around_a_voxel_equal_a_count_of_the_points(device):
@@ -257,7 +260,7 @@ def test_returns_around_a_voxel_equal_a_count_of_the_points(device):
         torch.testing.assert_close(returns.around(voxel[None].to(device))[0].cpu(), expected)
 
 
-def test_columns_equal_pooling_and_interpolating_the_dense_grid(device):
+def test_return_densities_equal_pooling_and_interpolating_the_dense_grid(device):
     frame = occupancy_frame(3000)
     hit = F.pad((frame.occupancy.dense() > 0).float(), (6, 6)).permute(2, 0, 1)
     pooled = F.pad(F.avg_pool2d(hit, 4), (1, 1, 1, 1))
@@ -271,53 +274,46 @@ def test_columns_equal_pooling_and_interpolating_the_dense_grid(device):
     )
     expected = torch.stack([smooth[z : z + 13, x, y] for x, y, z in voxels])
     returns = Returns(frame.scan.xyz.to(device), SMALL_GRID, spreads=[4])
-    torch.testing.assert_close(
-        returns.columns(SMALL_GRID.centres(voxels).to(device)).cpu() ** 2, expected
-    )
-    assert not returns.columns(
-        torch.tensor([[6.3, 6.3, 9.0], [-6.3, -6.3, -9.0]], device=device)
-    ).any()
+    actual = returns.densities(SMALL_GRID.centres(voxels).to(device))
+    torch.testing.assert_close(actual.cpu() ** 2, expected)
+    above_and_below = torch.tensor([[6.3, 6.3, 9.0], [-6.3, -6.3, -9.0]], device=device)
+    assert not returns.densities(above_and_below).any()
 
 
 def test_blocks_that_hold_a_return_are_always_split():
     network, frame = small_pvp(), occupancy_frame(60)
-    evidence = network.encode(Batch.collate([occupancy_frame(500), frame]))[0][1]
+    _, inputs = head_inputs(network, occupancy_frame(500), frame)
     blocks = network.head.all_blocks("cpu")
     surely_free = F.one_hot(torch.full((len(blocks),), FREE), 17) * 100.0
-    split = blocks[network.head.splits(evidence, blocks, surely_free)]
+    split = blocks[network.head.should_split(inputs, blocks, surely_free)]
     assert torch.equal(split, (SMALL_GRID.locate(frame.scan.xyz) // 4).unique(dim=0))
 
 
-def driven(frame, travel):
-    """Half of the frame's points were measured half a second ago, `travel` metres back."""
-    lag = 0.5 * (torch.arange(len(frame.scan)) % 2)
-    origin = -2 * lag[:, None] * torch.tensor(travel)
-    return replace(frame, scan=replace(frame.scan, lag=lag, origin=origin))
-
-
-def test_the_track_follows_the_slope_and_moves_with_the_augmentation():
-    frame = driven(occupancy_frame(50), [0.0, 4.0, 0.2])
-    along, _, beside, above = Track(frame.scan).describe(torch.tensor([[8.0, 20.0, -1.0]]))[0, :4]
+def test_the_line_of_travel_follows_the_slope_and_moves_with_the_augmentation():
+    frame = with_travel(occupancy_frame(50), [0.0, 4.0, 0.2])
+    features = LineOfTravel(frame.scan).features(torch.tensor([[8.0, 20.0, -1.0]]))
+    along, _, beside, above = features[0, :4]
     assert (along * 25, beside, above) == pytest.approx((20, 2 / math.e, 0), abs=1e-5)
     moved = move(frame, 270, flip=True, step=(0, 0, 2)).scan
-    expected = Track(frame.scan).describe(frame.scan.xyz)
-    torch.testing.assert_close(Track(moved).describe(moved.xyz), expected, atol=1e-4, rtol=0)
+    expected = LineOfTravel(frame.scan).features(frame.scan.xyz)
+    torch.testing.assert_close(LineOfTravel(moved).features(moved.xyz), expected, atol=1e-4, rtol=0)
 
 
-def test_the_rise_is_the_height_of_the_road_ahead_and_not_of_what_stands_by_it():
+def test_the_road_rise_ignores_objects_above_and_beside_the_lane():
     along = torch.arange(-20.0, 41)
     road = torch.column_stack([along * 0, along, 0.03 * (along - 10).clamp(min=0) - 1.8])
     xyz = torch.cat([road, road + torch.tensor([0, 0, 1.5]), road + torch.tensor([4, 0, -1.0])])
     frame = occupancy_frame(len(xyz))
-    track = Track(driven(replace(frame, scan=replace(frame.scan, xyz=xyz)), [0.0, 4.0, 0.0]).scan)
+    frame = replace(frame, scan=replace(frame.scan, xyz=xyz))
+    line = LineOfTravel(with_travel(frame, [0.0, 4.0, 0.0]).scan)
     places = torch.tensor([[9.0, -15, 0], [0, 5, 0], [-20, 30, 2], [0, 51, 0]])
-    assert track.rise(places).tolist() == pytest.approx([0, 0, 0.6, 0.9], abs=0.07)
+    assert line.road_rise(places).tolist() == pytest.approx([0, 0, 0.6, 0.9], abs=0.07)
 
 
-def test_a_vehicle_at_rest_has_the_track_of_a_scan_without_sweeps():
+def test_a_vehicle_at_rest_has_the_line_of_travel_of_a_scan_without_sweeps():
     frame = occupancy_frame(50)
-    at_rest = Track(driven(frame, [0.01, 0.0, 0.01]).scan).describe(frame.scan.xyz)
-    torch.testing.assert_close(at_rest, Track(frame.scan).describe(frame.scan.xyz))
+    at_rest = LineOfTravel(with_travel(frame, [0.01, 0.0, 0.01]).scan).features(frame.scan.xyz)
+    torch.testing.assert_close(at_rest, LineOfTravel(frame.scan).features(frame.scan.xyz))
 
 
 def test_a_block_takes_its_commonest_class_and_is_noise_only_if_all_of_it_is():
@@ -330,7 +326,8 @@ def test_a_block_takes_its_commonest_class_and_is_noise_only_if_all_of_it_is():
 
 
 def test_the_losses_see_every_class_and_free_but_no_noise():
-    network, frame, seen = small_pvp(), occupancy_frame(900), []
+    network, frame = small_pvp(), occupancy_frame(900)
+    seen = []
     truth = frame.occupancy.masked(torch.arange(64)[:, None, None].expand(-1, 64, 16) > 29)
     network.class_losses = lambda _, labels: seen.append(labels) or {"cross_entropy": 0}
     network.losses(Batch.collate([frame.with_labels(truth)]))
@@ -345,9 +342,11 @@ def test_downsampling_is_conv3d_on_every_cell_that_it_reaches(
     downsampling, z_stride, wraps, device
 ):
     grid = PolarGrid.covering(OPENOCCUPANCY.grid if wraps else COMPLETION_GRID, (8, 12, 16))
-    encoder = LidarEncoder(grid, (3, 5), [z_stride], 0, 1, "3d", downsampling).to(device)
-    conv, filled = encoder.stages[1][0][0], (torch.rand(2, *grid.shape) < 0.03).to(device)
-    volume, places = torch.randn(2, *grid.shape, 3).to(device) * filled[..., None], filled.nonzero()
+    encoder = LidarEncoder(grid, (3, 5), [z_stride], downsampling, 0, 1, "3d").to(device)
+    conv = encoder.stages[1][0][0]
+    filled = (torch.rand(2, *grid.shape) < 0.03).to(device)
+    volume = torch.randn(2, *grid.shape, 3).to(device) * filled[..., None]
+    places = filled.nonzero()
     cells = VoxelSet.of(places[:, 0], places[:, 1:], grid.periods)[0]
     actual = conv(SparseTensor(volume[filled], cells))
     lead = conv.kernel[0] - 2
@@ -355,9 +354,8 @@ def test_downsampling_is_conv3d_on_every_cell_that_it_reaches(
         volume.movedim(-1, 1), (0, 0, lead, 0, 0, 0), "circular" if wraps else "constant"
     )
     weight = conv.weight.permute(2, 1, 0).unflatten(2, conv.kernel)
-    expected = F.conv3d(F.pad(padded, (0, 0, 0, 0, lead, 0)), weight, stride=conv.stride).movedim(
-        1, -1
-    )
+    padded = F.pad(padded, (0, 0, 0, 0, lead, 0))
+    expected = F.conv3d(padded, weight, stride=conv.stride).movedim(1, -1)
     torch.testing.assert_close(make_dense(actual, 2, grid.coarsened(conv.stride)), expected)
     assert len(actual.voxels) == expected.any(-1).sum()
 
@@ -371,7 +369,7 @@ def test_attention_is_the_softmax_of_its_biased_scores(device):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
-def test_drop_path_skips_whole_frames_and_its_gradient_knows_which():
+def test_drop_path_skips_the_same_whole_frames_forward_and_backward():
     grid = PolarGrid.covering(OPENOCCUPANCY.grid, (4, 8, 2))
     grp, volume = GRP(8, grid, (2, 2, 2), drop_path=0.5), torch.randn(24, *grid.shape, 8)
     result = grp(volume.requires_grad_())
@@ -381,28 +379,34 @@ def test_drop_path_skips_whole_frames_and_its_gradient_knows_which():
     assert torch.equal(grp.eval()(volume), grp(volume))
 
 
-def test_without_our_additions_the_head_sees_the_dense_volume_alone():
-    every = {"return_spreads": (2,), "line_of_travel": True}
-    frames = [driven(occupancy_frame(900), [0.0, travel, 0.0]) for travel in (4.0, -4.0)]
-    voxels = frames[0].occupancy.voxels
-    for additions in (True, False):
-        network = small_pvp(additions=additions, **every).eval()
-        own, other = network.encode(Batch.collate(frames))[0]
-        logits = (
-            network.head.voxel_logits(e, voxels) for e in (own, replace(other, volume=own.volume))
-        )
-        assert torch.equal(*logits) != additions
+def test_without_our_additions_the_head_is_the_paper_s_and_reads_only_the_volume():
+    network = small_pvp(additions=False, return_spreads=(2,), line_of_travel=True)
+    network = without_free_bias(network)
+    (inputs,) = head_inputs(network, with_travel(occupancy_frame(900), [0.0, 4.0, 0.0]))
+    paper = CartesianHead(network.cells, (8, 8, 8), 8, SMALL_GRID, 16, 16, 4, True, 0.3, "argmax")
+    paper.load_state_dict(network.head.state_dict())
+    expected = paper.predict(HeadInputs(inputs.volume)).dense()
+    assert expected.any() and torch.equal(network.head.predict(inputs).dense(), expected)
+
+
+def test_with_our_additions_the_head_reads_more_than_the_volume():
+    network = small_pvp().eval()
+    frame = occupancy_frame(900)
+    own, other = head_inputs(network, frame, occupancy_frame(900))
+    mixed = replace(other, volume=own.volume)
+    logits = [network.head.voxel_logits(inputs, frame.occupancy.voxels) for inputs in (own, mixed)]
+    assert not torch.equal(*logits)
 
 
 def test_the_line_of_travel_is_off_unless_it_is_asked_for():
     frame = occupancy_frame(900)
-    batch = Batch.collate([driven(frame, [0.0, travel, 0.0]) for travel in (4.0, -4.0)])
+    both_ways = [with_travel(frame, [0.0, travel, 0.0]) for travel in (4.0, -4.0)]
     for network, used in ((small_pvp(), False), (small_pvp(line_of_travel=True), True)):
-        evidence = network.eval().encode(batch)[0]
-        logits = (network.head.voxel_logits(each, frame.occupancy.voxels) for each in evidence)
+        inputs = head_inputs(network.eval(), *both_ways)
+        logits = (network.head.voxel_logits(each, frame.occupancy.voxels) for each in inputs)
         assert torch.allclose(*logits, atol=1e-5) != used
 
 
-def test_a_grid_that_cannot_wrap_is_refused():
+def test_a_polar_shape_that_the_strides_do_not_divide_is_refused():
     with pytest.raises(ConfigError, match=r"multiples of \[16, 16, 16\]"):
         small_pvp(polar_shape=(32, 120, 32))

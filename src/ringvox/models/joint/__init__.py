@@ -1,1 +1,1 @@
-"""One network for both tasks: RAPiD-Seg paints the points that PVP completes."""
+"""One network for both tasks: RAPiD-Seg labels the points, and PVP builds on its results."""

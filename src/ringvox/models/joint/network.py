@@ -1,4 +1,4 @@
-"""The joint network: RAPiD-Seg runs once on the points, and PVP completes what it found."""
+"""The joint network: RAPiD-Seg labels the points, and PVP uses its results to label voxels."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -22,16 +22,16 @@ from ringvox.structures import NOISE, Batch, LabelSpace, Occupancy, TaskName
 
 
 class Joint(Network):
-    """Labels the points and the voxels. It has the stages of `seg`.
+    """A network that labels both points and voxels. It trains in the stages of `seg`.
 
     Args:
-        label_space: Segmentation's classes, and then occupancy's.
+        label_space: The segmentation classes, followed by the occupancy classes.
         seg: The segmentation network. Its variant `ring` runs the backbone once, and `class` twice.
         occ: The occupancy network.
-        seg_weight: Multiplies segmentation's loss terms.
-        occ_weight: Multiplies occupancy's.
-        backbone_rate: The share of the learning rate that all of `seg` gets. 0 freezes it, with
-            its norm statistics, and then it has no loss and no stages.
+        seg_weight: The weight of the segmentation loss terms.
+        occ_weight: The weight of the occupancy loss terms.
+        backbone_rate: The learning rate of all of `seg`, as a fraction of the optimiser's. 0
+            freezes `seg` and its norm statistics, and it then has no loss and no stages.
     """
 
     option_rules: ClassVar = (
@@ -59,26 +59,31 @@ class Joint(Network):
             )
         if not occ_weight and not (seg_weight and backbone_rate):
             raise ConfigError("Nothing would be learnt. Give an occ_weight above 0.")
-        points, voxels = label_space
-        segmentation = seg(points)
-        super().__init__(label_space, segmentation.stages if backbone_rate else None)
-        self.seg, self.occ = segmentation, occ(voxels)
+        seg_labels, occ_labels = label_space
+        seg_network = seg(seg_labels)
+        super().__init__(label_space, seg_network.stages if backbone_rate else None)
+        self.seg = seg_network
+        self.occ = occ(occ_labels)
         widths = self.seg.ring_segmenter.backbone.widths
-        self.painter = Painter(widths, self.occ.cell_encoder.channels, points, voxels)
+        self.painter = Painter(widths, self.occ.cell_encoder.channels, seg_labels, occ_labels)
+
         self.loss_weights: dict[TaskName, float] = {"seg": seg_weight, "occ": occ_weight}
         self.backbone_rate = backbone_rate
         self.rate_factors |= self.seg.rate_factors
         self.seg.requires_grad_(backbone_rate > 0).train(backbone_rate > 0)
-        # With every option of the parts, whatever built them.
+        # Record every option of the two networks, even if a lambda or a partial built them.
         parts: dict[str, Any] = {"seg": plain(self.seg), "occ": plain(self.occ)}
         self.recorded_config = with_args(self.recorded_config, **parts)
 
     def forward(self, batch: Batch) -> dict[TaskName, Any]:
-        """By task, what each network gives; no occupancy for a batch that has skipped it."""
-        found = self.seg.segment(self.around_lidar(batch))
-        outputs: dict[TaskName, Any] = {"seg": found.point_logits()}
+        """Return the points' (N, classes) logits as `seg`, and each frame's occupancy as `occ`.
+
+        `occ` is left out if the batch skips that task.
+        """
+        segmented = self.seg.segment(self.around_lidar(batch))
+        outputs: dict[TaskName, Any] = {"seg": segmented.point_logits()}
         if "occ" not in batch.skipped:
-            outputs["occ"] = self.occ(batch, self.painter(found, found.points.voxel, batch))
+            outputs["occ"] = self.occ(batch, self.painter(segmented, segmented.points.voxel, batch))
         return outputs
 
     def predictions(self, batch: Batch) -> Predictions:
@@ -86,40 +91,54 @@ class Joint(Network):
         return outputs | point_predictions(outputs["seg"], batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        found: Segmented | None
+        """Compute both tasks' weighted loss terms, named `seg_<term>` and `occ_<term>`."""
         batch = replace(batch, points=batch.points.labelled())
-        completes = self.stage != "autoencoder" and _on_any_rank(bool(batch.occupancy), batch)
+        trains_occ = self.stage != "autoencoder" and _on_any_rank(bool(batch.occupancy), batch)
+
+        segmented: Segmented | None
+        terms_by_task: dict[TaskName, dict[str, Tensor]] = {}
         if self.backbone_rate:
-            found, terms = self.seg.training_pass(self.around_lidar(batch))
+            segmented, terms_by_task["seg"] = self.seg.training_pass(self.around_lidar(batch))
         else:
             with torch.no_grad():
-                found, terms = self.seg.segment(self.around_lidar(batch)), {}
-        by_task: dict[TaskName, dict[str, Tensor]] = {"seg": terms}
-        if found is not None and (completes or not self.backbone_rate):  # a step needs a loss
-            by_task["occ"] = self._occupancy_losses(batch, found)
+                segmented = self.seg.segment(self.around_lidar(batch))
+            trains_occ = True  # a step needs a loss, and a frozen `seg` has none
+        if segmented is not None and trains_occ:
+            terms_by_task["occ"] = self._occupancy_losses(batch, segmented)
         return {
             f"{task}_{name}": self.loss_weights[task] * term
-            for task, own in by_task.items()
-            for name, term in own.items()
+            for task, terms in terms_by_task.items()
+            for name, term in terms.items()
         }
 
-    def _occupancy_losses(self, batch: Batch, found: Segmented) -> dict[str, Tensor]:
-        """On the frames that have voxels."""
-        chosen = [index for index, truth in enumerate(batch.occupancy or ()) if truth is not None]
-        stands_in, by_frame = not chosen, found.points.voxel.split(list(batch.sizes))
-        voxel, batch = torch.cat([by_frame[n] for n in chosen or [0]]), batch.select(chosen or [0])
-        if stands_in:  # other ranks' norms wait for this one's, forward and backward
+    def _occupancy_losses(self, batch: Batch, segmented: Segmented) -> dict[str, Tensor]:
+        """Compute PVP's losses on the frames that have voxel labels.
+
+        If no frame has any, PVP runs on the first one for a loss of zero, because other ranks'
+        synchronised norms wait for this rank's, both forward and backward.
+        """
+        labelled = [index for index, truth in enumerate(batch.occupancy or ()) if truth is not None]
+        frames = labelled or [0]
+        voxel_index_by_frame = segmented.points.voxel.split(list(batch.sizes))
+        voxel_index = torch.cat([voxel_index_by_frame[frame] for frame in frames])
+        batch = batch.select(frames)
+        if not labelled:
             grid = self.occ.head.grid
-            unknown = voxel.new_full(grid.shape, NOISE, dtype=torch.uint8)
-            batch = replace(batch, occupancy=(Occupancy.from_dense(grid, unknown),))
-        terms = self.occ.losses(batch, self.painter(found, voxel, batch))
-        return {"stand_in": 0 * torch.stack([*terms.values()]).sum()} if stands_in else terms
+            all_noise = voxel_index.new_full(grid.shape, NOISE, dtype=torch.uint8)
+            batch = replace(batch, occupancy=(Occupancy.from_dense(grid, all_noise),))
+        terms = self.occ.losses(batch, self.painter(segmented, voxel_index, batch))
+        if not labelled:
+            return {"stand_in": 0 * torch.stack([*terms.values()]).sum()}
+        return terms
 
     def around_lidar(self, batch: Batch) -> Batch:
-        """As `seg` takes it, if the grid has a frame of its own."""
-        if (pose := self.occ.label_space.lidar_from_grid) is None:
+        """Move the points from the label grid's frame to the LiDAR's, in which `seg` takes them."""
+        lidar_from_grid = self.occ.label_space.lidar_from_grid
+        if lidar_from_grid is None:
             return batch
-        return replace(batch, points=batch.points.moved(partial(apply_pose, pose)))
+        return replace(batch, points=batch.points.moved(partial(apply_pose, lidar_from_grid)))
+
+    # Hooks for the training code, which `Network` describes
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -147,8 +166,8 @@ class Joint(Network):
         return [] if self.backbone_rate else ["seg"]
 
     def class_layers(self) -> list[nn.Module]:
-        own = self.painter.from_classes, self.painter.votes
-        return [*self.seg.class_layers(), *self.occ.class_layers(), *own]
+        painter_layers = [self.painter.from_classes, self.painter.votes]
+        return [*self.seg.class_layers(), *self.occ.class_layers(), *painter_layers]
 
     def idle_parts(self) -> list[nn.Module]:
         if type(self).losses is not Joint.losses:  # a subclass's terms may reach any weight
@@ -161,9 +180,10 @@ class Joint(Network):
 
 
 @uncompiled
-def _on_any_rank(holds: bool, batch: Batch) -> bool:
+def _on_any_rank(condition: bool, batch: Batch) -> bool:
+    """Return whether `condition` is true on any rank. `batch` only gives the device."""
     if not distributed.is_initialized():
-        return holds
-    count = batch.frame_index.new_full((1,), int(holds))
+        return condition
+    count = batch.frame_index.new_full((1,), int(condition))
     distributed.all_reduce(count)
     return bool(count)

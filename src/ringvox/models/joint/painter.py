@@ -1,89 +1,107 @@
-"""From what segmentation found, to what PVP takes: point features, and a prior on the classes."""
+"""The link from RAPiD-Seg to PVP: features for each point, and a prior on each voxel's class."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from ringvox.devices import constant
 from ringvox.models.backbones import LinearHead
-from ringvox.models.pvp.painting import Painting
+from ringvox.models.pvp.additions import Painting
 from ringvox.models.rapid_seg.segmenter import Segmented
 from ringvox.nn.linear import Linear
 from ringvox.nn.pooling import group_mean
 from ringvox.sparse import SparseTensor, VoxelSet, sample
 from ringvox.structures import Batch, LabelSpace
 
-_SIZES = (1, 3, 9)  # of the cubes in which points vote, in the grid's voxels
-_FADING = 0.2  # at first, a vote in each size counts this share of one in the size before
-_FLOOR = 0.005  # at first, what a class counts without any vote
+_CUBE_SIZES = (1, 3, 9)  # the edges of the cubes in which points vote, in the label grid's voxels
+_INITIAL_DECAY = 0.2  # the weight of each cube size's votes, relative to the next smaller size's
+_INITIAL_FLOOR = 0.005  # the score of a class that has no vote
 
 
 class Painter(nn.Module):
-    """Its features start at zero, so a trained PVP goes on from where it was.
+    """Turns segmentation's features and class probabilities into a `Painting` for PVP.
+
+    The linear layers are zero-initialised, so a trained PVP starts with its features unchanged.
 
     Args:
-        widths: The segmentation backbone's, by stride.
+        widths: The segmentation backbone's channels at each stride.
         channels: The width of PVP's cells.
-        points: Segmentation's classes.
-        voxels: Occupancy's classes and grid.
+        seg_labels: The segmentation classes.
+        occ_labels: The occupancy classes and the label grid.
     """
 
     def __init__(
-        self, widths: Mapping[int, int], channels: int, points: LabelSpace, voxels: LabelSpace
+        self,
+        widths: Mapping[int, int],
+        channels: int,
+        seg_labels: LabelSpace,
+        occ_labels: LabelSpace,
     ) -> None:
         super().__init__()
         self.from_backbone = LinearHead(widths, channels, interpolate=False)
-        self.from_classes = Linear(points.num_classes, channels, bias=False)
+        self.from_classes = Linear(seg_labels.num_classes, channels, bias=False)
         for weight in self.parameters():
             nn.init.zeros_(weight)
-        self.votes = ClassVotes(points, voxels)
+        self.votes = ClassVotes(seg_labels, occ_labels)
 
-    def forward(self, found: Segmented, voxel: Tensor, batch: Batch) -> Painting:
-        """For the points of `batch`, which lie in the (N,) rows `voxel` of what was `found`."""
-        # Occupancy's losses train the features, and leave the classes to segmentation's.
-        probabilities = found.logits.detach().float().softmax(1)
-        features = self.from_backbone(found.features, found.points.voxels).float()
-        features = (features + self.from_classes(probabilities)).index_select(0, voxel)
-        ballots = self.votes.count(probabilities.index_select(0, voxel), batch)
-        return Painting(features, partial(self.votes, ballots))
+    def forward(self, segmented: Segmented, voxel_index: Tensor, batch: Batch) -> Painting:
+        """Paint the N points of `batch`. The (N,) `voxel_index` has their rows in `segmented`."""
+        # The occupancy losses train the backbone's features, but not its class probabilities.
+        probabilities = segmented.logits.detach().float().softmax(1)
+        features = self.from_backbone(segmented.features, segmented.points.voxels).float()
+        features = (features + self.from_classes(probabilities)).index_select(0, voxel_index)
+        cube_votes = self.votes.count(probabilities.index_select(0, voxel_index), batch)
+        return Painting(features, partial(self.votes, cube_votes))
 
 
 class ClassVotes(nn.Module):
-    """A voxel is likely of the class of the points near it. Classes are matched by name.
+    """A prior on a voxel's class, from the predicted classes of the points near it.
 
-    The points' probabilities are averaged in cubes of several sizes. A voxel reads each size
-    trilinearly, so that the nearest points count the most, and far from any there is no prior.
+    The points' probabilities are averaged in cubes of several sizes. A voxel samples each size
+    trilinearly, so the nearest points count the most, and far from any point the prior is flat.
+    Segmentation and occupancy classes are matched by name.
     """
 
-    def __init__(self, points: LabelSpace, voxels: LabelSpace) -> None:
+    def __init__(self, seg_labels: LabelSpace, occ_labels: LabelSpace) -> None:
         super().__init__()
-        assert voxels.grid is not None
-        self.grid, names = voxels.grid, points.names[1:]
-        self.columns = [names.index(n) if n in names else len(names) for n in voxels.names[1:]]
-        # Logarithms of factors on the first values, to which weight decay then leads back.
-        self.weights = nn.Parameter(torch.zeros(len(_SIZES)))
-        self.floors = nn.Parameter(torch.zeros(voxels.num_classes))
+        assert occ_labels.grid is not None
+        self.grid = occ_labels.grid
+        # Each occupancy class's column of the votes. One that points lack takes the extra column.
+        seg_names = seg_labels.names[1:]
+        self.columns = [
+            seg_names.index(name) if name in seg_names else len(seg_names)
+            for name in occ_labels.names[1:]
+        ]
+        # These are logarithms of factors on the initial values, so weight decay leads back to them.
+        self.weights = nn.Parameter(torch.zeros(len(_CUBE_SIZES)))
+        self.floors = nn.Parameter(torch.zeros(occ_labels.num_classes))
         self.sharpness = nn.Parameter(torch.zeros(()))
 
     def count(self, probabilities: Tensor, batch: Batch) -> list[SparseTensor]:
-        """For each size, the mean of the points' (N, classes) probabilities in each cube."""
+        """Average the points' (N, seg classes) probabilities into votes, for each size of cube."""
         unsure = 1 - probabilities.amax(1, keepdim=True)  # the vote for a class that points lack
         votes = torch.cat([probabilities, unsure], 1)[:, constant(self.columns, batch.frame_index)]
-        frame, coords, ballots = batch.frame_index, self.grid.locate(batch.points.xyz), []
-        for smaller, size in zip((1, *_SIZES), _SIZES, strict=False):
-            cubes, cube = VoxelSet.of(frame, coords // (size // smaller))
-            votes, frame, coords = group_mean(votes, cube, len(cubes)), cubes.frame, cubes.coords
-            ballots.append(SparseTensor(votes, cubes))
-        return ballots
+        frame = batch.frame_index
+        coords = self.grid.locate(batch.points.xyz)
+        cube_votes = []
+        for smaller, size in pairwise((1, *_CUBE_SIZES)):  # each size averages the one before it
+            cubes, cube_index = VoxelSet.of(frame, coords // (size // smaller))
+            votes = group_mean(votes, cube_index, len(cubes))
+            cube_votes.append(SparseTensor(votes, cubes))
+            frame = cubes.frame
+            coords = cubes.coords
+        return cube_votes
 
-    def forward(self, ballots: Sequence[SparseTensor], frame: int, xyz: Tensor) -> Tensor:
-        """(Q, classes) log-odds at (Q, 3) positions in the `frame` of the batch."""
+    def forward(self, cube_votes: Sequence[SparseTensor], frame: int, xyz: Tensor) -> Tensor:
+        """Return (Q, occ classes) log-odds at (Q, 3) positions in metres, in one batch `frame`."""
         position = (xyz - constant(self.grid.origin, xyz)) / self.grid.voxel_size
-        index = torch.full_like(xyz[:, 0], frame, dtype=torch.long)
-        total, weights = _FLOOR * self.floors.exp(), self.weights.exp()
-        for level, (ballot, size) in enumerate(zip(ballots, _SIZES, strict=True)):
-            votes = sample(ballot, index, position / size - 0.5)
-            total = torch.addcmul(total, votes, weights[level] * _FADING**level)
+        frame_index = torch.full_like(xyz[:, 0], frame, dtype=torch.long)
+        total = _INITIAL_FLOOR * self.floors.exp()
+        weights = self.weights.exp()
+        for level, (cubes, size) in enumerate(zip(cube_votes, _CUBE_SIZES, strict=True)):
+            votes = sample(cubes, frame_index, position / size - 0.5)
+            total = torch.addcmul(total, votes, weights[level] * _INITIAL_DECAY**level)
         return total.log() * self.sharpness.exp()

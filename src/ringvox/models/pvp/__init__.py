@@ -1,1 +1,1 @@
-"""PVP (Xue, Liu, Du and Zhou, WACV 2025), reconstructed. `network.py` puts the parts together."""
+"""PVP (Xue, Liu, Du and Zhou, WACV 2025), reconstructed. Start reading at `network.py`."""

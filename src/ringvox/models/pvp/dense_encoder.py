@@ -1,4 +1,4 @@
-"""The dense backbone: a 3D ResNet of PD-Convs with a feature pyramid."""
+"""The dense backbone, which runs on the whole volume between GRP and the head."""
 
 from itertools import pairwise
 
@@ -10,31 +10,22 @@ from ringvox.sparse import SparseTensor
 
 
 class DenseEncoder(nn.Module):
-    """From widths[0] to `out_channels` on the same cells; each later stage halves the size."""
+    """A 3D ResNet of PD-Convs with a feature pyramid. Each stage but the first halves the grid.
+
+    The input and the output have the same cells, and `widths[0]` channels.
+    """
 
     def __init__(
-        self,
-        widths: tuple[int, ...],
-        out_channels: int,
-        blocks: int,
-        depth: int,
-        stacking: Stacking,
+        self, widths: tuple[int, ...], blocks: int, depth: int, stacking: Stacking
     ) -> None:
         super().__init__()
-        downs = [
-            nn.Identity(),
-            *(DenseLayer(a, b, (3, 3, 3), stride=2) for a, b in pairwise(widths)),
-        ]
-        self.stages = nn.ModuleList(
-            nn.Sequential(
-                down, *(PDResidual(DenseLayer, width, stacking, depth) for _ in range(blocks))
-            )
-            for down, width in zip(downs, widths, strict=True)
-        )
-        self.laterals = nn.ModuleList(
-            DenseLayer(width, out_channels, (1, 1, 1)) for width in widths
-        )
-        self.smooth = PDResidual(DenseLayer, out_channels, stacking, depth=1)
+        strided = [DenseLayer(*channels, (3, 3, 3), stride=2) for channels in pairwise(widths)]
+        self.stages = nn.ModuleList()
+        for downsample, width in zip([nn.Identity(), *strided], widths, strict=True):
+            residuals = (PDResidual(DenseLayer, width, stacking, depth) for _ in range(blocks))
+            self.stages.append(nn.Sequential(downsample, *residuals))
+        self.laterals = nn.ModuleList(DenseLayer(width, widths[0], (1, 1, 1)) for width in widths)
+        self.smooth = PDResidual(DenseLayer, widths[0], stacking, depth=1)
 
     @uncompiled
     def forward(self, cells: SparseTensor) -> SparseTensor:
@@ -42,8 +33,9 @@ class DenseEncoder(nn.Module):
         for stage, lateral in zip(self.stages, self.laterals, strict=True):
             cells = stage(cells)
             levels.append(lateral(cells))
+        # From the coarsest level down, each cell adds the features of its parent.
         merged = levels.pop()
         for finer in reversed(levels):
-            parent = finer.voxels.coarser((2, 2, 2))[1]
+            _, parent = finer.voxels.coarser((2, 2, 2))
             merged = finer.with_features(finer.features + merged.features.index_select(0, parent))
         return self.smooth(merged)

@@ -1,177 +1,189 @@
-"""The head: from the backbone's cells to Cartesian voxels, coarse first and then refined."""
+"""The coarse-to-fine head, which turns the backbone's polar volume into Cartesian voxels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ringvox.devices import constant, on_host
+from ringvox.errors import ConfigError
 from ringvox.geometry import planar_range
-from ringvox.models.pvp.additions import Additions, ScanFeatures
-from ringvox.models.pvp.cell_grid import CellGrid, sample_dense, sample_sparse
-from ringvox.models.pvp.painting import ClassPrior
-from ringvox.nn.linear import MLP, Linear
-from ringvox.sparse import Shape, SparseTensor
-from ringvox.structures import FREE, Batch, Grid, Occupancy
+from ringvox.models.pvp.grids import CellGrid, sample_dense
+from ringvox.nn.linear import MLP
+from ringvox.sparse import Shape
+from ringvox.structures import FREE, Grid, Occupancy
 
-_LAYER_CHANNELS = 8
-# Voxels classified at once in prediction: what suits a CPU's cache, and enough to fill a GPU.
-_HOST_CHUNK, _DEVICE_CHUNK = 2**16, 2**20
+# The number of voxels that a prediction classifies at once.
+_HOST_CHUNK = 2**16  # suits a CPU's cache
+_DEVICE_CHUNK = 2**20  # fills a GPU
+_LARGE_VOXEL = 0.3  # metres; from this size on, `auto` blocks are 2 voxels wide instead of 4
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """What the head knows of one frame."""
+class HeadInputs:
+    """The features of one frame that the head reads."""
 
-    index: int  # in the batch
     volume: Tensor  # (R, A, Z, C), the dense backbone's output
-    layers: Tensor | None  # (R, A, Z', C'), the same unfolded in z to the label grid's layers
-    lidar: Sequence[SparseTensor]  # the sparse backbone's first three levels, of the whole batch
-    scan: ScanFeatures
-    class_prior: ClassPrior | None
 
 
-class CartesianHead(nn.Module):
-    """Classifies cubes of `block` voxels a side, then each voxel of those that may be occupied.
+Inputs = TypeVar("Inputs", bound=HeadInputs)  # a subclass of the head may read more
 
-    `strides` are the sparse backbone's: those of `Evidence.lidar`, then the volume's.
+
+class CartesianHead(nn.Module, Generic[Inputs]):
+    """Classifies blocks of voxels, and then each voxel of the blocks that may be occupied.
+
+    Both classifiers are MLPs on features that are sampled trilinearly from the volume.
+
+    Args:
+        cells: The backbone's finest grid.
+        volume_stride: The size of one cell of the volume, in `cells`.
+        volume_channels: The volume's width.
+        grid: The label grid.
+        num_classes: The number of classes, without free.
+        width: The width of the voxel classifier's hidden layers. The block classifier has half.
+        block_size: The voxels along each edge of a block.
+        refine: Classify single voxels. If false, each voxel takes the class of its block.
+        split_threshold: The probability of being occupied above which a block is refined.
+        occupied_threshold: The probability above which a voxel is occupied, or `argmax`.
     """
 
     def __init__(
         self,
         cells: CellGrid,
-        grid: Grid,
-        strides: Sequence[Shape],
+        volume_stride: Shape,
         volume_channels: int,
-        lidar_channels: Sequence[int],
-        hidden: int,
+        grid: Grid,
         num_classes: int,
+        width: int,
+        block_size: int | Literal["auto"],
         refine: bool,
         split_threshold: float,
         occupied_threshold: float | Literal["argmax"],
-        block: int,
-        additions: Additions,
     ) -> None:
         super().__init__()
-        self.refine, self.split_threshold, self.additions = refine, split_threshold, additions
-        self.occupied_threshold, self.block = occupied_threshold, block
-        self.cells, self.grid, self.blocks = cells, grid, grid.coarsened(block)
-        context, levels = volume_channels + 2, 0
-        if additions.fine_features:
-            # A road is one voxel thick, which interpolating between tall cells cannot place.
-            self.layers_per_cell = -(-grid.shape[2] * strides[-1][2] // cells.shape[2])
-            self.unfold = Linear(volume_channels, self.layers_per_cell * _LAYER_CHANNELS)
-            context, levels = context + _LAYER_CHANNELS, sum(lidar_channels)
-        channels = context + additions.block_channels
-        self.coarse = _classifier(channels, [hidden // 2], num_classes, free_logit=5.0)
+        if block_size == "auto":
+            block_size = 4 if grid.voxel_size < _LARGE_VOXEL else 2
+        if block_size < 1 or any(size % block_size for size in grid.shape):
+            raise ConfigError(
+                f"The sides of the grid, {list(grid.shape)}, must be multiples of "
+                f"{block_size}. Give a block_size that divides them."
+            )
+        self.cells = cells
+        self.volume_stride = volume_stride
+        self.volume_channels = volume_channels
+        self.grid = grid
+        self.block_size = block_size
+        self.block_grid = grid.coarsened(block_size)
+        self.refine = refine
+        self.split_threshold = split_threshold
+        self.occupied_threshold = occupied_threshold
+
+        block_channels, voxel_channels = self._set_up_features()
+        self.coarse = _classifier(block_channels, [width // 2], num_classes, free_logit=5.0)
         if refine:
-            channels = context + levels + 3 + additions.voxel_channels
-            self.fine = _classifier(channels, [hidden, hidden], num_classes, free_logit=3.0)
-        self.strides = strides
+            self.fine = _classifier(voxel_channels, [width, width], num_classes, free_logit=3.0)
 
-    def evidence(
-        self, volume: Tensor, lidar: Sequence[SparseTensor], batch: Batch, prior: ClassPrior | None
-    ) -> list[Evidence]:
-        """From the dense backbone's (B, R, A, Z, C)."""
-        layers: Sequence[Tensor | None] = [None] * len(batch)
-        if self.additions.fine_features:
-            layers = self.unfold(volume).reshape(*volume.shape[:3], -1, _LAYER_CHANNELS).unbind()
-        scans = (ScanFeatures(self.additions, frame.scan, self.grid) for frame in batch.frames())
-        each = enumerate(zip(volume.unbind(), layers, scans, strict=True))
-        return [Evidence(n, cells, thin, lidar, scan, prior) for n, (cells, thin, scan) in each]
+    def predict(self, inputs: Inputs) -> Occupancy:
+        """Predict one frame's occupancy at full resolution, with no cap on the refined blocks."""
+        blocks = self.all_blocks(inputs.volume.device)
+        logits = self.block_logits(inputs, blocks)
+        if not self.refine:
+            rows, classes = self.decide(inputs, blocks, logits)
+            labels = classes.repeat_interleave(self.block_size**3)
+            return Occupancy(self.grid, self._voxels_of(blocks[rows]), labels)
 
-    def block_logits(self, frame: Evidence, blocks: Tensor) -> Tensor:
-        """(Q, 1 + classes) for (Q, 3) block indices."""
-        centres = self.blocks.centres(blocks)
-        parts = self._context(frame, centres, self.cells.position(centres))
-        return self.coarse([*parts, *frame.scan.of_blocks(centres)])
-
-    def voxel_logits(self, frame: Evidence, voxels: Tensor) -> Tensor:
-        """(Q, 1 + classes) for (Q, 3) voxel indices."""
-        centres = self.grid.centres(voxels)
-        position, index = self.cells.position(centres), torch.full_like(voxels[:, 0], frame.index)
-        parts = self._context(frame, centres, position)
-        if self.additions.fine_features:
-            for level, stride in zip(frame.lidar, self.strides[:-1], strict=True):
-                parts.append(sample_sparse(level, index, position / constant(stride, position)))
-        in_volume = position / constant(self.strides[-1], position)
-        in_cell = (in_volume - in_volume.floor()) * 2 - 1
-        return self.fine([*parts, in_cell, *frame.scan.of_voxels(centres, voxels)])
-
-    def with_prior(self, frame: Evidence, places: Tensor, logits: Tensor) -> Tensor:
-        """The last level's logits at its (Q, 3) voxels or blocks, with any prior on the classes.
-
-        That shares out the probability of being occupied anew, and leaves its sum as it is.
-        """
-        if frame.class_prior is None:
-            return logits
-        centres = (self.grid if self.refine else self.blocks).centres(places)
-        free, classes = logits.float().tensor_split([1], 1)
-        shares = (classes + frame.class_prior(frame.index, centres)).log_softmax(1)
-        return torch.cat([free, shares + classes.logsumexp(1, keepdim=True)], 1)
-
-    def _context(self, frame: Evidence, centres: Tensor, position: Tensor) -> list[Tensor]:
-        """The dense features at (Q, 3) centres, given also in cells, and their range and height."""
-        in_volume = position / constant(self.strides[-1], position)
-        parts = [sample_dense(frame.volume, in_volume, self.cells.wraps)]
-        if frame.layers is not None:
-            in_layers = in_volume * constant([1, 1, self.layers_per_cell], in_volume)
-            parts.append(sample_dense(frame.layers, in_layers, self.cells.wraps))
-        shares = [planar_range(centres) / self.grid.radius, position[:, 2] / self.cells.shape[2]]
-        return [*parts, torch.stack(shares).T * 4 - 2]
+        voxels_per_chunk = _HOST_CHUNK if on_host(blocks) else _DEVICE_CHUNK
+        blocks_per_chunk = math.ceil(voxels_per_chunk / self.block_size**3)
+        occupied_voxels = []
+        occupied_classes = []
+        for chunk in blocks[self.should_split(inputs, blocks, logits)].split(blocks_per_chunk):
+            voxels = self._voxels_of(chunk)
+            rows, classes = self.decide(inputs, voxels, self.voxel_logits(inputs, voxels))
+            occupied_voxels.append(voxels[rows])
+            occupied_classes.append(classes)
+        return Occupancy(self.grid, torch.cat(occupied_voxels), torch.cat(occupied_classes))
 
     def all_blocks(self, device: torch.device) -> Tensor:
-        return self.blocks.unflatten(torch.arange(self.blocks.size, device=device))
+        """Return the (Q, 3) indices of every block of the label grid, in C order."""
+        return self.block_grid.unflatten(torch.arange(self.block_grid.size, device=device))
 
-    def splits(self, frame: Evidence, blocks: Tensor, logits: Tensor) -> Tensor:
-        """(Q,) which blocks may be occupied: by their logits, or because they hold a return."""
-        likely = _occupied(logits) > self.split_threshold
-        if not self.additions.returns_around:
-            return likely
-        return likely | frame.scan.returns.any_in_blocks(blocks, self.block)
+    def block_logits(self, inputs: Inputs, blocks: Tensor) -> Tensor:
+        """Classify the blocks at (Q, 3) indices into (Q, 1 + classes) logits. Column 0 is free."""
+        centres = self.block_grid.centres(blocks)
+        return self.coarse(self._block_features(inputs, centres, self.cells.position(centres)))
 
-    def predict(self, frame: Evidence) -> Occupancy:
-        """One frame at full resolution, however many blocks split."""
-        blocks = self.all_blocks(frame.volume.device)
-        logits = self.block_logits(frame, blocks)
-        if not self.refine:
-            rows, classes = self._decide(frame, blocks, logits)
-            labels = classes.repeat_interleave(self.block**3)
-            return Occupancy(self.grid, self._children(blocks[rows]), labels)
-        voxels, chosen, size = [], [], _HOST_CHUNK if on_host(blocks) else _DEVICE_CHUNK
-        for chunk in blocks[self.splits(frame, blocks, logits)].split(-(-size // self.block**3)):
-            children = self._children(chunk)
-            rows, classes = self._decide(frame, children, self.voxel_logits(frame, children))
-            voxels.append(children[rows])
-            chosen.append(classes)
-        return Occupancy(self.grid, torch.cat(voxels), torch.cat(chosen))
+    def voxel_logits(self, inputs: Inputs, voxels: Tensor) -> Tensor:
+        """Classify the voxels at (Q, 3) indices into (Q, 1 + classes) logits. Column 0 is free."""
+        centres = self.grid.centres(voxels)
+        position = self.cells.position(centres)
+        return self.fine(self._voxel_features(inputs, voxels, centres, position))
 
-    def _decide(self, frame: Evidence, places: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows that are occupied, and their classes."""
-        threshold = self.occupied_threshold
-        if threshold == "argmax" and frame.class_prior is None:
+    def should_split(self, inputs: Inputs, blocks: Tensor, logits: Tensor) -> Tensor:
+        """Return a (Q,) mask of the (Q, 3) blocks to refine: those that may be occupied."""
+        return occupied_probability(logits) > self.split_threshold
+
+    def decide(self, inputs: Inputs, indices: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Decide which voxels are occupied, from their (Q, 3) indices and (Q, 1 + classes) logits.
+
+        Without refinement they are blocks. Returns the (M,) occupied rows and their (M,) classes.
+        """
+        if self.occupied_threshold == "argmax":
             occupied = logits.argmax(1) != FREE
-        else:  # no class can beat free unless they do together
-            occupied = _occupied(logits) > (0.5 if threshold == "argmax" else threshold)
+        else:
+            occupied = occupied_probability(logits) > self.occupied_threshold
         rows = occupied.nonzero()[:, 0]
-        logits = self.with_prior(frame, places[rows], logits.index_select(0, rows))
-        if threshold != "argmax" or frame.class_prior is None:
-            return rows, logits[:, 1:].argmax(1) + 1
-        classes = logits.argmax(1)
-        kept = classes.nonzero()[:, 0]
-        return rows[kept], classes[kept]
+        return rows, logits.index_select(0, rows)[:, 1:].argmax(1) + 1
 
-    def _children(self, blocks: Tensor) -> Tensor:
-        """(block³ Q, 3) with each column contiguous, on which a CPU's arithmetic is vectorised."""
-        offsets = torch.cartesian_prod(*[constant(range(self.block), blocks)] * 3)
-        corners = blocks.T.contiguous()[:, :, None] * self.block
+    def _voxels_of(self, blocks: Tensor) -> Tensor:
+        """Return the (Q block_size³, 3) voxel indices of (Q, 3) blocks, block after block."""
+        offsets = torch.cartesian_prod(*[constant(range(self.block_size), blocks)] * 3)
+        # Each column of the result is contiguous, so that a CPU vectorises the arithmetic on it.
+        corners = blocks.T.contiguous()[:, :, None] * self.block_size
         return (corners + offsets.T.contiguous()[:, None]).flatten(1).T
 
+    # The classifiers' inputs. Each method returns (Q, C) tensors that stand side by side. `centres`
+    # are (Q, 3) in metres, and `position` is the same in the finest cells.
 
-def _occupied(logits: Tensor) -> Tensor:
-    """1 - softmax[:, FREE], which a CPU is slow at on short rows."""
+    def _set_up_features(self) -> tuple[int, int]:
+        """Return the input widths of the block classifier and of the voxel classifier.
+
+        A subclass creates the layers for its own features here, ahead of the classifiers.
+        """
+        block_channels = self.volume_channels + 2  # range and height
+        return block_channels, block_channels + 3  # the offset in the cell
+
+    def _block_features(self, inputs: Inputs, centres: Tensor, position: Tensor) -> list[Tensor]:
+        """Describe each block by the volume's features at its centre, its range and its height."""
+        in_volume = position / constant(self.volume_stride, position)
+        return [*self._sample_volume(inputs, in_volume), self._range_and_height(centres, position)]
+
+    def _voxel_features(
+        self, inputs: Inputs, voxels: Tensor, centres: Tensor, position: Tensor
+    ) -> list[Tensor]:
+        """Describe each voxel as a block is described, and by its offset in the volume's cell."""
+        in_volume = position / constant(self.volume_stride, position)
+        sampled = self._sample_volume(inputs, in_volume)
+        offset_in_cell = (in_volume - in_volume.floor()) * 2 - 1
+        return [*sampled, self._range_and_height(centres, position), offset_in_cell]
+
+    def _sample_volume(self, inputs: Inputs, in_volume: Tensor) -> list[Tensor]:
+        """Sample the volume trilinearly at (Q, 3) positions, given in the volume's own cells."""
+        return [sample_dense(inputs.volume, in_volume, self.cells.wraps)]
+
+    def _range_and_height(self, centres: Tensor, position: Tensor) -> Tensor:
+        """Return (Q, 2) planar ranges and heights, each scaled to run from -2 to 2 on the grid."""
+        fractions = [planar_range(centres) / self.grid.radius, position[:, 2] / self.cells.shape[2]]
+        return torch.stack(fractions).T * 4 - 2
+
+
+def occupied_probability(logits: Tensor) -> Tensor:
+    """Return the (Q,) probability of not being free, from (Q, 1 + classes) logits.
+
+    This equals `1 - softmax[:, FREE]`, but a CPU's softmax is slow on short rows.
+    """
     logits = logits.detach().float()
     return 1 - 1 / (logits - logits[:, FREE, None]).exp_().sum(1)
 
@@ -179,7 +191,8 @@ def _occupied(logits: Tensor) -> Tensor:
 def _classifier(
     in_channels: int, hidden: Sequence[int], num_classes: int, free_logit: float
 ) -> nn.Sequential:
+    """Build an MLP that starts with a bias of `free_logit` for free, since most space is free."""
     layers = MLP.of(in_channels, *hidden, 1 + num_classes)
-    with torch.no_grad():  # start from the prior: most of space is free
+    with torch.no_grad():
         layers[-1].get_parameter("bias")[FREE] = free_logit
     return layers

@@ -1,4 +1,4 @@
-"""A timm backbone, with its last four stages brought to stride 16."""
+"""The image encoder: a timm backbone whose last four stages are brought to stride 16."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,30 +10,33 @@ from torch.utils.checkpoint import checkpoint
 from ringvox.devices import constant
 from ringvox.errors import ConfigError, DataError
 
-STRIDE = 16
+STRIDE = 16  # pixels
+STAGES = 4
 
 
 class ImageEncoder(nn.Module):
-    """(K, 3, H, W) uint8 RGB to (K, 4 * width, H / 16, W / 16).
+    """Encodes (K, 3, H, W) uint8 RGB images as (K, 4 * width, H / 16, W / 16) features.
 
-    The backbone's norms keep their pretrained statistics.
+    The backbone's norms keep their pretrained statistics. `CameraOptions` describes the arguments.
     """
 
     def __init__(
         self, name: str, weights: str, width: int, checkpointing: bool | Literal["cpu"]
     ) -> None:
         super().__init__()
-        self.name, self.weights, self.checkpointing = name, weights, checkpointing
+        self.name = name
+        self.weights = weights
+        self.checkpointing = checkpointing
         self.backbone = _create_backbone(name).eval()
         if self.backbone.pretrained_cfg.get("fixed_input_size"):
             raise ConfigError(
                 f"{name} takes images of one size only. Give a convolutional backbone."
             )
-        self.awaits_weights = weights != "random"
-        self.register_load_state_dict_post_hook(_note_weights)
+        self.needs_pretrained = weights != "random"
+        self.register_load_state_dict_post_hook(_skip_pretrained)
         stages = self.backbone.feature_info
         self.neck = nn.ModuleList(
-            _to_stride(channels, width, stride)
+            _resampler(channels, width, stride)
             for channels, stride in zip(stages.channels(), stages.reduction(), strict=True)
         )
 
@@ -43,17 +46,18 @@ class ImageEncoder(nn.Module):
         return self
 
     def load_pretrained(self) -> None:
-        """Unless it has been given a checkpoint's weights, which need no download."""
-        if self.awaits_weights:
-            self.backbone.load_state_dict(self._pretrained())
-            self.awaits_weights = False
+        """Load the backbone's pretrained weights, unless it already has those of a checkpoint."""
+        if self.needs_pretrained:
+            self.backbone.load_state_dict(self._read_pretrained())
+            self.needs_pretrained = False
 
     def forward(self, images: Tensor) -> Tensor:
         recomputed = images.is_cpu if self.checkpointing == "cpu" else self.checkpointing
         if recomputed and torch.is_grad_enabled():
             # Nothing in `_encode` mixes images, so backward can redo them one at a time.
-            singly = (checkpoint(self._encode, one, use_reentrant=False) for one in images.split(1))
-            return torch.cat(list(singly))
+            return torch.cat(
+                [checkpoint(self._encode, image, use_reentrant=False) for image in images.split(1)]
+            )
         return self._encode(images)
 
     def _encode(self, images: Tensor) -> Tensor:
@@ -65,16 +69,17 @@ class ImageEncoder(nn.Module):
         stages = zip(self.neck, self.backbone(pixels), strict=True)
         return torch.cat([neck(stage) for neck, stage in stages], 1)
 
-    def _pretrained(self) -> dict[str, Tensor]:
+    def _read_pretrained(self) -> dict[str, Tensor]:
+        """Read the backbone's pretrained state dict from a file or from huggingface.co."""
         import timm
 
         file = None if self.weights == "pretrained" else Path(self.weights).expanduser()
         source = {"file": str(file), "custom_load": False} if file else None
         try:
-            if file:  # as a feature extractor, timm would pass over keys that the file lacks
+            if file:  # as a feature extractor, timm would ignore keys that the file lacks
                 timm.create_model(self.name, pretrained=True, pretrained_cfg_overlay=source)
             backbone = _create_backbone(self.name, pretrained=True, pretrained_cfg_overlay=source)
-        except Exception as error:  # the hub's client and each file format have their own
+        except Exception as error:  # the hub's client and each file format raise their own
             repository = self.backbone.pretrained_cfg.get("hf_hub_id") or f"timm/{self.name}"
             raise DataError(
                 f"Cannot load the weights of {self.name} from {file or 'huggingface.co'} "
@@ -85,26 +90,29 @@ class ImageEncoder(nn.Module):
         return backbone.state_dict()
 
 
-def _note_weights(encoder: ImageEncoder, _: Any) -> None:
-    encoder.awaits_weights = False
+def _skip_pretrained(encoder: ImageEncoder, _: Any) -> None:
+    """Record that a state dict was loaded, so that pretrained weights do not replace it."""
+    encoder.needs_pretrained = False
 
 
 def _create_backbone(name: str, **options: Any) -> Any:
+    """Create the named timm model as an extractor of its last four stages' features."""
     import timm
 
     try:
         # timm would read a name with a colon as a repository or folder to load from.
         if ":" not in name:
             return timm.create_model(
-                name, features_only=True, out_indices=(-4, -3, -2, -1), **options
+                name, features_only=True, out_indices=tuple(range(-STAGES, 0)), **options
             )
     except RuntimeError:
-        if options:
+        if options:  # the name is known by now, so it is the weights that failed
             raise
     raise ConfigError(f"timm has no backbone named '{name}'. Give one such as resnet50.a1_in1k.")
 
 
-def _to_stride(channels: int, width: int, stride: int) -> nn.Module:
+def _resampler(channels: int, width: int, stride: int) -> nn.Module:
+    """Build the layer that brings a stage at `stride` pixels to stride 16 and `width` channels."""
     if stride > STRIDE:
         return nn.ConvTranspose2d(channels, width, stride // STRIDE, stride // STRIDE, bias=False)
     return nn.Conv2d(channels, width, STRIDE // stride, STRIDE // stride, bias=False)

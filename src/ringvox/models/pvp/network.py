@@ -1,4 +1,7 @@
-"""PVP: LiDAR in polar cells, cameras lifted into them, fusion, GRP, and the Cartesian head."""
+"""The PVP network: its options, its forward pass and its losses.
+
+points -> polar cells -> LiDAR backbone -> fusion with cameras -> GRP -> dense backbone -> head
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,199 +13,227 @@ from torch import Tensor, nn
 from ringvox.devices import constant
 from ringvox.errors import ConfigError
 from ringvox.models.network import OccupancyNetwork
-from ringvox.models.pvp.additions import Additions
+from ringvox.models.pvp.additions import Additions, ExtendedHead, ExtendedInputs, Painting
 from ringvox.models.pvp.camera_branch import CameraBranch, CameraOptions
-from ringvox.models.pvp.cartesian_grid import CartesianGrid
-from ringvox.models.pvp.cell_grid import CellGrid, as_cells
 from ringvox.models.pvp.dense_encoder import DenseEncoder
 from ringvox.models.pvp.fusion import GatedFusion
-from ringvox.models.pvp.grp import GRP
-from ringvox.models.pvp.head import CartesianHead, Evidence
-from ringvox.models.pvp.lidar_encoder import (
-    CellEncoder,
-    Downsampling,
-    LidarEncoder,
-    Pooling,
-    make_dense,
-)
-from ringvox.models.pvp.painting import Painting
+from ringvox.models.pvp.grids import CartesianGrid, CellGrid, PolarGrid, as_cells, make_dense
+from ringvox.models.pvp.grp import GRP, HEADS
+from ringvox.models.pvp.lidar_encoder import CellEncoder, Downsampling, LidarEncoder, Pooling
+from ringvox.models.pvp.losses import class_weights, coarse_labels, draw_voxels, occupancy_losses
 from ringvox.models.pvp.pd_conv import Stacking
-from ringvox.models.pvp.polar_grid import PolarGrid
-from ringvox.models.pvp.rules import RULES
-from ringvox.models.pvp.targets import coarse_labels, draw, occupancy_losses
+from ringvox.option_rules import Needs, OnlyIn, Within
 from ringvox.sparse import Shape
 from ringvox.structures import FREE, NOISE, Batch, LabelSpace, Occupancy
 
+_VOLUME_STRIDE = 8  # the LiDAR backbone halves r and theta three times
+_CAMERA_TRAINING = ("camera.weights", "camera.backbone_rate", "camera.checkpointing")
+
 
 class PVP(OccupancyNetwork):
-    """PVP, reconstructed from its abstract and supplement.
+    """The PVP occupancy network, reconstructed from the paper's abstract and supplement.
+
+    The defaults are those of the paper-size recipe, `occ/openoccupancy`. A *cell* belongs to the
+    backbones' polar grid, a *voxel* to the label grid, and a *block* is a cube of voxels.
 
     Args:
-        label_space: The benchmark's classes and grid.
-        polar_shape: Cells in r, theta and z.
-        z_strides: Each sparse stage's stride in z; in r and theta it is 2.
-        stacking: How PD-Conv combines its three planes; `3d` is a plain convolution.
-        lidar_widths: The sparse backbone's widths at strides 1, 2, 4 and 8.
-        dense_widths: The dense backbone's widths, from stride 8 on.
-        blocks: Residual blocks in each stage of both backbones.
-        block_depth: PD-Convs in a residual block.
-        grp_blocks: How many GRP blocks there are; 0 switches it off.
-        grp_window: GRP's window in r, theta and z, in cells at stride 8.
-        head_width: The width of the head's hidden layers.
-        split_threshold: Refine the blocks that are likelier occupied than this.
-        trained_blocks: The share of each frame's blocks that a training step samples.
-        trained_voxels: How many voxels of each frame's split blocks a training step samples.
-        cross_entropy_weight: The other three losses have weight 1. They reward confident guesses,
-            so a larger value here makes the model more cautious about what it has not seen.
-        cells: `cartesian` has as many cells as `polar_shape`, in x, y and z.
-        refine: Without it, each voxel takes the class of its block.
-        occupied_threshold: Call a voxel occupied if that is likelier than this. With `argmax` it
-            takes the likeliest of free and the classes.
-        return_spreads: Ours: the head sees how dense the returns are within each of these many
-            voxels, layer by layer.
-        camera: The camera branch, which is off until it names a backbone.
-        point_widths: The layers of the MLP on each point. By default one of `lidar_widths[0]`.
-        point_pooling: How the points of a cell are pooled.
-        downsampling: `tiled` has a kernel as large as the stride. `spreading` has 3 in r and
-            theta, and reaches empty cells. `padded` is `tiled` with `conv3d`'s padding, which
-            leaves cells out if a z stride is above 2; older checkpoints have it.
-        drop_path: The probability that a frame skips a branch of a GRP block in training.
-        block_size: Voxels along each edge of a coarse block. `auto` is 4, or 2 if they are 0.3 m
-            or more.
-        additions: If false, the model is the paper's: each option marked as ours is off.
-        fine_features: Ours: the head samples the sparse levels, and the volume unfolded in z.
-        returns_around: Ours: a voxel sees the returns in the 27 around it, and a block that holds
-            one is always refined.
-        line_of_travel: Ours: the head sees where it is by the vehicle's line of travel.
-    """
+        label_space: The benchmark's classes and label grid.
 
-    option_rules: ClassVar = RULES
+        polar_shape: Polar grid: the number of cells in r, theta and z.
+        cells: Polar grid: `cartesian` replaces it by as many cells in x, y and z.
+
+        point_widths: LiDAR backbone: the layers of the MLP on each point. An empty list means one
+            layer of `lidar_widths[0]`.
+        point_pooling: LiDAR backbone: how the points of a cell are pooled.
+        lidar_widths: LiDAR backbone: the channels at strides 1, 2, 4 and 8.
+        z_strides: LiDAR backbone: each stage's stride in z. The stride in r and theta is 2.
+        downsampling: LiDAR backbone: `spreading` has a kernel of 3 in r and theta, and so reaches
+            empty cells. `tiled` has a kernel as large as the stride. `padded`, which older
+            checkpoints have, is `tiled` with `conv3d`'s padding; it leaves cells out if a z stride
+            is above 2.
+        blocks: Both backbones: the residual blocks in each stage.
+        block_depth: Both backbones: the PD-Convs in a residual block.
+        stacking: Both backbones and the fusion: PD-Conv applies its three planes in turn
+            (`serial`) or sums them (`parallel`). `3d` is a plain 3x3x3 convolution.
+
+        camera: Cameras: the camera branch, which is off until `camera.backbone` names a model.
+
+        grp_blocks: GRP: the number of blocks; 0 switches GRP off.
+        grp_window: GRP: the window's size in r, theta and z, in cells at stride 8.
+        drop_path: GRP: the probability that a training frame skips a residual branch.
+
+        dense_widths: Dense backbone: the channels of each stage, from stride 8 on.
+
+        head_width: Head: the width of the hidden layers.
+        block_size: Head: the voxels along each edge of a block. `auto` is 4, or 2 for voxels of
+            0.3 m or more.
+        refine: Head: classify single voxels. If false, each voxel takes the class of its block.
+        split_threshold: Head: refine the blocks whose probability of being occupied is above this.
+        occupied_threshold: Head: a voxel is occupied if the probability of that is above this.
+            `argmax` takes the likeliest of free and the classes instead.
+
+        trained_blocks: Training: the fraction of each frame's blocks that a step samples.
+        trained_voxels: Training: the number of voxels that a step samples from each frame.
+        cross_entropy_weight: Training: the weight of the cross-entropy. The other three losses
+            have weight 1 and reward confident guesses, so a larger value makes the model more
+            cautious about what it has not seen.
+
+        additions: Our additions: false switches off all four, which leaves the paper's model.
+        fine_features: Our additions: the head also samples the LiDAR backbone's finer levels, and
+            the dense volume unfolded in z.
+        returns_around: Our additions: the head sees the LiDAR returns in the 27 voxels around a
+            voxel, and always refines a block that holds a return.
+        return_spreads: Our additions: the head sees the density of returns in each layer, averaged
+            over squares of each of these widths in voxels.
+        line_of_travel: Our additions: the head sees each position relative to the vehicle's line
+            of travel.
+    """
 
     def __init__(
         self,
         label_space: LabelSpace,
+        # Polar grid
         polar_shape: tuple[int, int, int] = (1024, 1024, 80),
-        z_strides: tuple[int, int, int] = (2, 2, 2),
-        stacking: Stacking = "serial",
+        *,
+        cells: Literal["polar", "cartesian"] = "polar",
+        # LiDAR backbone; the dense backbone shares the last three
+        point_widths: tuple[int, ...] = (32, 64),
+        point_pooling: Pooling = "max",
         lidar_widths: tuple[int, int, int, int] = (16, 32, 64, 128),
-        dense_widths: tuple[int, ...] = (64, 128, 256, 512),
+        z_strides: tuple[int, int, int] = (2, 2, 2),
+        downsampling: Downsampling = "spreading",
         blocks: int = 2,
         block_depth: int = 2,
+        stacking: Stacking = "serial",
+        # Cameras
+        camera: CameraOptions = CameraOptions(),
+        # GRP
         grp_blocks: int = 2,
         grp_window: tuple[int, int, int] = (4, 4, 2),
+        drop_path: float = 0.1,
+        # Dense backbone
+        dense_widths: tuple[int, ...] = (64, 128, 256, 512),
+        # Head
         head_width: int = 128,
+        block_size: int | Literal["auto"] = "auto",
+        refine: bool = True,
         split_threshold: float = 0.3,
+        occupied_threshold: float | Literal["argmax"] = "argmax",
+        # Training
         trained_blocks: float = 1.0,
         trained_voxels: int = 196608,
         cross_entropy_weight: float = 1.0,
-        cells: Literal["polar", "cartesian"] = "polar",
-        refine: bool = True,
-        occupied_threshold: float | Literal["argmax"] = "argmax",
-        return_spreads: tuple[int, ...] = (),
-        camera: CameraOptions = CameraOptions(),
-        point_widths: tuple[int, ...] = (32, 64),
-        point_pooling: Pooling = "max",
-        downsampling: Downsampling = "spreading",
-        drop_path: float = 0.1,
-        block_size: int | Literal["auto"] = "auto",
+        # Our additions
         additions: bool = True,
         fine_features: bool = True,
         returns_around: bool = True,
+        return_spreads: tuple[int, ...] = (),
         line_of_travel: bool = False,
     ) -> None:
         super().__init__(label_space)
-        if label_space.grid is None:
+        grid = label_space.grid
+        if grid is None:
             raise ConfigError(
                 'PVP needs classes with a grid. Take them from a data module that has task="occ".'
             )
-        if block_size == "auto":
-            block_size = 4 if label_space.grid.voxel_size < 0.3 else 2
-        if block_size < 1 or any(size % block_size for size in label_space.grid.shape):
-            raise ConfigError(
-                f"The sides of the grid, {list(label_space.grid.shape)}, must be multiples of "
-                f"{block_size}. Give a block_size that divides them."
-            )
-        self.trained_blocks, self.trained_voxels = trained_blocks, trained_voxels
-        self.cross_entropy_weight = cross_entropy_weight
-        tile = _tile(polar_shape, z_strides, dense_widths, grp_window if grp_blocks else (1, 1, 1))
-        self.cells: CellGrid = PolarGrid.covering(label_space.grid, polar_shape)
+        channels = dense_widths[0]  # of the dense volume, from the LiDAR backbone to the head
+
+        # Polar grid
+        tile = _tile(z_strides, dense_widths, grp_window if grp_blocks else (1, 1, 1))
+        _check_sizes(polar_shape, tile, channels)
+        self.cells: CellGrid = PolarGrid.covering(grid, polar_shape)
         if cells == "cartesian":
-            self.cells = CartesianGrid.covering(label_space.grid, polar_shape, tile)
+            self.cells = CartesianGrid.covering(grid, polar_shape, tile)
+
+        # LiDAR backbone
         self.cell_encoder = CellEncoder(
             self.cells, point_widths or lidar_widths[:1], point_pooling, lidar_widths[0]
         )
         self.lidar_encoder = LidarEncoder(
-            self.cells, lidar_widths, z_strides, blocks, block_depth, stacking, downsampling
+            self.cells, lidar_widths, z_strides, downsampling, blocks, block_depth, stacking
         )
-
-        channels, strides = dense_widths[0], self.lidar_encoder.strides
-        self.volume_grid = self.cells.coarsened(strides[-1])
+        *lidar_strides, volume_stride = self.lidar_encoder.strides
+        self.volume_grid = self.cells.coarsened(volume_stride)
         self.to_volume = nn.Linear(lidar_widths[-1], channels)
-        self.camera, self.backbone_rate = None, camera.backbone_rate
+
+        # Cameras
+        self.camera = None
         if camera.backbone.lower() != "none":
             self.camera = CameraBranch(camera, self.volume_grid, channels)
             self.fusion = GatedFusion(channels, stacking)
+
+        # GRP
         self.grp = nn.Sequential(
-            *(
-                GRP(channels, self.volume_grid, grp_window, drop_path=drop_path)
-                for _ in range(grp_blocks)
-            )
+            *(GRP(channels, self.volume_grid, grp_window, drop_path) for _ in range(grp_blocks))
         )
-        self.dense_encoder = DenseEncoder(dense_widths, channels, blocks, block_depth, stacking)
+
+        # Dense backbone
+        self.dense_encoder = DenseEncoder(dense_widths, blocks, block_depth, stacking)
+
+        # Head, which our additions extend
         ours = Additions(fine_features, returns_around, return_spreads, line_of_travel)
-        self.head = CartesianHead(
-            self.cells,
-            label_space.grid,
-            strides,
-            channels,
-            lidar_widths[:3],
-            head_width,
-            label_space.num_classes,
-            refine,
-            split_threshold,
-            occupied_threshold,
-            block_size,
-            ours if additions else Additions(),
+        self.head = ExtendedHead(
+            additions=ours if additions else Additions(),
+            lidar_strides=lidar_strides,
+            lidar_widths=lidar_widths[:-1],
+            cells=self.cells,
+            volume_stride=volume_stride,
+            volume_channels=channels,
+            grid=grid,
+            num_classes=label_space.num_classes,
+            width=head_width,
+            block_size=block_size,
+            refine=refine,
+            split_threshold=split_threshold,
+            occupied_threshold=occupied_threshold,
         )
-        counts = label_space.voxel_counts or [math.e] * len(label_space.names)
-        self.class_weights = [1 / math.log(max(count, math.e)) for count in counts]
 
-    def load_pretrained(self) -> None:
-        if self.camera is not None:
-            self.camera.image_encoder.load_pretrained()
+        # Training
+        self.trained_blocks = trained_blocks
+        self.trained_voxels = trained_voxels
+        self.cross_entropy_weight = cross_entropy_weight
+        self.class_weights = class_weights(label_space)
 
-    def class_layers(self) -> list[nn.Module]:
-        return [self.head.coarse[-1], *([self.head.fine[-1]] if self.head.refine else [])]
+    # The forward pass
 
-    def adapt_state_dict(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """The head unfolds the volume into the label grid's layers, so another grid starts anew."""
-        own = {name: w for name, w in self.state_dict().items() if name.startswith("head.unfold.")}
-        return {**weights, **{n: w for n, w in own.items() if weights.get(n, w).shape != w.shape}}
-
-    def slow_parts(self) -> Mapping[nn.Module, float]:
-        return {self.camera.image_encoder.backbone: self.backbone_rate} if self.camera else {}
+    def forward(self, batch: Batch, painting: Painting | None = None) -> list[Occupancy]:
+        """Predict each frame's occupancy. Only the joint network passes a `painting`."""
+        head_inputs, _ = self.encode(batch, painting)
+        return [self.head.predict(inputs) for inputs in head_inputs]
 
     def encode(
         self, batch: Batch, painting: Painting | None = None
-    ) -> tuple[list[Evidence], dict[str, Tensor]]:
-        """What the head needs for each frame, and any loss that arises on the way."""
-        painted, class_prior = painting or (None, None)
-        *finer, last = self.lidar_encoder(self.cell_encoder(batch, painted))
-        last = last.with_features(self.to_volume(last.features))
-        volume, losses = make_dense(last, len(batch), self.volume_grid), {}
-        wraps = self.cells.wraps
-        if self.camera is not None:
-            lifted, losses = self.camera(batch)
-            fused = self.fusion(as_cells(lifted, wraps), as_cells(volume, wraps))
-            volume = fused.features.view_as(volume)
-        volume = self.dense_encoder(as_cells(self.grp(volume), wraps)).features.view_as(volume)
-        return self.head.evidence(volume, finer, batch, class_prior), losses
+    ) -> tuple[list[ExtendedInputs], dict[str, Tensor]]:
+        """Run every part before the head.
 
-    def forward(self, batch: Batch, painting: Painting | None = None) -> list[Occupancy]:
-        return [self.head.predict(frame) for frame in self.encode(batch, painting)[0]]
+        Returns:
+            The head's inputs for each frame, and the camera branch's depth loss if it has one.
+        """
+        painted_features, class_prior = painting or (None, None)
+        wraps = self.cells.wraps
+
+        cells = self.cell_encoder(batch, painted_features)
+        *lidar_levels, coarsest = self.lidar_encoder(cells)
+        coarsest = coarsest.with_features(self.to_volume(coarsest.features))
+        volume = make_dense(coarsest, len(batch), self.volume_grid)  # (B, R, A, Z, C)
+
+        losses: dict[str, Tensor] = {}
+        if self.camera is not None:
+            camera_volume, losses = self.camera(batch)
+            fused = self.fusion(as_cells(camera_volume, wraps), as_cells(volume, wraps))
+            volume = fused.features.view_as(volume)
+
+        volume = self.grp(volume)
+        volume = self.dense_encoder(as_cells(volume, wraps)).features.view_as(volume)
+        return self.head.frame_inputs(volume, lidar_levels, batch, class_prior), losses
+
+    # The losses
 
     def losses(self, batch: Batch, painting: Painting | None = None) -> dict[str, Tensor]:
-        """Each of the head's four terms is the sum of its values on blocks and on voxels."""
+        """Compute the four occupancy losses, and with cameras the depth loss.
+
+        Each occupancy loss is the sum of its value on sampled blocks and on sampled voxels.
+        """
         truths = [truth for truth in batch.occupancy or () if truth is not None]
         assert len(truths) == len(batch)
         if batch.cameras and self.camera is None:
@@ -210,49 +241,122 @@ class PVP(OccupancyNetwork):
                 "Images are read, but the network has no camera branch. Name a "
                 '--model.network.camera.backbone, or set --data.cameras "[]".'
             )
-        frames, terms = self.encode(batch, painting)
-        samples = map(self._sample, frames, truths)
-        for level in zip(*samples, strict=True):
-            logits, labels = map(torch.cat, zip(*level, strict=True))
-            for name, term in self.class_losses(logits, labels).items():
+        head_inputs, terms = self.encode(batch, painting)
+        samples_by_frame = map(self._training_samples, head_inputs, truths)
+        for samples in zip(*samples_by_frame, strict=True):  # all frames' blocks, then their voxels
+            logits, labels = zip(*samples, strict=True)
+            for name, term in self.class_losses(torch.cat(logits), torch.cat(labels)).items():
                 terms[name] = terms.get(name, 0) + term
-        return terms | {"cross_entropy": self.cross_entropy_weight * terms["cross_entropy"]}
+        terms["cross_entropy"] = self.cross_entropy_weight * terms["cross_entropy"]
+        return terms
 
     def class_losses(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """The terms on (M, 1 + classes) logits of blocks or of voxels, and their (M,) labels."""
+        """Compute the loss terms on (M, 1 + classes) logits and (M,) labels of blocks or voxels."""
         return occupancy_losses(logits, labels, constant(self.class_weights, logits, torch.float32))
 
-    def _sample(self, frame: Evidence, truth: Occupancy) -> list[tuple[Tensor, Tensor]]:
-        """Logits and labels of some of a frame's blocks, then of some voxels if it refines."""
-        dense, edge = truth.dense(), self.head.block
-        blocks = self.head.all_blocks(dense.device)
-        labels = coarse_labels(truth.grid, dense, edge).flatten()
+    def _training_samples(
+        self, inputs: ExtendedInputs, truth: Occupancy
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Return (logits, labels) of a frame's sampled blocks, then of its voxels if refining."""
+        head = self.head
+        dense_truth = truth.dense()
+
+        blocks = head.all_blocks(dense_truth.device)
+        block_labels = coarse_labels(truth.grid, dense_truth, head.block_size).flatten()
         drawn = torch.rand(len(blocks), device=blocks.device) < self.trained_blocks
-        rows = (drawn & (labels != NOISE)).nonzero()[:, 0]
-        blocks, labels = blocks[rows], labels[rows]
-        logits = self.head.block_logits(frame, blocks)
-        if not self.head.refine:
-            return [(self.head.with_prior(frame, blocks, logits), labels)]
-        # Voxels are learnt in the blocks that prediction would split, and those it should.
-        split = self.head.splits(frame, blocks, logits) | (labels != FREE)
-        corners = draw(blocks[split], self.trained_voxels) * edge
-        voxels = corners + torch.randint_like(corners, edge)
-        classes = dense[voxels.unbind(1)]
-        rows = (classes != NOISE).nonzero()[:, 0]
+        rows = (drawn & (block_labels != NOISE)).nonzero()[:, 0]
+        blocks = blocks[rows]
+        block_labels = block_labels[rows]
+        block_logits = head.block_logits(inputs, blocks)
+        if not head.refine:
+            return [(head.apply_prior(inputs, blocks, block_logits), block_labels)]
+
+        # Voxels come from the blocks that a prediction would split, and from those that it should.
+        split = head.should_split(inputs, blocks, block_logits) | (block_labels != FREE)
+        voxels = draw_voxels(blocks[split], head.block_size, self.trained_voxels)
+        voxel_labels = dense_truth[voxels.unbind(1)]
+        rows = (voxel_labels != NOISE).nonzero()[:, 0]
         voxels = voxels[rows]
-        refined = self.head.with_prior(frame, voxels, self.head.voxel_logits(frame, voxels))
-        return [(logits, labels), (refined, classes[rows])]
+        voxel_logits = head.apply_prior(inputs, voxels, head.voxel_logits(inputs, voxels))
+        return [(block_logits, block_labels), (voxel_logits, voxel_labels[rows])]
+
+    # Hooks for the training code, which `Network` describes
+
+    def load_pretrained(self) -> None:
+        if self.camera is not None:
+            self.camera.image_encoder.load_pretrained()
+
+    def class_layers(self) -> list[nn.Module]:
+        if self.head.refine:
+            return [self.head.coarse[-1], self.head.fine[-1]]
+        return [self.head.coarse[-1]]
+
+    def slow_parts(self) -> Mapping[nn.Module, float]:
+        if self.camera is None:
+            return {}
+        return {self.camera.image_encoder.backbone: self.camera.backbone_rate}
+
+    def adapt_state_dict(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Reinitialise `head.unfold` if `weights` are for a label grid of another height."""
+        adapted = dict(weights)
+        for name, own in self.state_dict().items():
+            if name.startswith("head.unfold.") and weights.get(name, own).shape != own.shape:
+                adapted[name] = own
+        return adapted
+
+    option_rules: ClassVar = (
+        OnlyIn("fit", "trained_blocks", "trained_voxels", "cross_entropy_weight", "drop_path"),
+        OnlyIn("fit", *_CAMERA_TRAINING),
+        Needs(
+            "a camera branch, which camera.backbone names",
+            lambda options: str(options["camera.backbone"]).lower() != "none",
+            *_CAMERA_TRAINING,
+            "camera.*_width",
+        ),
+        Needs(
+            "GRP, with grp_blocks above 0",
+            lambda options: options["grp_blocks"],
+            *("grp_window", "drop_path"),
+        ),
+        Needs(
+            "a head with `refine`",
+            lambda options: options["refine"],
+            *("split_threshold", "trained_voxels", "returns_around"),
+        ),
+        Needs(
+            "a network with `additions`",
+            lambda options: options["additions"],
+            *("fine_features", "returns_around", "return_spreads", "line_of_travel"),
+        ),
+        Within("occupied_threshold", "drop_path", least=0, below=1),
+        Within("split_threshold", least=0, most=1),
+        Within("trained_blocks", above=0, most=1),
+        Within("grp_blocks", "cross_entropy_weight", "camera.backbone_rate", least=0),
+        Within("point_widths", "lidar_widths", "dense_widths", "head_width", least=1),
+        Within("polar_shape", "z_strides", "grp_window", "block_depth", least=1),
+        Within("camera.*_width", "trained_voxels", "return_spreads", least=1),
+    )
 
 
-def _tile(shape: Shape, z_strides: Shape, dense_widths: tuple[int, ...], window: Shape) -> Shape:
-    """The least grid that the strides and GRP's windows divide. `shape` must be made of these."""
-    halvings = 2 ** (len(dense_widths) - 1)
-    tile = (8 * window[0], 8 * math.lcm(window[1], halvings), math.prod(z_strides) * window[2])
-    if any(size % multiple for size, multiple in zip(shape, tile, strict=True)):
+def _tile(z_strides: Shape, dense_widths: tuple[int, ...], grp_window: Shape) -> Shape:
+    """Return the smallest `polar_shape` that the strides and GRP's windows divide."""
+    window_r, window_theta, window_z = grp_window
+    dense_stride = 2 ** (len(dense_widths) - 1)  # it must divide theta, which wraps at every level
+    return (
+        _VOLUME_STRIDE * window_r,
+        _VOLUME_STRIDE * math.lcm(window_theta, dense_stride),
+        math.prod(z_strides) * window_z,
+    )
+
+
+def _check_sizes(polar_shape: Shape, tile: Shape, channels: int) -> None:
+    """Refuse a grid that is not made of whole tiles, or channels that GRP's heads do not divide."""
+    if any(size % multiple for size, multiple in zip(polar_shape, tile, strict=True)):
         raise ConfigError(
-            f"polar_shape is {list(shape)}. For these z_strides, dense_widths and grp_window, "
-            f"give multiples of {list(tile)}."
+            f"polar_shape is {list(polar_shape)}. For these z_strides, dense_widths and "
+            f"grp_window, give multiples of {list(tile)}."
         )
-    if dense_widths[0] % 4:
-        raise ConfigError("GRP has 4 heads. Make the first of dense_widths a multiple of 4.")
-    return tile
+    if channels % HEADS:
+        raise ConfigError(
+            f"GRP has {HEADS} heads. Make the first of dense_widths a multiple of {HEADS}."
+        )

@@ -1,4 +1,4 @@
-"""Plane Decomposed Convolution: three 2D kernels in place of one 3D kernel, sparse and dense."""
+"""Plane Decomposed Convolution (PD-Conv): three 2D kernels in place of one 3D kernel."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,78 +6,66 @@ from typing import Literal
 
 from torch import nn
 
-from ringvox.nn.sparse_layers import conv_norm, with_norm
+from ringvox.nn.sparse_layers import with_norm
 from ringvox.sparse import Shape, SparseTensor
 
 Stacking = Literal["serial", "parallel", "3d"]
 Layer = Callable[[int, int, Shape], nn.Module]
+"""Builds a convolution with its norm and ReLU, from (in_channels, out_channels, kernel)."""
 
 # Kernels are in (r, theta, z) order, and named by the plane that they span.
 PLANES: dict[str, Shape] = {"theta_z": (1, 3, 3), "r_z": (3, 1, 3), "r_theta": (3, 3, 1)}
 
 
 class PDConv(nn.Module):
-    """Each plane's convolution, norm and ReLU: one after another, or side by side and summed.
+    """A convolution, norm and ReLU in each of three planes, which keep the number of channels.
 
-    `3d` is the plain 3x3x3 convolution that it replaces. `layer(in, out, kernel)` builds one
-    convolution with its norm and ReLU.
+    `serial` stacking applies the planes in turn, and `parallel` sums their outputs. `3d` is the
+    plain 3x3x3 convolution that PD-Conv replaces.
     """
 
-    def __init__(
-        self,
-        layer: Layer,
-        in_channels: int,
-        out_channels: int,
-        stacking: Stacking,
-    ) -> None:
+    def __init__(self, layer: Layer, channels: int, stacking: Stacking) -> None:
         super().__init__()
         self.parallel = stacking == "parallel"
         kernels: dict[str, Shape] = {"r_theta_z": (3, 3, 3)} if stacking == "3d" else PLANES
-        self.planes = nn.ModuleDict()
-        for name, kernel in kernels.items():
-            reads_input = self.parallel or not self.planes
-            self.planes[name] = layer(
-                in_channels if reads_input else out_channels, out_channels, kernel
-            )
+        self.planes = nn.ModuleDict(
+            {name: layer(channels, channels, kernel) for name, kernel in kernels.items()}
+        )
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        if not self.parallel:
-            for plane in self.planes.values():
-                x = plane(x)
-            return x
-        first, second, third = (plane(x) for plane in self.planes.values())
-        return first + second + third
+        if self.parallel:
+            first, second, third = (plane(x) for plane in self.planes.values())
+            return first + second + third
+        for plane in self.planes.values():
+            x = plane(x)
+        return x
 
 
 class PDResidual(nn.Module):
-    """A residual block of `depth` PD-Convs; ResNet's basic block has two convolutions."""
+    """A residual block, `x + body(x)`, whose body is `depth` PD-Convs."""
 
     def __init__(self, layer: Layer, channels: int, stacking: Stacking, depth: int) -> None:
         super().__init__()
-        self.body = nn.Sequential(
-            *(PDConv(layer, channels, channels, stacking) for _ in range(depth))
-        )
+        self.body = nn.Sequential(*(PDConv(layer, channels, stacking) for _ in range(depth)))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         return x + self.body(x)
 
 
-def sparse_layer(in_channels: int, out_channels: int, kernel: Shape) -> nn.Module:
-    """Convolution, norm and ReLU. The voxel set says whether theta wraps."""
-    return conv_norm(in_channels, out_channels, kernel)
-
-
 class DenseLayer(nn.Module):
-    """The same on every cell of a volume, with the weight laid out as `nn.Conv3d`'s."""
+    """A convolution, batch norm and ReLU on every cell of a volume that `as_cells` has wrapped.
+
+    `nn.Conv3d` only holds the weight. The sparse convolution applies it, so that theta can wrap.
+    """
 
     def __init__(self, in_channels: int, out_channels: int, kernel: Shape, stride: int = 1) -> None:
         super().__init__()
-        self.kernel, self.stride = kernel, (stride, stride, stride)
+        self.kernel = kernel
+        self.stride = (stride, stride, stride)
         self.conv = nn.Conv3d(in_channels, out_channels, kernel, stride, bias=False)
         self.norm = nn.BatchNorm3d(out_channels)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        weight = self.conv.weight.flatten(2).permute(2, 1, 0)
-        return with_norm(
-            partial(x.convolved, weight, self.kernel, self.stride), self.norm, relu=True
-        )
+        weight = self.conv.weight.flatten(2).permute(2, 1, 0)  # (taps, in, out)
+        convolution = partial(x.convolved, weight, self.kernel, self.stride)
+        return with_norm(convolution, self.norm, relu=True)
