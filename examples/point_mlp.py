@@ -34,7 +34,7 @@ class PointMLP(SegmentationNetwork):
 
 
 class NpzReader(Reader):
-    """ROOT/SPLIT/*.npz, with the arrays `points` (N, 4), `rings` (N,) and `labels` (N,)."""
+    """Reads ROOT/SPLIT/*.npz, with the arrays `points` (N, 4), `rings` (N,) and `labels` (N,)."""
 
     label_space = replace(own_classes(["ground", "obstacle"]), benchmark="npz")
     sensor = Sensor(beams=64, height=1.73, forward="x", max_intensity=1.0, elevation=(-25.0, 3.0))
@@ -56,4 +56,6 @@ class NpzReader(Reader):
 
 
 class NpzData(LidarData):
+    """The data module that a recipe names. It reads segmentation labels with `NpzReader`."""
+
     readers: ClassVar = {"seg": NpzReader}

@@ -12,7 +12,9 @@ from ringvox.datasets import SemanticKittiReader
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_a_network_and_a_dataset_plug_in(ringvox, kitti_root, tmp_path, monkeypatch):
+def test_the_example_network_and_dataset_train_and_predict(
+    ringvox, kitti_root, tmp_path, monkeypatch
+):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.chdir(tmp_path)
     for split, frame_id in (("train", "00/000000"), ("val", "08/000000")):

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from ringvox.datasets.nuscenes.classes import OCC3D
+from ringvox.datasets.nuscenes.occupancy import choose_ray_origins
 from ringvox.metrics import BenchmarkConfusion, RayIoU
-from ringvox.metrics.rays import cast, choose_origins, directions
+from ringvox.metrics.ray_iou import cast, directions
 from ringvox.structures import NOISE, Grid, Occupancy, RayTruth
 
 GRID = Grid((24, 20, 6), (-9.6, -8.0, -1.0), 0.8)
@@ -19,7 +20,7 @@ def random_occupancy(classes):
 
 
 def nearest_boxes(occupancy):
-    """Each ray against every voxel's box, with no walk."""
+    """Cast the rays by testing each against every voxel's box. Returns classes and depths."""
     low = (occupancy.voxels.numpy() * 0.8 + GRID.origin)[None]
     classes, depths = [], []
     for origin in ORIGINS.double().numpy():
@@ -32,7 +33,7 @@ def nearest_boxes(occupancy):
     return np.concatenate(classes), np.concatenate(depths)
 
 
-def test_the_rays_are_the_benchmark_s():
+def test_ray_directions_follow_the_benchmark_s_formula():
     pitches = np.arcsin(directions()[::360, 2])
     assert len(directions()) == 39 * 360 and pitches[-2] < 0.21 < pitches[-1]
     np.testing.assert_allclose(-1 / np.tan(pitches[:10]), np.arange(1, 11))
@@ -42,30 +43,19 @@ def test_the_rays_are_the_benchmark_s():
 def test_eight_origins_are_taken_at_even_steps_from_inside_the_grid():
     along = torch.arange(-45.0, 46, 3)
     positions = torch.column_stack([along, along * 0, along * 0 + 1.8])
-    assert choose_origins(positions, OCC3D.grid)[:, 0].tolist() == [
-        -36,
-        -27,
-        -15,
-        -6,
-        6,
-        15,
-        27,
-        36,
-    ]
-    assert choose_origins(positions[:6], OCC3D.grid)[:, 0].tolist() == [-36, -33, -30]
+    chosen = choose_ray_origins(positions, OCC3D.grid)
+    assert chosen[:, 0].tolist() == [-36, -27, -15, -6, 6, 15, 27, 36]
+    assert choose_ray_origins(positions[:6], OCC3D.grid)[:, 0].tolist() == [-36, -33, -30]
 
 
-def test_a_tie_steps_in_z_and_then_in_y():
+def test_a_ray_through_a_corner_steps_in_z_and_then_in_y():
     corner = torch.tensor([[0.0, 0.0, 0.6]], dtype=torch.float64)  # of the voxel (12, 10, 2)
     grid = replace(GRID, origin=(-12.0, -10.0, -1.4), voxel_size=1.0)
     voxels = torch.tensor([[11, 10, 2], [12, 9, 2], [12, 10, 1]])
     for count in (3, 2):
         occupancy = Occupancy(grid, voxels[:count], torch.tensor([1, 2, 3])[:count])
-        occupancy = (
-            occupancy
-            if count == 3
-            else replace(occupancy, voxels=voxels[:2] - torch.tensor([0, 0, 1]))
-        )
+        if count == 2:
+            occupancy = replace(occupancy, voxels=voxels[:2] - torch.tensor([0, 0, 1]))
         assert cast(occupancy, corner)[0][200] == count  # down, and back in x and y
 
 

@@ -9,9 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from ringvox.datasets import SemanticKittiReader
 from ringvox.structures import NOISE, Grid, Occupancy
-from ringvox.transforms import Augmentation
-from ringvox.transforms.points import laser_mix, polar_mix
-from ringvox.transforms.voxels import move, sector_mix
+from ringvox.transforms import Augmentation, laser_mix, move, polar_mix, sector_mix
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +125,7 @@ def test_augmentation_keeps_each_point_with_its_label_and_repeats_for_a_seed(rea
         ((64, 64), (-6.4, -5.2), 1),
     ],
 )
-def test_any_grid_is_only_moved_onto_itself(shape, origin, views, reader):
+def test_flips_and_quarter_turns_only_map_a_grid_onto_itself(shape, origin, views, reader):
     grid, frame = Grid((*shape, 16), (*origin, -1.6), 0.2), occupancy_frame(100)
     frame = frame.with_labels(Occupancy.from_points(grid, frame.scan.xyz, frame.scan.labels))
     seen = set()

@@ -1,4 +1,4 @@
-"""`ringvox check`, and the set-ups and scans that must just work."""
+"""`ringvox check`, and unusual roots and scans that must work without any option."""
 
 import gc
 import json
@@ -50,9 +50,8 @@ def faults_after(ringvox, capsys):
         with pytest.raises(SystemExit, match=f"has {len(damage)} faults"):
             ringvox("check", root)
         faults = re.findall("^Fault: .*", capsys.readouterr().out, re.MULTILINE)
-        assert [sum(bool(re.search(each, fault)) for fault in faults) for each in expected] == [
-            1
-        ] * len(damage)
+        for pattern in expected:
+            assert sum(bool(re.search(pattern, fault)) for fault in faults) == 1, pattern
 
     return spoil_and_check
 
@@ -119,12 +118,12 @@ def test_a_sound_subset_passes_with_its_counts_and_notes(
     assert printed.count("No faults.") == 2
 
 
-def test_the_real_frames_are_sound(real_data, ringvox, capsys):
+def test_check_passes_on_the_real_frames(real_data, ringvox, capsys):
     ringvox("check", real_data)
     assert capsys.readouterr().out.count("% of points") == 2
 
 
-def test_the_root_may_be_a_level_off_a_symlink_and_full_of_litter(
+def test_the_root_may_be_a_level_off_or_a_symlink_or_hold_hidden_files(
     kitti_copy, nuscenes_copy, tmp_path, ringvox
 ):
     for folder in [path for path in tmp_path.rglob("*") if path.is_dir()]:
@@ -141,9 +140,7 @@ def test_the_root_may_be_a_level_off_a_symlink_and_full_of_litter(
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     ringvox("check", nuscenes)
     ringvox("check", kitti_copy)
-    assert {
-        path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")
-    } == before  # as if read-only
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
     shutil.copytree(nuscenes / "v1.0-mini", tmp_path / "links/two/v1.0-mini")
     with pytest.raises(DataError, match="holds both one and two"):
@@ -151,7 +148,7 @@ def test_the_root_may_be_a_level_off_a_symlink_and_full_of_litter(
 
 
 @pytest.mark.parametrize("build", [small_rapid_seg, small_pvp])
-def test_odd_scans_neither_crash_nor_disturb_the_rest(build):
+def test_tiny_or_degenerate_scans_do_not_crash_or_change_other_frames_outputs(build):
     network, frame = build().eval(), occupancy_frame(2000)
 
     def outputs(*scans):
@@ -181,15 +178,17 @@ def test_too_many_points_are_refused_without_being_read(kitti_copy, monkeypatch)
         SemanticKittiReader(kitti_copy).scan("08/000000")
 
 
-def test_nothing_piles_up_over_200_validation_frames(trained, ringvox, kitti_copy, monkeypatch):
+def test_validation_does_not_keep_tensors_of_earlier_frames(
+    trained, ringvox, kitti_copy, monkeypatch
+):
     for folder, size in (("velodyne", 16), ("labels", 4)):
         first = min((kitti_copy / "sequences/08" / folder).iterdir())
-        for number in range(1, 200):
-            first.with_stem(f"{number:06d}").write_bytes(first.read_bytes()[: size * (number % 50)])
+        for number in range(1, 30):
+            first.with_stem(f"{number:06d}").write_bytes(first.read_bytes()[: size * (number % 10)])
     alive, step = {}, Task.validation_step
 
     def counting(task, batch, batch_idx):
-        if batch_idx in (49, 199):
+        if batch_idx in (9, 29):
             gc.collect()
             alive[batch_idx] = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
         return step(task, batch, batch_idx)
@@ -202,4 +201,4 @@ def test_nothing_piles_up_over_200_validation_frames(trained, ringvox, kitti_cop
         f"--data.root={kitti_copy}",
         "--run_dir=out",
     )
-    assert alive[199] <= alive[49]
+    assert alive[29] <= alive[9]

@@ -4,6 +4,7 @@ crash a command."""
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,11 @@ def reader(kitti_copy):
     return SemanticKittiReader(kitti_copy)
 
 
+def rewrite_first_scan(reader, change):
+    path = reader.drive.scan_path("08/000000")
+    change(np.fromfile(path, "<f4").reshape(-1, 4)).astype("<f4").tofile(path)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -45,26 +51,38 @@ def reader(kitti_copy):
         (lambda p: np.column_stack([p, np.ones_like(p)]), "eight floats a point"),
     ],
 )
-def test_every_command_refuses_the_same_scans(change, cause, reader, kitti_copy, ringvox, faults):
-    path = reader.drive.scan_path("08/000000")
-    change(np.fromfile(path, "<f4").reshape(-1, 4)).astype("<f4").tofile(path)
+def test_check_and_the_screening_of_a_run_refuse_implausible_scans(
+    change, cause, reader, kitti_copy, faults
+):
+    for sequence in kitti_copy.glob("sequences/[01][0-79]"):  # which leaves 08, for a quick check
+        shutil.rmtree(sequence)
+    rewrite_first_scan(reader, change)
     found = faults(kitti_copy)
     assert re.search(cause, found) and "truncated" not in found
+    with pytest.raises(DataError, match=cause):
+        reader.check_files("08/000000", labelled=True)
+        reader.screen()
+
+
+def test_validate_and_fit_refuse_an_implausible_scan(reader, kitti_copy, ringvox):
+    rewrite_first_scan(reader, lambda points: points * [100, 100, 100, 1])
     Path("one.txt").write_text("08/000000")
     data = f"--data.root={kitti_copy}", "--data.val_split=one.txt"
     for command in (["validate", "--ckpt_path", CHECKPOINT], ["fit", "-c", "seg/sample"]):
-        with pytest.raises(SystemExit, match=cause):
+        with pytest.raises(SystemExit, match="in metres"):
             ringvox(*command, *data)
 
 
-def test_eight_floats_are_found_without_labels(kitti_copy, faults):
+def test_check_finds_eight_floats_a_point_in_an_unlabelled_scan(kitti_copy, faults):
     path = kitti_copy / "sequences/11/velodyne/000001.bin"
     x, y, z, i = np.fromfile(path, "<f4").reshape(-1, 4).T
     np.column_stack([x, y, z, x * 0 + 1, i, x * 0, x * 0, x * 0]).tofile(path)
     assert "eight floats a point" in faults(kitti_copy)
 
 
-def test_nuscenes_intensity_on_0_to_1(nuscenes_copy, faults):
+def test_nuscenes_intensity_from_0_to_1_is_a_fault_and_missing_rings_are_recovered(
+    nuscenes_copy, faults
+):
     reader = NuScenesReader(nuscenes_copy)
     path = reader.drive.scan_path(reader.key_frame(reader.frame_ids[0]).row)
     rows, rings = np.fromfile(path, "<f4").reshape(-1, 5), reader[0].scan.ring
@@ -81,8 +99,8 @@ def test_shuffled_points_get_their_rings_back(reader):
     assert torch.equal(reader.scan("08/000000").ring, 63 - rings[order])
 
 
-def test_labels_of_another_width_or_numbering(reader, kitti_copy, faults):
-    path, truth = reader.label_path("08/000000"), reader.truth("08/000000")
+def test_labels_of_another_width_or_numbering_get_a_remedy_that_works(reader, kitti_copy, faults):
+    path, truth = reader.truth_path("08/000000"), reader.truth("08/000000")
     reader.raw_labels("08/000000").astype("<i8").tofile(path)
     assert re.search("8 bytes a label.*Save it as uint32", faults(kitti_copy))
     truth.numpy().astype("<u4").tofile(path)
@@ -91,7 +109,7 @@ def test_labels_of_another_width_or_numbering(reader, kitti_copy, faults):
     assert torch.equal(reader.truth("08/000000"), truth)
 
 
-def test_a_misnamed_scan_is_not_left_out_in_silence(reader, kitti_copy, faults, ringvox, capsys):
+def test_a_misnamed_scan_is_reported_as_left_out(reader, kitti_copy, faults, ringvox, capsys):
     path = reader.drive.scan_path(reader.frame_ids[1])
     path.rename(path.with_name(f"0{path.name}"))
     assert f"0{path.name} is left out" in faults(kitti_copy)
@@ -100,7 +118,7 @@ def test_a_misnamed_scan_is_not_left_out_in_silence(reader, kitti_copy, faults, 
 
 
 @pytest.mark.parametrize("with_bin", [True, False])
-def test_voxels_that_are_shifted_up(with_bin, kitti_copy, faults):
+def test_voxels_that_are_shifted_up_are_refused(with_bin, kitti_copy, faults):
     reader = SemanticKittiCompletionReader(kitti_copy)
     path, shape = reader.truth_path("08/000000"), (256, 256, 32)
     np.roll(np.fromfile(path, "<u2").reshape(shape), 1, 2).tofile(path)
@@ -113,7 +131,7 @@ def test_voxels_that_are_shifted_up(with_bin, kitti_copy, faults):
         reader.truth("08/000000")
 
 
-def test_the_real_shifted_voxels(real_data, faults):
+def test_check_recognises_the_real_shifted_voxels_of_2019(real_data, faults):
     for folder, source in (
         ("velodyne", "semantickitti/sequences/08/velodyne"),
         ("voxels", "real-labels/semantickitti-2019/08"),
@@ -123,7 +141,7 @@ def test_the_real_shifted_voxels(real_data, faults):
     assert "before August 2020" in faults(".")
 
 
-def test_scenes_with_names_of_their_own(nuscenes_copy, ringvox, capsys):
+def test_unofficial_nuscenes_scenes_are_used_through_the_split_all(nuscenes_copy, ringvox, capsys):
     whole = len(NuScenesReader(nuscenes_copy, "trainval"))
     path = nuscenes_copy / "v1.0-mini/scene.json"
     scenes = json.loads(path.read_text())
@@ -148,13 +166,15 @@ def test_scenes_with_names_of_their_own(nuscenes_copy, ringvox, capsys):
     assert scores["miou"] == json.loads(Path("run/metrics.json").read_text())["miou"]
 
 
-LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+ALIAS_EXPLOSION = "a0: &a0 [x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)
+)
 
 
 @pytest.mark.parametrize(
-    "text", ["a: " + "[" * 5000 + "]" * 5000, "a: &a {b: *a}", LAUGHS], ids=len
+    "text", ["a: " + "[" * 5000 + "]" * 5000, "a: &a {b: *a}", ALIAS_EXPLOSION], ids=len
 )
-def test_options_that_are_nested_without_end(text, ringvox):
+def test_endlessly_nested_options_are_refused(text, ringvox):
     Path("deep.yaml").write_text(text)
     with pytest.raises(SystemExit, match=r"deep\.yaml is nested too deeply"):
         ringvox("fit", "-c", "deep.yaml")
@@ -182,7 +202,9 @@ def test_report_refuses_what_it_cannot_chart(ringvox):
     assert Path("charts/class_radar.png").is_file()
 
 
-def test_a_root_whose_name_is_not_utf8(kitti_copy, ringvox):
+def test_a_root_whose_name_is_not_utf8_is_checked_and_scored_but_needs_a_link_for_a_run(
+    kitti_copy, ringvox
+):
     root = kitti_copy.rename(os.fsdecode(b"donn\xe9es"))
     ringvox("check", root)
     predict = "predict", "--ckpt_path", CHECKPOINT, "--run_dir=run", "--data.root"

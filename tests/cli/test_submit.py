@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
-from ringvox.datasets.nuscenes import index as nuscenes_index
-from ringvox.datasets.semantickitti import points as semantickitti
+from ringvox.datasets.nuscenes import drive as nuscenes_drive
+from ringvox.datasets.semantickitti import readers as semantickitti
 
 
 @pytest.fixture
 def kitti_predictions(kitti_root, tmp_path, monkeypatch):
-    """For a test split that is, for once, complete at three frames."""
+    """A folder of predictions for a test split that is patched to be complete at three frames."""
     monkeypatch.setitem(semantickitti.SPLITS, "test", ([11], 3))
     return write_predictions(SemanticKittiReader(kitti_root, "test"), tmp_path / "predictions")
 
@@ -25,7 +25,9 @@ def write_predictions(reader, folder):
     return folder
 
 
-def test_from_unlabelled_scans_to_the_semantickitti_zip(ringvox, trained, kitti_copy, monkeypatch):
+def test_predictions_for_unlabelled_scans_make_a_valid_semantickitti_zip(
+    ringvox, trained, kitti_copy, monkeypatch
+):
     monkeypatch.setitem(semantickitti.SPLITS, "test", ([11], 3))
     scan = kitti_copy / "sequences/11/velodyne/000000.bin"
     scan.write_bytes(scan.read_bytes() + np.array([1e4, -1e4, 300, 0.5], "<f4").tobytes())
@@ -50,7 +52,9 @@ def test_from_unlabelled_scans_to_the_semantickitti_zip(ringvox, trained, kitti_
         (lambda path: path.write_bytes(bytes(path.stat().st_size)), "leaves points unlabelled"),
     ],
 )
-def test_a_fault_leaves_no_zip(damage, message, ringvox, kitti_root, kitti_predictions, tmp_path):
+def test_a_faulty_prediction_leaves_no_zip(
+    damage, message, ringvox, kitti_root, kitti_predictions, tmp_path
+):
     damage(kitti_predictions / "sequences/11/predictions/000002.label")
     with pytest.raises(SystemExit, match=message):
         ringvox("submit", "semantickitti", kitti_root, kitti_predictions, "--out", "out.zip")
@@ -88,7 +92,7 @@ def test_the_nuscenes_zip_passes_the_devkits_validator(
         (tables / "lidarseg.json").write_text("[]")
         shutil.rmtree(nuscenes_copy / "lidarseg")
         (nuscenes_copy / "lidarseg" / version).mkdir(parents=True)
-        monkeypatch.setitem(nuscenes_index.VERSIONS, version, {"test": 20})
+        monkeypatch.setitem(nuscenes_drive.VERSIONS, version, {"test": 20})
     reader = NuScenesReader(nuscenes_copy, split)
     write_predictions(reader, tmp_path / "predictions")
     ringvox("submit", "nuscenes", nuscenes_copy, "predictions", "--out=out.zip", "--split", split)

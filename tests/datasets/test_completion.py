@@ -17,7 +17,7 @@ BENCHMARK, VOXELS = "semantickitti-completion", 256 * 256 * 32
 
 
 def dense_scores(root, predictions, sequences):
-    """From the files alone."""
+    """Compute the benchmark's scores from the files alone, without ringvox's readers."""
     table = np.full(260, 255)
     for label, raw_ids in enumerate(SEMANTICKITTI.raw_ids[1:], start=1):
         table[list(raw_ids)] = label
@@ -46,7 +46,7 @@ def dense_scores(root, predictions, sequences):
     }
 
 
-def test_the_score_equals_a_dense_count_that_honours_the_mask(
+def test_the_completion_score_equals_a_dense_count_without_invalid_voxels(
     kitti_copy, tmp_path, ringvox, capsys
 ):
     rng = np.random.default_rng(0)
@@ -68,7 +68,7 @@ def test_the_score_equals_a_dense_count_that_honours_the_mask(
     assert {key: scored[key] for key in expected} == pytest.approx(expected, rel=1e-12)
 
 
-def test_it_trains_scores_and_submits(kitti_root, tmp_path, ringvox):
+def test_scene_completion_is_trained_scored_and_submitted(kitti_root, tmp_path, ringvox):
     run, checkpoint = tmp_path / "run", tmp_path / "run/checkpoints/last.ckpt"
     ringvox(
         *("fit", "-c", "occ/semantickitti-cpu", "--data.root", kitti_root, "--run_dir", run),
@@ -135,7 +135,7 @@ def test_augmentation_keeps_the_grid_in_front_and_points_in_their_voxels(kitti_r
     assert mirrored == {True, False}
 
 
-def test_faults_name_the_file_and_the_cause(kitti_copy):
+def test_faults_in_voxel_files_name_the_file_and_the_cause(kitti_copy):
     reader, sequence = SemanticKittiCompletionReader(kitti_copy), kitti_copy / "sequences/08"
     (sequence / "labels").rename(sequence / "predictions")
     with pytest.raises(DataError, match=r"000000\.label has .* such as point labels"):

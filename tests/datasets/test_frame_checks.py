@@ -1,4 +1,4 @@
-"""Frames from a user's reader, which may be anything."""
+"""The checks of frames from a user's reader, which may return anything."""
 
 from dataclasses import replace
 
@@ -9,11 +9,13 @@ from ringvox.datasets import SemanticKittiCompletionReader, SemanticKittiReader
 from ringvox.datasets.joint import JointReader
 from ringvox.errors import DataError
 from ringvox.structures import NOISE, Occupancy
-from ringvox.training.loading import Frames
+from ringvox.training.loading import FrameDataset
 from ringvox.transforms import Augmentation
 
 
 def overriding(base, method, change):
+    """Make a subclass called Mine, in which `change` is applied to the result of `method`."""
+
     def changed(self, *args):
         return change(getattr(base, method)(self, *args))
 
@@ -22,12 +24,15 @@ def overriding(base, method, change):
 
 
 def refusals(reader):
-    """What each way of loading a frame says."""
+    """Return the error message of each way of loading the reader's first frame."""
     with pytest.raises(DataError) as as_dataset:
         reader[0]
     with pytest.raises(DataError) as at_the_start:
         reader.screen()
-    loaded = Frames(reader, labelled=True)[0], Frames(reader, True, Augmentation())[0, 1]
+    loaded = (
+        FrameDataset(reader, labelled=True)[0],
+        FrameDataset(reader, True, Augmentation())[0, 1],
+    )
     return [str(error) for error in (as_dataset.value, at_the_start.value, *loaded)]
 
 
@@ -71,25 +76,31 @@ def test_a_reader_that_makes_its_own_frames_is_checked_too(kitti_root):
         reader(kitti_root)[0]
 
 
-def test_a_joint_frame_names_the_reader_of_its_scan(kitti_root):
+def test_a_fault_in_a_joint_frame_names_the_reader_of_its_scan(kitti_root):
     voxels = overriding(SemanticKittiCompletionReader, "scan", cropped)(kitti_root)
     with pytest.raises(DataError, match=r"SemanticKittiReader\.truth gave .* but Mine\.scan"):
         JointReader(SemanticKittiReader(kitti_root), voxels)[0]
 
 
-def real(truth):
+def without_noise(truth):
     return truth.map(lambda column: column[truth.labels != NOISE])
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: replace(real(t), labels=-real(t).labels), "the label -"),
-        (lambda t: replace(real(t), labels=real(t).labels + 256), "the label 2"),
+        (lambda t: replace(without_noise(t), labels=-without_noise(t).labels), "the label -"),
+        (lambda t: replace(without_noise(t), labels=without_noise(t).labels + 256), "the label 2"),
         (lambda t: Occupancy.from_dense(t.grid, t.dense().clamp(max=20)), "the label 20"),
-        (lambda t: replace(real(t), voxels=real(t).voxels - 9), "outside the grid"),
-        (lambda t: real(t).map(lambda column: torch.cat([column, column[:1]])), "twice"),
-        (lambda t: replace(real(t), grid=replace(t.grid, voxel_size=0.4)), "labels on Grid"),
+        (
+            lambda t: replace(without_noise(t), voxels=without_noise(t).voxels - 9),
+            "outside the grid",
+        ),
+        (lambda t: without_noise(t).map(lambda column: torch.cat([column, column[:1]])), "twice"),
+        (
+            lambda t: replace(without_noise(t), grid=replace(t.grid, voxel_size=0.4)),
+            "labels on Grid",
+        ),
         (lambda t: t.dense(), "no Occupancy"),
     ],
 )
@@ -99,7 +110,7 @@ def test_wrong_voxels_are_refused(change, message, kitti_root):
         reader[0]
 
 
-def test_other_widths_give_the_same_frame(kitti_root):
+def test_other_dtypes_from_a_reader_are_converted(kitti_root):
     def widened(scan):
         return replace(scan, xyz=scan.xyz.double(), ring=scan.ring.float())
 
@@ -110,8 +121,7 @@ def test_other_widths_give_the_same_frame(kitti_root):
     torch.testing.assert_close(*frames, rtol=0, atol=0)
 
 
-def test_a_reader_in_millimetres_is_told_so_and_may_move_its_points(kitti_root):
+def test_a_user_s_reader_in_millimetres_is_warned_and_not_refused(kitti_root):
     reader = overriding(SemanticKittiReader, "scan", lambda s: s.moved(lambda xyz: xyz * 1000))
-    assert ["spreads over" in each.description for each in reader(kitti_root).screen()] == [
-        True
-    ] * 3
+    oddities = reader(kitti_root).screen()
+    assert len(oddities) == 3 and all("spreads over" in each.description for each in oddities)

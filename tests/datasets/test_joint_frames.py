@@ -8,7 +8,7 @@ from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.errors import DataError
 from ringvox.structures import FREE, NOISE, Batch
 from ringvox.training import NuScenesData, Occ3DData, OpenOccupancyData, SemanticKittiData
-from ringvox.training.loading import Frames
+from ringvox.training.loading import FrameDataset
 from ringvox.transforms import Augmentation
 
 
@@ -61,9 +61,9 @@ def test_a_frame_may_lack_either_kind_of_label_but_not_both(kitti_copy):
     reader = training()
     kinds = [set(reader.frame(each).labels) for each in ("00/000000", "00/000001", "01/000000")]
     assert kinds == [{"seg", "occ"}, {"seg"}, {"occ"}]
-    assert "30 frames: 29 with point labels, and 10 with voxels" in reader.census()
+    assert "30 frames: 29 with point labels, and 10 with voxels" in reader.count_labels()
     assert reader.spread(9).frame_ids == [f"{n:02d}/000000" for n in (0, 2, 3, 4, 5, 6, 7, 9, 10)]
-    frames = Frames(reader, True, Augmentation(sector_mix=1, scene_mix=1))
+    frames = FrameDataset(reader, True, Augmentation(sector_mix=1, scene_mix=1))
     batch = Batch.collate([frames[index, index] for index in range(6)])
     assert [each is not None for each in batch.occupancy] == [True, False, False] * 2
 
@@ -77,7 +77,7 @@ def test_a_frame_may_lack_either_kind_of_label_but_not_both(kitti_copy):
     for path in kitti_copy.glob("sequences/*/voxels/*.label"):
         path.unlink()
     with pytest.raises(DataError, match="voxel download"):
-        training().census()
+        training().count_labels()
 
 
 @pytest.mark.parametrize("kind", [SemanticKittiData, OpenOccupancyData, Occ3DData])
@@ -95,7 +95,7 @@ def test_augmentation_moves_points_and_both_labels_together(kind, kitti_root, nu
     augment = Augmentation(yaw=40, slide=3, shift=0.5, sector_mix=0.5, crop_to_grid=True)
     assert agreement(reader[0]) > 0.9
     for seed in range(4):
-        frame = Frames(reader, True, augment)[0, seed]
+        frame = FrameDataset(reader, True, augment)[0, seed]
         assert agreement(frame) > 0.9
         grid = frame.occupancy.grid
         assert grid.contains(grid.locate(frame.scan.xyz) * torch.tensor([1, 1, 0])).all()
@@ -103,7 +103,7 @@ def test_augmentation_moves_points_and_both_labels_together(kind, kitti_root, nu
 
 def test_points_alone_are_rotated_about_the_lidar_and_not_the_vehicle(nuscenes_root):
     reader = Occ3DData(str(nuscenes_root), task="joint", sweeps=0).reader("fit")
-    frames = Frames(reader, True, Augmentation(points_only=0.99, laser_mix=0, polar_mix=0))
+    frames = FrameDataset(reader, True, Augmentation(points_only=0.99, laser_mix=0, polar_mix=0))
     plain, frame = reader[0].scan, frames[0, 0]
     assert frame.occupancy is None and (frame.scan.xyz - plain.xyz).norm(dim=1).median() > 1
     torch.testing.assert_close(frame.scan.origin, plain.origin, rtol=0, atol=0.05)

@@ -85,7 +85,7 @@ def test_workers_are_not_sent_the_devkit(nuscenes_root):
     assert b"nuscenes.nuscenes" not in pickle.dumps(NuScenesReader(nuscenes_root))
 
 
-def test_maps_are_not_needed_and_the_root_may_be_a_level_out(nuscenes_copy):
+def test_maps_are_not_needed_and_the_root_may_be_a_level_off(nuscenes_copy):
     shutil.rmtree(nuscenes_copy / "maps")
     for root in (nuscenes_copy, nuscenes_copy.parent, nuscenes_copy / "v1.0-mini"):
         assert len(NuScenesReader(root, "train").frame_ids) == 16

@@ -7,9 +7,8 @@ from dataclasses import fields
 import numpy as np
 import pytest
 
-from ringvox.datasets.nuscenes import index as nuscenes_index
-from ringvox.datasets.nuscenes.index import NuScenesIndex, load_index
-from ringvox.datasets.nuscenes.tables import official_scenes
+from ringvox.datasets.nuscenes import drive as nuscenes_drive
+from ringvox.datasets.nuscenes.drive import NuScenesIndex, load_index, official_scenes
 from ringvox.errors import DataError
 
 VERSION = "v1.0-mini"
@@ -17,9 +16,9 @@ VERSION = "v1.0-mini"
 
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
-    """How often any process has opened the tables. The cache is the test's own."""
+    """A function that counts how often any process has built the index, in a new cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    open_tables, log = nuscenes_index._arrays, tmp_path / "builds"
+    open_tables, log = nuscenes_drive._index_arrays, tmp_path / "builds"
     log.touch()
 
     def counted(*args):
@@ -27,16 +26,16 @@ def builds(tmp_path, monkeypatch):
             file.write(".")
         return open_tables(*args)
 
-    monkeypatch.setattr(nuscenes_index, "_arrays", counted)
+    monkeypatch.setattr(nuscenes_drive, "_index_arrays", counted)
     return lambda: len(log.read_text())
 
 
 def reopen(root):
-    nuscenes_index._load_index.cache_clear()
+    nuscenes_drive._load_index.cache_clear()
     return load_index(root, VERSION)
 
 
-def test_the_cache_gives_the_same_index_and_leaves_the_root_alone(nuscenes_copy, builds):
+def test_the_cached_index_equals_the_built_one_and_the_root_is_unchanged(nuscenes_copy, builds):
     before = set(nuscenes_copy.rglob("*"))
     built, cached = reopen(nuscenes_copy), reopen(nuscenes_copy)
     for field in fields(NuScenesIndex):
@@ -44,7 +43,7 @@ def test_the_cache_gives_the_same_index_and_leaves_the_root_alone(nuscenes_copy,
     assert builds() == 1 and set(nuscenes_copy.rglob("*")) == before
 
 
-def test_an_edit_that_keeps_size_and_time_is_seen(nuscenes_copy, builds):
+def test_editing_a_table_renews_the_index_even_at_the_same_size_and_mtime(nuscenes_copy, builds):
     table = nuscenes_copy / VERSION / "sample_data.json"
     old, state = load_index(nuscenes_copy, VERSION), table.stat()
     table.write_text(table.read_text().replace("sweeps/", "sweepz/"))
@@ -64,7 +63,7 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(
     assert reopen(nuscenes_copy).key_frames == expected and builds() == 3
 
 
-def test_ranks_that_start_together_build_it_once(nuscenes_copy, builds):
+def test_ranks_that_start_together_build_the_index_once(nuscenes_copy, builds):
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=reopen, args=[nuscenes_copy], daemon=True) for _ in range(4)]
     for rank in ranks:
@@ -80,7 +79,7 @@ def test_tables_without_cameras_still_open(nuscenes_copy):
     assert (load_index(nuscenes_copy, VERSION).image_rows == -1).all()
 
 
-def test_the_splits_are_the_devkit_s_and_only_trainval_needs_it(monkeypatch):
+def test_the_splits_equal_the_devkit_s_and_only_trainval_imports_the_devkit(monkeypatch):
     official = pytest.importorskip("nuscenes.utils.splits").create_splits_scenes()
     assert (official_scenes("v1.0-trainval") | official_scenes(VERSION)).items() <= official.items()
     monkeypatch.setitem(sys.modules, "nuscenes.utils.splits", None)

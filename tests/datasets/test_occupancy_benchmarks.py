@@ -28,7 +28,7 @@ MOVES = {"shift": 1.0, "slide": 4.0, "yaw": 45.0, "sector_mix": 1.0}
 
 
 @pytest.fixture
-def one(nuscenes_root, tmp_path):
+def occ3d(nuscenes_root, tmp_path):
     """An Occ3D reader of one frame, whose labels the test writes."""
     (split := tmp_path / "one.txt").write_text(NuScenesReader(nuscenes_root).frame_ids[0])
     reader = Occ3DReader(nuscenes_root, str(split), tmp_path, ray_iou=False)
@@ -36,7 +36,7 @@ def one(nuscenes_root, tmp_path):
     return reader
 
 
-def real_set(request, name):
+def real_folder(request, name):
     if not (folder := request.getfixturevalue("real_data") / name).is_dir():
         pytest.skip(f"the real data has no {name}")
     return folder
@@ -48,12 +48,12 @@ def random_labels(rng):
 
 
 @pytest.mark.parametrize("source", ["random", "real"])
-def test_occ3d_s_miou_is_that_of_the_masked_arrays(source, one, tmp_path, request):
-    rng, token = np.random.default_rng(0), one.frame_ids[0]
+def test_occ3d_s_miou_is_that_of_the_masked_arrays(source, occ3d, tmp_path, request):
+    rng, token = np.random.default_rng(0), occ3d.frame_ids[0]
     labels = random_labels(rng)
     if source == "real":
-        labels = dict(np.load(next(real_set(request, "real-labels/occ3d").glob("*/*/*"))))
-    np.savez(one.truth_path(token), **labels)
+        labels = dict(np.load(next(real_folder(request, "real-labels/occ3d").glob("*/*/*"))))
+    np.savez(occ3d.truth_path(token), **labels)
     guess = np.where(
         rng.random(SHAPE) < 0.1, np.roll(labels["semantics"], 1, 0), labels["semantics"]
     )
@@ -65,7 +65,7 @@ def test_occ3d_s_miou_is_that_of_the_masked_arrays(source, one, tmp_path, reques
         n: ((truth == n) & (guess == n)).sum() / ((truth == n) | (guess == n)).sum()
         for n in present
     }
-    scores = score(one, tmp_path).scores
+    scores = score(occ3d, tmp_path).scores
     assert scores.summary["miou"] == pytest.approx(np.mean(list(ious.values())), abs=1e-12)
     assert scores.per_class["others"] == ious.get(0) and scores.per_class["car"] == ious[4]
 
@@ -81,38 +81,38 @@ def test_occ3d_s_miou_is_that_of_the_masked_arrays(source, one, tmp_path, reques
         ({}, "is damaged"),
     ],
 )
-def test_a_bad_occ3d_file_is_named(change, message, one):
+def test_a_bad_occ3d_file_is_named(change, message, occ3d):
     labels, path = (
         random_labels(np.random.default_rng(0)) | change,
-        one.truth_path(one.frame_ids[0]),
+        occ3d.truth_path(occ3d.frame_ids[0]),
     )
     np.savez(path, **{name: array for name, array in labels.items() if array is not None})
     path.write_bytes(path.read_bytes()[: None if change else -200])
     with pytest.raises(DataError, match=f"labels.npz .*{message}.*--benchmark occ3d"):
-        one.truth(one.frame_ids[0])
+        occ3d.truth(occ3d.frame_ids[0])
 
 
 @pytest.mark.parametrize("name", ["arr_0", "pred"])
-def test_a_submission_is_a_folder_of_unnamed_uint8_arrays(name, one, tmp_path):
-    path, ids = tmp_path / f"{one.frame_ids[0]}.npz", np.full(SHAPE, 17)
+def test_an_occ3d_submission_is_a_folder_of_unnamed_uint8_arrays(name, occ3d, tmp_path):
+    path, ids = tmp_path / f"{occ3d.frame_ids[0]}.npz", np.full(SHAPE, 17)
     ids[:, :, 0], ids[:9, :9, 1] = 11, 0
     np.savez(path, **{name: ids})
-    write_submission(one, tmp_path, tmp_path / "a.zip")
+    write_submission(occ3d, tmp_path, tmp_path / "a.zip")
     with zipfile.ZipFile(tmp_path / "a.zip") as archive:
         stored = np.load(archive.open(f"results_folder/{path.name}"))["arr_0"]
     np.testing.assert_array_equal(stored, ids.astype(np.uint8), strict=True)
 
 
-def test_predictions_with_0_for_free_are_refused_even_if_they_have_a_17(one, tmp_path):
+def test_occ3d_predictions_with_0_for_free_are_refused_even_if_they_have_a_17(occ3d, tmp_path):
     ids = np.zeros(SHAPE, np.uint8)
     ids[:, :, 0], ids[0, 0, 1] = 11, 17
-    np.savez(tmp_path / f"{one.frame_ids[0]}.npz", ids)
-    one.truth_path(one.frame_ids[0]).parent.mkdir(parents=True, exist_ok=True)
-    np.savez(one.truth_path(one.frame_ids[0]), **random_labels(np.random.default_rng(0)))
+    np.savez(tmp_path / f"{occ3d.frame_ids[0]}.npz", ids)
+    occ3d.truth_path(occ3d.frame_ids[0]).parent.mkdir(parents=True, exist_ok=True)
+    np.savez(occ3d.truth_path(occ3d.frame_ids[0]), **random_labels(np.random.default_rng(0)))
     with pytest.raises(DataError, match="Write free as 17"):
-        score(one, tmp_path)
+        score(occ3d, tmp_path)
     with pytest.raises(DataError, match="Write free as 17"):
-        write_submission(one, tmp_path, tmp_path / "b.zip")
+        write_submission(occ3d, tmp_path, tmp_path / "b.zip")
     assert not (tmp_path / "b.zip").exists()
 
 
@@ -126,12 +126,15 @@ def test_show_draws_a_surroundocc_file_as_voxels(nuscenes_root):
     )
 
 
-def test_only_training_may_go_without_the_camera_mask(one):
-    labels, token = random_labels(np.random.default_rng(0)), one.frame_ids[0]
-    np.savez(one.truth_path(token), **labels)
+def test_only_training_may_go_without_the_camera_mask(occ3d):
+    labels, token = random_labels(np.random.default_rng(0)), occ3d.frame_ids[0]
+    np.savez(occ3d.truth_path(token), **labels)
     for masked in (True, False):
         data = Occ3DData(
-            one.root, occupancy_root=one.occupancy_root, camera_mask=masked, train_split=one.split
+            occ3d.root,
+            occupancy_root=occ3d.occupancy_root,
+            camera_mask=masked,
+            train_split=occ3d.split,
         )
         reader = data.reader("fit")
         trained = reader.training_frame(token, np.random.default_rng(0)).occupancy
@@ -186,7 +189,7 @@ def test_after_every_augmentation_points_lie_in_voxels_of_their_label(
             request.getfixturevalue("nuscenes_root" if name == "nuscenes" else "kitti_root")
         )
     elif name == "nuscenes":
-        root = real_set(request, "other-scene/nuscenes")
+        root = real_folder(request, "other-scene/nuscenes")
         (split := tmp_path / "two.txt").write_text("\n".join(NuScenesReader(root).frame_ids[4:6]))
         ringvox(
             "densify",
@@ -200,13 +203,14 @@ def test_after_every_augmentation_points_lie_in_voxels_of_their_label(
         )
         reader = READERS[benchmark](root, str(split), tmp_path / "labels")
     else:
-        voxels = real_set(request, "semantickitti-voxels")
-        reader = READERS[benchmark](real_set(request, name), "val", voxels)
+        voxels = real_folder(request, "semantickitti-voxels")
+        reader = READERS[benchmark](real_folder(request, name), "val", voxels)
     reader.inputs = reader.inputs and replace(reader.inputs, sweeps=0)
 
+    points = READERS[name](reader.root if name == "nuscenes" else reader.sequences, reader.split)
+
     def labelled(frame_id):
-        frame = reader.frame(frame_id)
-        return frame.with_labels(reader.point_labels(frame_id))
+        return reader.frame(frame_id).with_labels(points.truth(frame_id))
 
     def agreement(frame):
         voxels = frame.occupancy.grid.locate(frame.scan.xyz)
@@ -237,7 +241,7 @@ def test_training_draws_every_number_of_sweeps_and_evaluation_takes_them_all(nus
 
 
 @pytest.mark.parametrize("benchmark", ["occ3d", "surroundocc"])
-def test_it_is_checked_trained_scored_and_labelled(
+def test_a_benchmark_is_densified_checked_trained_on_scored_and_labelled(
     benchmark, nuscenes_root, ringvox, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)

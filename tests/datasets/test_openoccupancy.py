@@ -28,18 +28,18 @@ def test_an_off_centre_voxel_lands_on_its_point(read, row, dtype):
     assert occupancy.labels.tolist() == [4]
 
 
-def test_the_majority_wins_ties_go_low_and_noise_loses_them(read):
+def test_repeated_voxels_take_the_commonest_class_then_the_lowest_and_noise_last(read):
     votes = [[5, 5, 2], [7, 3], [0, 9], [0, 0, 9], [0]]
     rows = [[0, 0, x, label] for x, labels in enumerate(votes) for label in labels]
     assert read(np.array(rows)).labels.tolist() == [5, 3, 9, NOISE, NOISE]
 
 
 @pytest.mark.parametrize("shape", [(0,), (0, 4), (0, 7)])
-def test_no_rows_is_all_free(read, shape):
+def test_a_label_file_without_rows_is_all_free(read, shape):
     assert not read(np.zeros(shape)).dense().any()
 
 
-def test_writing_gives_the_label_files_layout(read, tmp_path):
+def test_written_occupancy_has_the_layout_of_the_label_files(read, tmp_path):
     rows = np.array([[1, 2, 3, 0], [39, 0, 511, 16]])
     write_occupancy(tmp_path / "out.npy", read(rows))
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), rows)
@@ -54,7 +54,7 @@ def test_writing_gives_the_label_files_layout(read, tmp_path):
         ([None], "not a .npy file of numbers"),
     ],
 )
-def test_other_layouts_are_refused(read, rows, message):
+def test_label_files_in_other_layouts_are_refused(read, rows, message):
     with pytest.raises(DataError, match=f"frame.npy.*{message}"):
         read(np.array(rows))
 

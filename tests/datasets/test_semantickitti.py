@@ -11,13 +11,13 @@ from ringvox.errors import DataError
 SCAN, LABELS = "sequences/08/velodyne/000000.bin", "sequences/08/labels/000000.label"
 
 
-def test_any_of_the_three_levels_is_a_root(kitti_root, tmp_path):
+def test_the_root_may_be_any_of_the_download_s_three_levels(kitti_root, tmp_path):
     (tmp_path / "dataset").symlink_to(kitti_root)
     for root in (tmp_path, kitti_root, kitti_root / "sequences"):
         assert SemanticKittiReader(root).frame_ids == ["08/000000", "08/000001", "08/000002"]
 
 
-def test_official_splits_and_their_sizes(kitti_copy):
+def test_official_splits_count_their_frames_on_disk_and_in_full(kitti_copy):
     (kitti_copy / "sequences" / SYNTHETIC_MARKER).unlink()
     (kitti_copy / "sequences/00/velodyne/._000000.bin").write_bytes(b"x")
     readers = [SemanticKittiReader(kitti_copy, split) for split in ("train", "trainval", "test")]
@@ -27,7 +27,7 @@ def test_official_splits_and_their_sizes(kitti_copy):
     assert readers[2].frame("11/000000", labelled=False).scan.labels is None
 
 
-def test_rings_are_the_beams(kitti_root):
+def test_rings_recovered_from_the_point_order_equal_the_beams(kitti_root):
     scan = SemanticKittiReader(kitti_root).scan("08/000000")
     degrees = torch.rad2deg(torch.asin(scan.xyz[:, 2] / scan.xyz.norm(dim=1)))
     assert torch.equal(scan.ring, ((3 - degrees) / 28 * 63).round().long())
@@ -45,7 +45,7 @@ def test_raw_ids_map_to_classes_and_back(kitti_copy, tmp_path):
     assert written[:5].tolist() == [10, 40, 20, 0, 81]
 
 
-def test_a_frame_list_as_windows_saves_it(kitti_root, tmp_path):
+def test_a_frame_list_may_have_a_bom_crlf_comments_and_repeats(kitti_root, tmp_path):
     split = tmp_path / "mine.txt"
     split.write_bytes(b"\xef\xbb\xbf# two\r\n08/000002 \r\n\r\n00/000001\r\n08/000002")
     assert SemanticKittiReader(kitti_root, str(split)).frame_ids == ["08/000002", "00/000001"]

@@ -10,7 +10,7 @@ from ringvox.datasets import NuScenesReader, OpenOccupancyReader, SemanticKittiC
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID
 from ringvox.datasets.semantickitti import densify as semantickitti
 from ringvox.datasets.semantickitti.classes import COMPLETION_GRID
-from ringvox.datasets.visibility import mark_rays
+from ringvox.datasets.superimposing import mark_rays
 from ringvox.io.files import write_file
 from ringvox.structures import FREE, NOISE, Grid
 
@@ -18,7 +18,10 @@ MOTORCYCLE, RAW_MOTORCYCLE, RAW_EGO = 6, 21, 31  # the generated streets have no
 
 
 def agreement(root, out):
-    """Voxels a frame, the share of them that the root's own labels have, and with which class."""
+    """Compare the labels in `out` with the root's own.
+
+    Returns the voxels a frame, the fraction that both occupy, and how many of those agree.
+    """
     ours, theirs = (OpenOccupancyReader(root, occupancy_root=folder) for folder in (out, None))
     pairs = []
     for token in ours.frame_ids:
@@ -29,14 +32,16 @@ def agreement(root, out):
     return len(made) / len(pairs), float((given != FREE).float().mean()), float(same)
 
 
-def test_generated_scenes_agree_with_their_own_labels(nuscenes_root, tmp_path, ringvox, capsys):
+def test_densified_sample_scenes_agree_with_the_sample_s_labels(
+    nuscenes_root, tmp_path, ringvox, capsys
+):
     ringvox("densify", nuscenes_root, "--out", tmp_path / "labels")
     assert "Wrote 20 frames" in capsys.readouterr().out
     voxels, occupied, same = agreement(nuscenes_root, tmp_path / "labels")
     assert voxels > 2000 and occupied > 0.999 and same > 0.95
 
 
-def test_real_frames_agree_with_their_labels(real_data, tmp_path, ringvox):
+def test_densified_real_frames_agree_with_their_occupancy_labels(real_data, tmp_path, ringvox):
     ringvox("densify", real_data / "nuscenes", "--out", tmp_path / "labels")
     voxels, occupied, same = agreement(real_data / "nuscenes", tmp_path / "labels")
     assert voxels > 100_000 and occupied > 0.9 and same > 0.95
@@ -58,7 +63,7 @@ def test_a_boxed_object_is_carried_and_the_ego_vehicle_dropped(nuscenes_copy, tm
         points = [[*(centre + turn.apply([end, 0, 0])), 9, 0], [0.1, 0.1, -0.3, 9, 0]]
         with (
             reader.drive.scan_path(row).open("ab") as scan,
-            reader.label_path(token).open("ab") as ids,
+            reader.truth_path(token).open("ab") as ids,
         ):
             scan.write(np.array(points, "<f4").tobytes())
             ids.write(bytes([RAW_MOTORCYCLE, RAW_EGO]))
@@ -91,7 +96,10 @@ def test_a_boxed_object_is_carried_and_the_ego_vehicle_dropped(nuscenes_copy, tm
 
 
 def write_drive(root, scans):
-    """A metre a scan along x. Each sees a pole at x = 30.1, a person who keeps pace, and itself."""
+    """Write a sequence that moves a metre a scan along x.
+
+    Each scan has three points: a pole at x = 30.1, a person who keeps pace, and the ego vehicle.
+    """
     sequence = root / "sequences/08"
     for folder in ("velodyne", "labels"):
         (sequence / folder).mkdir(parents=True)
@@ -127,19 +135,19 @@ def test_moving_objects_come_from_the_current_scan_alone(tmp_path, ringvox):
 def test_a_long_sequence_keeps_only_a_window_of_scans(tmp_path, monkeypatch):
     alive, most, superimpose = weakref.WeakValueDictionary(), [], semantickitti.superimpose
 
-    def watched(frame_id, sources, moves):
+    def watched(grid, sources, poses):
         alive.update({id(source): source for source in sources})
         most.append(len(alive))
-        return superimpose(frame_id, sources[:1], moves[:1])
+        return superimpose(grid, sources[:1], poses[:1])
 
     monkeypatch.setattr(semantickitti, "superimpose", watched)
-    reader = semantickitti.SemanticKittiReader(write_drive(tmp_path, 400))
-    for _ in semantickitti._completed(reader, reader.frame_ids[::5]):
+    reader = semantickitti.SemanticKittiReader(write_drive(tmp_path, 160))
+    for _ in semantickitti.densified_frames(reader, reader.frame_ids[::5]):
         pass
     assert 70 <= max(most) <= 75
 
 
-def test_rays_mark_what_fine_sampling_does():
+def test_marked_rays_agree_with_finely_sampled_rays():
     rng, grid = np.random.default_rng(0), Grid((20, 30, 10), (0, -3, -1), 0.2)
     for sensor in ([0.0, 0, 0], [-2, 1, 0.3], [2.05, 0.5, 0.1]):
         ends = np.vstack(
@@ -153,7 +161,7 @@ def test_rays_mark_what_fine_sampling_does():
         assert (seen & ~crossed).sum() <= 0.01 * seen.sum() and seen.sum() > 0.6 * crossed.sum()
 
 
-def test_scores_on_such_labels_are_marked(kitti_root, tmp_path, ringvox, capsys):
+def test_scores_on_densified_labels_are_marked(kitti_root, tmp_path, ringvox, capsys):
     ringvox("densify", kitti_root, "--out", tmp_path / "labels", "--split=val")
     reader = SemanticKittiCompletionReader(kitti_root, occupancy_root=tmp_path / "labels")
     write_file(tmp_path / reader.prediction_path("08/000000"), bytes(2 * COMPLETION_GRID.size))

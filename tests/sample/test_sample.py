@@ -4,8 +4,7 @@ from PIL import Image
 
 from ringvox.datasets import SAMPLE, NuScenesReader, SemanticKittiReader, resolve_root
 from ringvox.datasets.semantickitti import sample as semantickitti
-from ringvox.datasets.synthetic.raycast import BOX, CYLINDER, ELLIPSOID, cast
-from ringvox.datasets.synthetic.street import MATERIALS
+from ringvox.datasets.street import BOX, CYLINDER, ELLIPSOID, MATERIALS, cast
 
 
 @pytest.mark.parametrize(("shape", "distance"), [(BOX, 8), (CYLINDER, 8.4), (ELLIPSOID, 9.04)])
@@ -16,7 +15,7 @@ def test_a_ray_meets_each_solid_where_geometry_says(shape, distance):
     assert hits.distance[0] == pytest.approx(distance)
 
 
-def test_it_is_generated_once_marked_and_differs_between_splits(tmp_path, monkeypatch):
+def test_the_sample_is_generated_once_is_marked_and_differs_between_splits(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     root = resolve_root(SAMPLE, SemanticKittiReader)
     monkeypatch.delattr(semantickitti, "Street")

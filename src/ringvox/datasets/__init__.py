@@ -1,25 +1,30 @@
-"""One folder for each dataset. They read the downloads as they unpack, and never write there."""
+"""The built-in datasets, one folder each. Downloads are read as they unpack, and never changed."""
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ringvox.datasets import nuscenes, semantickitti
+from ringvox.datasets.check import Findings
 from ringvox.datasets.dataset import Dataset
-from ringvox.datasets.nuscenes import (
-    NuScenesReader,
-    Occ3DReader,
-    OpenOccupancyReader,
-    SurroundOccReader,
-)
-from ringvox.datasets.nuscenes.occupancy import NuScenesOccupancyReader
+from ringvox.datasets.nuscenes.occupancy import Occ3DReader, OpenOccupancyReader, SurroundOccReader
+from ringvox.datasets.nuscenes.readers import NuScenesReader
+from ringvox.datasets.predictions import score, write_submission
 from ringvox.datasets.reader import Reader, existing_folder
-from ringvox.datasets.semantickitti import SemanticKittiCompletionReader, SemanticKittiReader
+from ringvox.datasets.semantickitti.readers import (
+    SemanticKittiCompletionReader,
+    SemanticKittiReader,
+)
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.files import cache_folder, writing_to
+from ringvox.metrics import Report
 
-DATASETS = (nuscenes.DATASET, semantickitti.DATASET)
-READERS = {reader.label_space.benchmark: reader for each in DATASETS for reader in each.readers}
+DATASETS = [nuscenes.DATASET, semantickitti.DATASET]
+
+READERS = {
+    reader.label_space.benchmark: reader for dataset in DATASETS for reader in dataset.readers
+}
+"""The reader class of each benchmark, by the benchmark's name."""
 
 SAMPLE = "@sample"
 """The root that stands for the generated sample."""
@@ -27,6 +32,7 @@ SAMPLE = "@sample"
 _SAMPLE_REVISION = 3  # raise it when the generator's output changes, so that caches are not reused
 
 __all__ = [
+    "Dataset",
     "NuScenesReader",
     "Occ3DReader",
     "OpenOccupancyReader",
@@ -34,49 +40,99 @@ __all__ = [
     "SemanticKittiCompletionReader",
     "SemanticKittiReader",
     "SurroundOccReader",
+    "check_dataset",
+    "score_predictions",
+    "submit_predictions",
 ]
 
 
 def recognise(root: str | Path) -> dict[Dataset, Path]:
-    """The datasets that a folder holds, which is usually one, each with its own level."""
+    """Find the datasets at or near a folder (usually one), each with its own top folder."""
     folder = existing_folder(root)
-    if found := {each: level for each in DATASETS if (level := each.find(folder))}:
-        return found
-    raise DataError(
-        f"{folder} holds neither SemanticKITTI's sequences/ nor nuScenes' v1.0-* tables. "
-        "Give the folder that the dataset unpacked into."
-    )
+    found = {dataset: top for dataset in DATASETS if (top := dataset.find(folder))}
+    if not found:
+        raise DataError(
+            f"{folder} holds neither SemanticKITTI's sequences/ nor nuScenes' v1.0-* tables. "
+            "Give the folder that the dataset unpacked into."
+        )
+    return found
+
+
+def check_dataset(root: str | Path, occupancy_root: str | None = None) -> list[Findings]:
+    """Read every file of each dataset in `root`, and return the counts and faults of each."""
+    if occupancy_root:
+        existing_folder(occupancy_root)
+    return [dataset.check(top, occupancy_root) for dataset, top in recognise(root).items()]
+
+
+def score_predictions(
+    benchmark: str,
+    root: str | Path,
+    predictions: str | Path,
+    split: str = "val",
+    occupancy_root: str | None = None,
+    ray_iou: bool | None = None,
+) -> Report:
+    """Score a split's saved predictions, given their folder or the directory of their run."""
+    return score(open_benchmark(benchmark, root, split, occupancy_root, ray_iou), Path(predictions))
+
+
+def submit_predictions(
+    benchmark: str, root: str | Path, predictions: str | Path, out: str | Path, split: str = "test"
+) -> Reader:
+    """Check a split's saved predictions, and zip them for a leaderboard. Returns the split."""
+    reader = open_benchmark(benchmark, root, split)
+    write_submission(reader, Path(predictions), Path(out).expanduser())
+    return reader
 
 
 def open_benchmark(
-    name: str, root: str, split: str, occupancy_root: str | None = None, ray_iou: bool | None = None
+    name: str,
+    root: str | Path,
+    split: str,
+    occupancy_root: str | None = None,
+    ray_iou: bool | None = None,
 ) -> Reader:
-    reader: Callable[..., Reader] = READERS[name]
-    if occupancy_root and READERS[name].label_space.task != "occ":
-        raise ConfigError("--occupancy_root is only for occupancy benchmarks. Leave it out.")
-    if ray_iou is not None and not issubclass(READERS[name], NuScenesOccupancyReader):
-        raise ConfigError("--ray_iou is only for occupancy on nuScenes. Leave it out.")
-    given = {"occupancy_root": occupancy_root or None, "ray_iou": ray_iou}
-    labels = {option: value for option, value in given.items() if value is not None}
-    return reader(resolve_root(root, READERS[name]), split, **labels).announced()
+    """Open one split of the benchmark called `name`, and print what the split leaves out."""
+    reader_class = READERS[name]
+    options: dict[str, Any] = {}
+    if occupancy_root:
+        if reader_class.label_space.task != "occ":
+            raise ConfigError("--occupancy_root is only for occupancy benchmarks. Leave it out.")
+        options["occupancy_root"] = occupancy_root
+    if ray_iou is not None:
+        if not reader_class.supports_ray_iou:
+            raise ConfigError("--ray_iou is only for occupancy on nuScenes. Leave it out.")
+        options["ray_iou"] = ray_iou
+    reader = reader_class.open(resolve_root(root, reader_class), split, **options)
+    reader.print_notes()
+    return reader
 
 
-def resolve_root(root: str | Path, reader: type[Reader]) -> Path:
-    """`root` as a path. The sample is generated into the user's cache the first time."""
+def dataset_of(reader_class: type[Reader]) -> Dataset | None:
+    """Return the built-in dataset that has this reader class, or one of its base classes."""
+    return next((each for each in DATASETS if issubclass(reader_class, each.readers)), None)
+
+
+def resolve_root(root: str | Path, reader_class: type[Reader]) -> Path:
+    """Return `root` as a path. `@sample` is generated into the user's cache on its first use."""
     if root != SAMPLE:
         return Path(root)
-    dataset = next((each for each in DATASETS if issubclass(reader, each.readers)), None)
-    if dataset is None:
-        raise ConfigError(f"There is no generated sample for {reader.__name__}. Give a folder.")
+    dataset = dataset_of(reader_class)
+    if dataset is None or dataset.write_sample is None:
+        raise ConfigError(
+            f"There is no generated sample for {reader_class.__name__}. Give a folder."
+        )
     folder = cache_folder() / f"sample-{_SAMPLE_REVISION}-{dataset.name}"
     if not folder.is_dir():
         print(f"Generating the synthetic sample in {folder}")
         with writing_to(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                dataset.write_sample(draft := Path(scratch, "sample"))
+                temporary = Path(scratch, "sample")
+                dataset.write_sample(temporary)
                 try:
-                    draft.rename(folder)
+                    temporary.rename(folder)
                 except OSError:
                     if not folder.is_dir():  # else another process finished first
                         raise

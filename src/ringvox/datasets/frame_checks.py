@@ -1,6 +1,6 @@
-"""What every frame must be, whoever wrote its reader. A breach of these is certainly wrong.
+"""Checks that every frame must pass, whoever wrote its reader.
 
-Each `_fault` function returns what is wrong, as words to follow "it gave", or None.
+Each `*_fault` function returns None, or the fault and its remedy as words to follow "it gave".
 """
 
 from dataclasses import replace
@@ -19,21 +19,22 @@ _DTYPES = {
     "source_index": torch.int64, "labels": torch.int64, "origin": torch.float32,
     "voxels": torch.int64,
 }  # fmt: skip
-_EXPONENT = np.uint32(0x7F800000)  # all of these bits are set in NaN and the infinities
+_EXPONENT_BITS = np.uint32(0x7F800000)  # of a float32; all are set in NaN and the infinities
 
 _Columns = TypeVar("_Columns", Scan, Occupancy)
 
 
 def with_usual_dtypes(frame: Frame) -> Frame:
-    """The frame with float32 and int64 tensors, whatever widths its reader gave."""
-    scan, occupancy = _converted(frame.scan), frame.occupancy and _converted(frame.occupancy)
+    """Convert a frame's tensors to float32 and int64, whatever dtypes its reader gave."""
+    scan = _converted(frame.scan)
+    occupancy = frame.occupancy and _converted(frame.occupancy)
     if scan is frame.scan and occupancy is frame.occupancy:
         return frame
     return replace(frame, scan=scan, occupancy=occupancy)
 
 
 def _converted(columns: _Columns) -> _Columns:
-    """Labels that are floats stay so, since they may not be ids."""
+    """Convert each tensor to its usual dtype, except float labels, which may not be class ids."""
     changes: dict[str, Any] = {
         name: values.to(_DTYPES[name])
         for name, values in vars(columns).items()
@@ -45,6 +46,7 @@ def _converted(columns: _Columns) -> _Columns:
 
 
 def scan_fault(scan: Scan) -> str | None:
+    """Check a scan's shapes and dtypes, its positions, and the range of its reflectivity."""
     points = len(scan.xyz)
     if fault := _layout_fault("xyz", scan.xyz, (points, 3)):
         return fault
@@ -60,7 +62,7 @@ def scan_fault(scan: Scan) -> str | None:
 
 
 def truth_fault(truth: Labels | None, label_space: LabelSpace) -> str | None:
-    """For point labels, all but their number, which depends on the scan."""
+    """Check a frame's labels against a label space. The number of point labels is not checked."""
     last = label_space.num_classes
     if label_space.grid is not None:
         if not isinstance(truth, Occupancy):
@@ -79,13 +81,17 @@ def truth_fault(truth: Labels | None, label_space: LabelSpace) -> str | None:
 
 
 def _occupancy_fault(truth: Occupancy, label_space: LabelSpace) -> str | None:
-    grid, last = truth.grid, label_space.num_classes
+    grid = truth.grid
+    last = label_space.num_classes
     if grid != label_space.grid:
         return f"labels on {grid}. Give them on the label space's {label_space.grid}"
-    if (labels := truth.every_label) is None:
-        labels, count = truth.labels, len(truth.labels)
-        fault = _layout_fault("labels", labels, (count,))
-        if fault := fault or _layout_fault("voxels", truth.voxels, (count, 3)):
+    labels = truth.every_label
+    if labels is None:  # the voxels are listed, and not dense
+        labels = truth.labels
+        count = len(labels)
+        if fault := _layout_fault("labels", labels, (count,)):
+            return fault
+        if fault := _layout_fault("voxels", truth.voxels, (count, 3)):
             return fault
         inside, ascending = _inside_and_ascending(truth.voxels.numpy(), grid.shape)
         if not inside:
@@ -100,6 +106,7 @@ def _occupancy_fault(truth: Occupancy, label_space: LabelSpace) -> str | None:
 
 
 def _layout_fault(name: str, values: object, shape: tuple[int, ...]) -> str | None:
+    """Check that the field `name` is a tensor of this shape and of its usual dtype."""
     if not isinstance(values, Tensor):
         return f"{name} as {type(values).__name__}. Give a torch tensor"
     if values.shape != shape:
@@ -113,38 +120,40 @@ def _flat(values: Tensor) -> NDArray:
     return values.numpy().ravel()
 
 
-# Each of these is one pass without branches, which vectorises. They run on every frame.
+# The loops below run on every frame. Each is one pass without branches, so that it vectorises.
 
 
 @cached_jit(nogil=True)
 def _all_finite(bits: NDArray[np.uint32]) -> bool:
-    """From the bits of float32 values."""
-    sound = True
+    """Say whether float32 values, viewed as uint32, are all finite."""
+    passed = True
     for index in range(len(bits)):
-        sound &= np.uint32(bits[index] & _EXPONENT) != _EXPONENT
-    return sound
+        passed &= np.uint32(bits[index] & _EXPONENT_BITS) != _EXPONENT_BITS
+    return passed
 
 
 @cached_jit(nogil=True)
 def _all_within(values: NDArray, most: float) -> bool:
-    sound = True
+    """Say whether all values are from 0 to `most`."""
+    passed = True
     for index in range(len(values)):
-        sound &= (values[index] >= 0) & (values[index] <= most)
-    return sound
+        passed &= (values[index] >= 0) & (values[index] <= most)
+    return passed
 
 
 @cached_jit(nogil=True)
 def _all_classes_or_noise(ids: NDArray, last: int, noise: int) -> bool:
-    sound = True
+    passed = True
     for index in range(len(ids)):
-        sound &= ((ids[index] >= 0) & (ids[index] <= last)) | (ids[index] == noise)
-    return sound
+        passed &= ((ids[index] >= 0) & (ids[index] <= last)) | (ids[index] == noise)
+    return passed
 
 
 @cached_jit(nogil=True)
 def _inside_and_ascending(voxels: NDArray, shape: tuple[int, int, int]) -> tuple[bool, bool]:
-    """Whether (M, 3) voxels are all in a grid, and whether each comes after the last in C order."""
-    inside, ascending, previous = True, True, -1
+    """Say whether (M, 3) voxels all lie in a grid, and whether they strictly ascend in C order."""
+    inside = ascending = True
+    previous = -1
     for row in range(len(voxels)):
         x, y, z = voxels[row, 0], voxels[row, 1], voxels[row, 2]
         inside &= ((x | y | z) >= 0) & (x < shape[0]) & (y < shape[1]) & (z < shape[2])

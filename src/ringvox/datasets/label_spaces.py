@@ -6,20 +6,25 @@ from dataclasses import replace
 
 from ringvox.datasets import READERS
 from ringvox.errors import ConfigError
-from ringvox.structures import NOISE, Grid, LabelSpace
+from ringvox.structures import NOISE, Colour, Grid, LabelSpace
+
+_HUE_STEP = 0.618  # the golden ratio, which keeps any number of hues far apart
+_GREY = (190, 190, 190)
 
 
 def own_classes(names: Sequence[str], grid: Grid | None = None, fewest: int = 2) -> LabelSpace:
-    """Classes of points, or of a grid's voxels, with the ids 1, 2, ... and distinct hues."""
+    """Make a label space whose classes have the ids 1, 2, ... and distinct colours.
+
+    It is for occupancy if a `grid` is given. At least `fewest` names are required.
+    """
     if not fewest <= len(names) < NOISE or len(set(names)) < len(names):
         raise ConfigError(
             f"Give from 2 to {NOISE - 1} classes with different names: --data.classes."
         )
-    hues = (hsv_to_rgb(0.618 * n % 1, 0.85, 230 - 50 * (n // 5 % 3)) for n in range(len(names)))
     return LabelSpace(
         "folder",
         ("free" if grid else "ignored", *names),
-        ((190, 190, 190), *((int(r), int(g), int(b)) for r, g, b in hues)),
+        (_GREY, *map(_colour, range(len(names)))),
         tuple((label,) for label in range(len(names) + 1)),
         absent_scores_zero=False,
         also_reported=("iou",) if grid else ("accuracy",),
@@ -27,19 +32,24 @@ def own_classes(names: Sequence[str], grid: Grid | None = None, fewest: int = 2)
     )
 
 
+def _colour(number: int) -> Colour:
+    brightness = 230 - 50 * (number // 5 % 3)  # one of three, changing every five classes
+    red, green, blue = hsv_to_rgb(_HUE_STEP * number % 1, 0.85, brightness)
+    return int(red), int(green), int(blue)
+
+
 def label_space_of(
     classes: Sequence[str] | Mapping[str, Sequence[int]], ignored: Sequence[int]
 ) -> LabelSpace:
-    """Listed names have the ids 1, 2, ... in the files; a mapping gives each name its ids.
+    """Make the label space for the options `--data.classes` and `--data.ignored`.
 
-    A benchmark's classes keep their colours.
+    A list of names has the ids 1, 2, ... in the files; a mapping gives each name its own ids.
+    Classes that equal a built-in benchmark's get that benchmark's colours.
     """
     label_space = own_classes(list(classes))
-    ids = (
-        [tuple(each) for each in classes.values()]
-        if isinstance(classes, Mapping)
-        else label_space.raw_ids[1:]
-    )
+    ids = label_space.raw_ids[1:]
+    if isinstance(classes, Mapping):
+        ids = tuple(tuple(each) for each in classes.values())
     claimed = [raw for each in ids for raw in each]
     if not all(ids) or len(set(claimed)) < len(claimed):
         raise ConfigError("Give each class one id or more, and each id to only one class.")

@@ -1,4 +1,4 @@
-"""A folder of saved predictions: its score, and its zip for a leaderboard."""
+"""Scoring a folder of saved predictions, and zipping it for a leaderboard."""
 
 import sys
 import zipfile
@@ -8,37 +8,19 @@ from pathlib import Path, PurePosixPath
 from torch import Tensor
 from tqdm import tqdm
 
+from ringvox import metrics  # its torchmetrics classes, which are slow to import, load on first use
 from ringvox.datasets.reader import PREDICT_AGAIN, Reader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import read_json
 from ringvox.io.files import replacing
-from ringvox.metrics import BenchmarkConfusion, Report
 from ringvox.scans.plausibility import screen
-from ringvox.structures import TaskName
+from ringvox.task_names import TaskName
 
 
-def predictions_in(folder: Path, task: TaskName) -> Path:
-    """`folder`; or if it is a run directory, its predictions; and of a joint run's, the task's."""
-    folder = folder.expanduser()
-    for name in ("predictions", task):
-        folder = folder / name if (folder / name).is_dir() else folder
-    return folder
-
-
-def _covering(reader: Reader, folder: Path) -> Path:
-    folder = predictions_in(folder, reader.label_space.task)
-    paths = (folder / reader.prediction_path(frame_id) for frame_id in reader.frame_ids)
-    if missing := [path for path in paths if not path.is_file()]:
-        raise DataError(
-            f"{len(missing):,} of the {len(reader.frame_ids):,} frames of the split "
-            f"{reader.split} have no prediction, starting with {missing[0]}. {PREDICT_AGAIN} "
-            "Another tool's files must be named and placed like that one."
-        )
-    return folder
-
-
-def score(reader: Reader, predictions: Path) -> Report:
-    folder, confusion = _covering(reader, predictions), BenchmarkConfusion(reader.label_space)
+def score(reader: Reader, predictions: Path) -> metrics.Report:
+    """Score the saved predictions of every frame of a split."""
+    folder = _complete_folder(reader, predictions)
+    confusion = metrics.BenchmarkConfusion(reader.label_space)
 
     def add(frame_id: str) -> None:
         confusion.update(reader.read_prediction(folder, frame_id), reader.truth(frame_id))
@@ -48,40 +30,24 @@ def score(reader: Reader, predictions: Path) -> Report:
     return reader.report(confusion.scores(), seen_in_training=_seen_in_training(reader, folder))
 
 
-def split_key(reader: Reader) -> str:
-    """The split's name in a run's predictions.json."""
-    return str(path.resolve()) if (path := Path(reader.split)).is_file() else reader.split
-
-
-def _seen_in_training(reader: Reader, folder: Path) -> bool | None:
-    """What `ringvox predict` recorded beside the folder, or beside a joint run's two."""
-    for predictions in (folder := folder.resolve(), folder.parent):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            if predictions.name == "predictions":
-                record = read_json(predictions.with_suffix(".json"))
-                return record["seen_in_training"][split_key(reader)]
-    return None
-
-
 def write_submission(reader: Reader, predictions: Path, out: Path) -> None:
-    """Zip a prediction for each of the reader's frames. The servers allow few attempts, so on any
-    fault nothing is written."""
-    found, official = len(reader.frame_ids), reader.official_frames
-    if reader.split == "test" and found != official:
+    """Check the saved prediction of every frame of a split, and zip them as the file `out`.
+
+    The leaderboards allow few attempts, so nothing is written if there is any fault.
+    """
+    if reader.split == "test" and len(reader) != reader.official_frames:
         raise DataError(
-            f"The test split has {official:,} frames, but the root holds {found:,}, which the "
-            "server would refuse. Complete the download and predict again."
+            f"The test split has {reader.official_frames:,} frames, but the root holds "
+            f"{len(reader):,}, which the server would refuse. Complete the download and predict "
+            "again."
         )
     if out.exists():
         raise ConfigError(f"{out} already exists. Delete it, or give another --out.")
-    folder = _covering(reader, predictions)
+    folder = _complete_folder(reader, predictions)
     top = reader.submission_folder
     names = [(top / reader.prediction_path(each)).as_posix() for each in reader.frame_ids]
     metadata = reader.submission_files(folder)
-    with (
-        replacing(out) as file,
-        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
-    ):
+    with replacing(out) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         # SemanticKITTI's validator looks for an entry for each directory.
         parents = {parent for name in [*names, *metadata] for parent in PurePosixPath(name).parents}
         for parent in sorted(parents - {PurePosixPath()}):
@@ -90,11 +56,50 @@ def write_submission(reader: Reader, predictions: Path, out: Path) -> None:
             archive.writestr(name, text)
         frames = tqdm(reader.frame_ids, "Checking", leave=False, disable=None)
         for frame_id, name in zip(frames, names, strict=True):
-            _check_frame(reader, folder, frame_id)
-            archive.writestr(name, reader.submitted(folder, frame_id))
+            _require_submittable(reader, folder, frame_id)
+            archive.writestr(name, reader.submission_bytes(folder, frame_id))
 
 
-def _check_frame(reader: Reader, folder: Path, frame_id: str) -> None:
+def predictions_in(folder: Path, task: TaskName) -> Path:
+    """Find a task's predictions, given their own folder, a run's, or a joint run's of both."""
+    folder = folder.expanduser()
+    for name in ("predictions", task):
+        if (folder / name).is_dir():
+            folder /= name
+    return folder
+
+
+def split_key(reader: Reader) -> str:
+    """Return the name under which a run's predictions.json records the reader's split."""
+    path = Path(reader.split)
+    return str(path.resolve()) if path.is_file() else reader.split
+
+
+def _complete_folder(reader: Reader, folder: Path) -> Path:
+    """Find the predictions in `folder`, and raise unless there is a file for every frame."""
+    folder = predictions_in(folder, reader.label_space.task)
+    paths = (folder / reader.prediction_path(frame_id) for frame_id in reader.frame_ids)
+    if missing := [path for path in paths if not path.is_file()]:
+        raise DataError(
+            f"{len(missing):,} of the {len(reader):,} frames of the split "
+            f"{reader.split} have no prediction, starting with {missing[0]}. {PREDICT_AGAIN} "
+            "Another tool's files must be named and placed like that one."
+        )
+    return folder
+
+
+def _seen_in_training(reader: Reader, folder: Path) -> bool | None:
+    """Say whether the model was trained on the split, if `ringvox predict` recorded that."""
+    folder = folder.resolve()
+    for predictions in (folder, folder.parent):  # a joint run has a subfolder for each task
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if predictions.name == "predictions":
+                record = read_json(predictions.with_suffix(".json"))
+                return record["seen_in_training"][split_key(reader)]
+    return None
+
+
+def _require_submittable(reader: Reader, folder: Path, frame_id: str) -> None:
     classes = reader.read_prediction(folder, frame_id)  # refuses a wrong length or an unknown id
     path = folder / reader.prediction_path(frame_id)
     if not isinstance(classes, Tensor):

@@ -1,6 +1,7 @@
-"""Which frames each rank draws, and how they become batches."""
+"""The sampler, dataset and collate function that turn a reader's frames into batches."""
 
 import atexit
+import math
 import multiprocessing
 import os
 import signal
@@ -14,29 +15,42 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, DistributedSampler
 
 from ringvox.datasets import Reader
-from ringvox.datasets.joint import JointReader
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.geometry import apply_pose
 from ringvox.structures import Batch, Frame
 from ringvox.transforms import Augmentation
 
 Draw = tuple[int, int]
-"""A frame's index, and the seed of its augmentation."""
+"""One training sample: a frame's index, and the seed of its augmentation."""
 
 PADDING = ""
 """The id of an unlabelled frame that only keeps a rank in step with the others."""
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-"""A run saves and stops for either. W&B's service dies of the first, but not of the second."""
+"""The signals on which a run saves and stops. W&B's service survives only the second."""
+
+_SEED_LIMIT = 2**62
 
 
 def run_seed(otherwise: int) -> int:
-    """That of `seed_everything`, if it was called."""
+    """Return the seed that was given to `seed_everything`, or `otherwise` if it was not called."""
     return int(os.environ.get("PL_GLOBAL_SEED", otherwise))
 
 
-class Draws(DistributedSampler):
-    """This rank's share of an epoch's draws, which depend on the seed and the epoch alone."""
+class TrainingSampler(DistributedSampler):
+    """Yields this rank's part of an epoch's `Draw`s, which depend only on the seed and the epoch.
+
+    Args:
+        frames: How many frames the split has.
+        epoch_size: How many draws an epoch has, over all ranks.
+        seed: The run's seed.
+        rank: This process's rank.
+        ranks: How many processes there are.
+        start: The first epoch, and how many of its draws have been trained on already.
+        kinds: A flag for each frame. Every batch except one then has frames of only one kind, so
+            that all ranks have the same work in a step.
+        batch_size: How many draws make a batch, over all ranks.
+    """
 
     def __init__(
         self,
@@ -49,90 +63,89 @@ class Draws(DistributedSampler):
         kinds: Sequence[bool] = (),
         batch_size: int = 1,
     ) -> None:
-        """`start` is the first epoch, and how many of its draws have been trained on already.
-
-        If the frames are of two `kinds`, each batch but one has only one, so that all ranks have
-        the same work in a step.
-        """
         super().__init__(range(epoch_size), ranks, rank, seed=seed)  # type: ignore[arg-type]
-        self.frames, self.start, self.epoch = frames, start, start[0]
-        self.kinds, self.batch_size = np.array(kinds, bool), batch_size
+        self.frames = frames
+        self.first_epoch, self.already_trained = start
+        self.epoch = self.first_epoch
+        self.kinds = np.array(kinds, bool)
+        self.batch_size = batch_size
 
     def __iter__(self) -> Iterator[Draw]:
         rng = np.random.default_rng([self.seed, self.epoch])
-        cycles = -(-self.total_size // self.frames)
+        cycles = math.ceil(self.total_size / self.frames)
         indices = np.concatenate([rng.permutation(self.frames) for _ in range(cycles)])
         if self.kinds.any() and not self.kinds.all():
             indices = indices[: self.total_size]
             by_kind = indices[self.kinds[indices].argsort(kind="stable")]
             indices = rng.permutation(by_kind.reshape(-1, self.batch_size)).ravel()
-        draws = list(
-            zip(indices.tolist(), rng.integers(2**62, size=len(indices)).tolist(), strict=True)
-        )
-        done = self.start[1] if self.epoch == self.start[0] else 0
-        return iter(draws[done + self.rank : self.total_size : self.num_replicas])
+        seeds = rng.integers(_SEED_LIMIT, size=len(indices))
+        draws = list(zip(indices.tolist(), seeds.tolist(), strict=True))
+        skipped = self.already_trained if self.epoch == self.first_epoch else 0
+        return iter(draws[skipped + self.rank : self.total_size : self.num_replicas])
 
 
-class Frames(Dataset):
-    """A reader's frames: by index as they are, or by `Draw` when there is an augmentation.
+class FrameDataset(Dataset):
+    """A reader's frames for a loader: unchanged for an index, or augmented for a `Draw`.
 
     A `RingvoxError` is returned and not raised, since a worker would bury it in a traceback.
     """
 
     def __init__(self, reader: Reader, labelled: bool, augment: Augmentation | None = None) -> None:
-        self.reader, self.labelled, self.augment = reader, labelled, augment
-        if labelled and isinstance(reader, JointReader):
-            reader.census()  # here, so that each worker need not look for the labels again
+        self.reader = reader
+        self.labelled = labelled
+        self.augment = augment
+        if labelled:
+            reader.count_labels()  # here, so that each worker need not look for the labels again
 
     def __len__(self) -> int:
         return len(self.reader.frame_ids)
 
     def __getitem__(self, key: int | Draw) -> Frame | RingvoxError:
-        read = (
-            partial(self._augmented, *key) if isinstance(key, tuple) else partial(self._frame, key)
-        )
+        def read() -> Frame:
+            return self._augmented(*key) if isinstance(key, tuple) else self._unchanged(key)
+
         try:
             return self.reader.with_oddities(read, self.labelled)
         except RingvoxError as error:
             return error
 
-    def _frame(self, index: int) -> Frame:
+    def _unchanged(self, index: int) -> Frame:
         reader = self.reader
         if index >= len(self):
             return replace(reader.frame(reader.frame_ids[0], labelled=False), id=PADDING)
         return reader.checked(reader.frame(reader.frame_ids[index], self.labelled), self.labelled)
 
     def _augmented(self, index: int, seed: int) -> Frame:
-        assert self.augment is not None
-        rng, reader, augment = np.random.default_rng(seed), self.reader, self.augment
-        frame_id, to_lidar = reader.frame_ids[index], None
-        if isinstance(reader, JointReader):  # a frame is mixed with others of its kind
-            has = {task: frame_id in frame_ids for task, frame_ids in reader.labelled.items()}
-            if has["seg"] and (not has["occ"] or rng.random() < augment.points_only):
-                reader, to_lidar = reader.points_alone, reader.voxels.label_space.lidar_from_grid
-            else:
-                reader = reader.with_voxels
+        augment = self.augment
+        assert augment is not None
+        rng = np.random.default_rng(seed)
+        frame_id = self.reader.frame_ids[index]
+        reader, lidar_from_grid = self.reader.for_mixing(frame_id, rng, augment.points_only)
 
         def read(frame_id: str) -> Frame:
             backwards = augment.backwards > 0 and rng.random() < augment.backwards
-            return _moved(reader.checked(reader.training_frame(frame_id, rng, backwards)), to_lidar)
+            frame = reader.checked(reader.training_frame(frame_id, rng, backwards))
+            return frame if lidar_from_grid is None else _move_points(frame, lidar_from_grid)
 
         def draw_other() -> Frame:
             return read(reader.frame_ids[int(rng.integers(len(reader)))])
 
         frame = augment.apply(read(frame_id), draw_other, reader.sensor, reader.label_space, rng)
-        return frame if to_lidar is None else _moved(frame, np.linalg.inv(to_lidar))
+        if lidar_from_grid is None:
+            return frame
+        return _move_points(frame, np.linalg.inv(lidar_from_grid))
 
 
-def _moved(frame: Frame, pose: NDArray[np.float64] | None) -> Frame:
-    if pose is None:
-        return frame
+Draws, Frames = TrainingSampler, FrameDataset  # SHIM
+
+
+def _move_points(frame: Frame, pose: NDArray[np.float64]) -> Frame:
     return replace(frame, scan=frame.scan.moved(partial(apply_pose, pose)))
 
 
 @dataclass
-class Failed:
-    """Stands for a batch, and raises its error in the main process, on its way to the device."""
+class FailedBatch:
+    """Stands in for a batch, and raises its error when the main process moves it to the device."""
 
     error: RingvoxError
 
@@ -140,35 +153,42 @@ class Failed:
         raise self.error
 
 
-def collate(items: Sequence[Frame | RingvoxError]) -> Batch | Failed:
+def collate(items: Sequence[Frame | RingvoxError]) -> Batch | FailedBatch:
+    """Pack frames into a batch, unless reading one of them failed."""
     frames = [item for item in items if isinstance(item, Frame)]
     errors = [item for item in items if isinstance(item, RingvoxError)]
-    return Failed(errors[0]) if errors else Batch.collate(frames)
+    return FailedBatch(errors[0]) if errors else Batch.collate(frames)
 
 
 @cache
 def outliving_signals() -> Callable[[int], None]:
-    """A `worker_init_fn`. A cluster signals every process, but the step in hand needs its loaders.
+    """Return a `worker_init_fn` that makes loader workers ignore `STOP_SIGNALS`.
 
-    They do heed SIGTERM once this process exits, since Python then sends it and waits for them.
+    A cluster signals every process, but the current step still needs its workers. They obey again
+    once the main process exits, since Python then sends them SIGTERM and waits for them.
     """
     exiting = multiprocessing.RawValue("b", False)
     atexit.register(setattr, exiting, "value", True)
-    return partial(_outlive_signals, exiting)
+    return partial(_ignore_stop_signals, exiting)
 
 
-def _outlive_signals(exiting: Any, worker: int) -> None:
+def _ignore_stop_signals(exiting: Any, worker: int) -> None:
+    def handle(*_: object) -> None:
+        if exiting.value:
+            os._exit(0)
+
     for each in STOP_SIGNALS:
-        signal.signal(each, lambda *_: exiting.value and os._exit(0))
+        signal.signal(each, handle)
 
 
 def split_batch(total: int, ranks: int, device_limit: int | None) -> tuple[int, int]:
-    """Frames on a device at once, and how many such batches make one optimiser step."""
+    """Return how many frames a device takes at once, and how many such batches make a step."""
     if total % ranks:
         raise ConfigError(
             f"The total batch of {total} does not divide among {ranks} devices. "
-            f"Set --data.batch_size {-(-total // ranks) * ranks}."
+            f"Set --data.batch_size {math.ceil(total / ranks) * ranks}."
         )
-    share = total // ranks
-    at_once = max(n for n in range(1, min(share, device_limit or share) + 1) if share % n == 0)
-    return at_once, share // at_once
+    per_device = total // ranks
+    limit = min(per_device, device_limit or per_device)
+    at_once = max(n for n in range(1, limit + 1) if per_device % n == 0)
+    return at_once, per_device // at_once

@@ -1,4 +1,4 @@
-"""nuScenes' classes: name, colour and raw ids."""
+"""The label spaces on nuScenes: the classes' names, colours and raw ids, and the voxel grids."""
 
 from dataclasses import replace
 
@@ -54,7 +54,7 @@ OPENOCCUPANCY = replace(
 # The LiDAR has y forward, and is 0.94 m ahead of the rear axle and 1.84 m above the road.
 EGO_FROM_LIDAR = ((0, 1, 0, 0.94), (-1, 0, 0, 0), (0, 0, 1, 1.84), (0, 0, 0, 1))
 
-# Its files have free as 17 and "others" as 0. Swapping them keeps free at 0, as everywhere here.
+# Occ3D's files have free as 17 and "others" as 0. They are swapped, since ringvox's free is 0.
 OCC3D = replace(
     OPENOCCUPANCY,
     benchmark="occ3d",
@@ -69,7 +69,7 @@ OCC3D = replace(
     grid_from_lidar=EGO_FROM_LIDAR,
 )  # fmt: skip
 
-# It has the same scenes and classes as OpenOccupancy, whose counts stand in for its own.
+# SurroundOcc has OpenOccupancy's scenes and classes, so it borrows OpenOccupancy's voxel counts.
 SURROUNDOCC = replace(
     OPENOCCUPANCY, benchmark="surroundocc", grid=Grid((200, 200, 16), (-50.0, -50.0, -5.0), 0.5)
 )

@@ -1,1 +1,1 @@
-"""A user's own scans, brought into the conventions of the sensor that a model was trained on."""
+"""Readers of a user's data: a folder of labelled scans, and the output of `ringvox densify`."""

@@ -1,10 +1,11 @@
 """The folder that `ringvox densify` makes of a user's drives. A frame id is a scan's number.
 
-drive.json           the classes, grid and sensor; each scan's time, pose and stretch; the splits
+drive.json           the classes, grid and sensor; each scan's time, pose and segment; the splits
 scans/000000.bin     float32 x, y, z, reflectivity and ring, in the frame of that sensor
 voxels/000000.npz    `labels`: (X, Y, Z) uint8
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from ringvox.datasets.drive import choose_sweeps, merge_sweeps, usual_interval
-from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
-from ringvox.datasets.semantickitti import SemanticKittiCompletionReader
+from ringvox.datasets.drive import Drive, DriveReader, choose_sweeps, usual_interval
+from ringvox.datasets.reader import existing_folder, read_frame_list
+from ringvox.datasets.semantickitti.readers import SemanticKittiCompletionReader
 from ringvox.errors import DataError
 from ringvox.geometry import apply_pose
 from ringvox.io.binary import read_points, require_file
@@ -26,26 +28,30 @@ from ringvox.options import with_tuples
 from ringvox.sensors import Conventions, Inputs, Sensor
 from ringvox.structures import NOISE, LabelSpace, Occupancy, Scan
 
-INDEX, BENCHMARK = "drive.json", "drive"
+INDEX = "drive.json"
+BENCHMARK = "drive"  # the benchmark name in the label space of such a folder
 
 _AGAIN = "Run `ringvox densify` on the drive again."
-_LOOKED_BACK = 50  # scans for each sweep
+_MOST_SCANS_A_SWEEP = 50  # bounds the search back in time for sweeps
 
 
 @dataclass(frozen=True)
 class Index:
+    """The content of a densified folder's drive.json."""
+
     label_space: LabelSpace
     sensor: Sensor
     conventions: Conventions  # of the drive's own files
-    model_labelled: bool
-    times: list[float]
-    poses: list[list[float]]  # 12 numbers each
-    stretches: list[int]  # the same for scans that follow one another
-    splits: dict[str, list[int]]
+    model_labelled: bool  # a model's predictions gave the classes
+    times: list[float]  # seconds, for each scan
+    poses: list[list[float]]  # the first three rows of each scan's pose, as 12 numbers
+    stretches: list[int]  # each scan's segment, a run of scans without a break in time or pose
+    splits: dict[str, list[int]]  # the numbers of each split's scans
     same_place: bool = True  # the labels of the two splits overlap
 
 
 def read_index(root: Path) -> Index:
+    """Read the drive.json of a densified folder."""
     path = root / INDEX
     require_file(path, "Give the --out folder of `ringvox densify DRIVE`, once it has finished.")
     try:
@@ -69,69 +75,109 @@ def voxels_path(root: Path, number: int) -> Path:
 
 
 def scan_bytes(scan: Scan) -> bytes:
+    """Return the content of a scan's file in a densified folder."""
     return torch.column_stack([scan.xyz, scan.reflectivity, scan.ring.float()]).numpy().tobytes()
 
 
 def read_scan(root: Path, number: int) -> Scan:
-    require_file(path := scan_path(root, number), _AGAIN)
-    rows = torch.from_numpy(read_points(path, 5))
+    """Read the scan file that `scan_bytes` made."""
+    path = scan_path(root, number)
+    require_file(path, _AGAIN)
+    rows = torch.from_numpy(read_points(path, len(DensifiedDrive.fields)))
     return Scan.from_sensor(rows[:, :3].contiguous(), rows[:, 3].clone(), rows[:, 4].long())
 
 
-class DensifiedReader(Reader):
-    """Sweeps are `sweep_period` seconds apart, or by default the latest scans. The other options
-    are the fields of `Inputs`."""
+class DensifiedDrive(Drive[int]):
+    """The scans of a densified folder, by number.
 
-    # Until the folder's replace them.
+    Sweeps are `period` seconds apart, or if that is None, the latest scans.
+    """
+
+    fields = "x", "y", "z", "reflectivity", "ring"
+
+    def __init__(self, root: Path, index: Index, period: float | None) -> None:
+        self.root = root
+        self.sensor = index.sensor
+        self._period = period
+        self._times = np.array(index.times)
+        self._poses = as_matrices(np.array(index.poses))
+        self._segments = np.array(index.stretches)
+        self._interval = usual_interval(np.diff(self._times))
+
+    def scan_path(self, key: int) -> Path:
+        return scan_path(self.root, key)
+
+    def scan(self, key: int) -> Scan:
+        return read_scan(self.root, key)
+
+    def poses(self, keys: Sequence[int]) -> NDArray[np.float64]:
+        return self._poses[list(keys)]
+
+    def sweep_keys(self, key: int, sweeps: int) -> list[int]:
+        earlier = np.arange(key, max(key - _MOST_SCANS_A_SWEEP * sweeps, 0) - 1, -1)
+        earlier = earlier[self._segments[earlier] == self._segments[key]]
+        lags = self._times[key] - self._times[earlier]
+        return earlier[choose_sweeps(lags, sweeps, self._period)].tolist()
+
+    def sweep_lags(self, keys: Sequence[int]) -> NDArray[np.float64]:
+        return self._times[keys[0]] - self._times[list(keys)]
+
+    def sweep_period(self, key: int) -> float | None:
+        return self._period or self._interval
+
+
+class DensifiedReader(DriveReader):
+    """One split of a folder that `ringvox densify` made of a user's drives.
+
+    Sweeps are `sweep_period` seconds apart, or by default the latest scans. The other options are
+    the fields of `Inputs`.
+    """
+
+    # Placeholders; each instance takes these from its folder.
     label_space = SemanticKittiCompletionReader.label_space
     sensor = SemanticKittiCompletionReader.sensor
     densified = True
-    inputs: Inputs
+    whole_key_frame = False
+    remedy = _AGAIN
 
     def __init__(
         self, root: str | Path, split: str = "val", sweep_period: float | None = None, **inputs: Any
     ) -> None:
-        self.root, self.inputs, self._period = existing_folder(root), Inputs(**inputs), sweep_period
+        self.root = existing_folder(root)
+        self.inputs = Inputs(**inputs)
         self.index = index = read_index(self.root)
-        self.label_space, self.sensor = index.label_space, index.sensor
-        self.conventions, self.model_labelled = index.conventions, index.model_labelled
-        self._times, self._poses = np.array(index.times), as_matrices(np.array(index.poses))
-        self._stretches, self.same_place = np.array(index.stretches), index.same_place
-        self._interval = usual_interval(np.diff(self._times))
+        self.drive = DensifiedDrive(self.root, index, sweep_period)
+        self.label_space = index.label_space
+        self.sensor = index.sensor
+        self.conventions = index.conventions
+        self.model_labelled = index.model_labelled
+        self.same_place = index.same_place
         splits = {name: [f"{n:06d}" for n in numbers] for name, numbers in index.splits.items()}
         frame_ids = splits.get(split) or read_frame_list(split, splits)
         if unknown := set(frame_ids).difference(*splits.values()):
             raise DataError(f"{split} lists {min(unknown)}. List names of files in {root}/voxels.")
         super().__init__(split, frame_ids, len(frame_ids), self.root)
 
-    def sweep_period(self) -> float | None:
-        return self._period or self._interval
+    def scan_key(self, frame_id: str) -> int:
+        return int(frame_id)
 
     def scan(self, frame_id: str) -> Scan:
-        numbers = self._sweep_numbers(int(frame_id))
-        poses, lags = self._poses[numbers], self._times[numbers[0]] - self._times[numbers]
-        scans = (read_scan(self.root, number) for number in numbers)
-        relative = np.linalg.inv(poses[0]) @ poses
-        scan = merge_sweeps(scans, relative, lags.tolist(), self.inputs.min_distance, False)
+        scan = super().scan(frame_id)
         if self.label_space.grid_from_lidar is None:
             return scan
         return scan.moved(partial(apply_pose, np.array(self.label_space.grid_from_lidar, float)))
 
+    def truth_path(self, frame_id: str) -> Path:
+        return voxels_path(self.root, int(frame_id))
+
     def truth(self, frame_id: str) -> Occupancy:
-        path, grid = voxels_path(self.root, int(frame_id)), self.label_space.grid
+        grid = self.label_space.grid
         assert grid is not None
-        (labels,) = read_grids(path, {"labels": NOISE}, grid, _AGAIN)
+        (labels,) = read_grids(self.truth_path(frame_id), {"labels": NOISE}, grid, _AGAIN)
         return Occupancy.from_dense(grid, torch.from_numpy(labels))
 
-    def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
-        paths = [scan_path(self.root, number) for number in self._sweep_numbers(int(frame_id))]
-        paths += [voxels_path(self.root, int(frame_id))] * labelled
+    def check_input_files(self, frame_id: str) -> list[Path]:
+        paths = [self.drive.scan_path(key) for key in self.sweep_keys(frame_id)]
         for path in paths:
             require_file(path, _AGAIN)
         return paths
-
-    def _sweep_numbers(self, number: int) -> list[int]:
-        earlier = np.arange(number, max(number - _LOOKED_BACK * self.inputs.sweeps, 0) - 1, -1)
-        earlier = earlier[self._stretches[earlier] == self._stretches[number]]
-        lags = self._times[number] - self._times[earlier]
-        return earlier[choose_sweeps(lags, self.inputs.sweeps, self._period)].tolist()

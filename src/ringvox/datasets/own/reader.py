@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ringvox.datasets.reader import Reader, existing_folder, read_frame_list
-from ringvox.datasets.semantickitti import SemanticKittiReader
+from ringvox.datasets.semantickitti.readers import SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
 from ringvox.io.clouds import Cloud, find_clouds, is_bag, left_out_notes, read_cloud
@@ -22,17 +22,21 @@ from ringvox.scans.plausibility import screen
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Frame, Labels, LabelSpace, Oddity, Scan
 
-_OPTION = "--data.conventions.{}"
-_SCANS_FOR_IDS = 16
-_KEY_BYTES = 4096
+_OPTION = "--data.conventions.{}"  # how messages spell a convention's option here
+_SAMPLED_SCANS = 16  # read to tell which ids the files use, and who labelled them
+_KEY_BYTES = 4096  # of a file, hashed to recognise its copies
 
 
 class FolderReader(Reader):
-    """A split is a subfolder of the root, or a text file of paths under it. Scans are brought
-    into the frame of `sensor`."""
+    """One split of a folder of labelled scans, in any format that `ringvox label` reads.
 
-    # Until the user's replace them.
-    label_space, sensor = SemanticKittiReader.label_space, SemanticKittiReader.sensor
+    A split is a subfolder of the root, or a text file of paths under the root. Scans are converted
+    from the user's `conventions` into the frame of `sensor`.
+    """
+
+    # Placeholders; each instance is given its own.
+    label_space = SemanticKittiReader.label_space
+    sensor = SemanticKittiReader.sensor
 
     def __init__(
         self,
@@ -43,8 +47,11 @@ class FolderReader(Reader):
         label_field: str | None,
         sensor: Sensor = SemanticKittiReader.sensor,
     ) -> None:
-        self.root, self.label_space, self.sensor = existing_folder(root), label_space, sensor
-        self.conventions, self._stated, self.label_field = conventions, conventions, label_field
+        self.root = existing_folder(root)
+        self.label_space = label_space
+        self.sensor = sensor
+        self.label_field = label_field
+        self.conventions = self._stated = conventions
         if (folder := self.root / split).is_dir():
             scans, others = find_clouds(folder)
             frame_ids = [(split / path.relative_to(folder)).as_posix() for path in scans]
@@ -70,15 +77,19 @@ class FolderReader(Reader):
         return [path, *filter(None, [label_file(path, self.root)])]
 
     def frame_key(self, frame_id: str) -> tuple[int, int]:
-        """From the file's size and its middle, since a copy in another split has another path."""
-        size = require_file(path := self.root / frame_id, "Take it off the list.")
+        """Return the file's size and a hash of its middle, since a copy has another path."""
+        path = self.root / frame_id
+        size = require_file(path, "Take it off the list.")
         with path.open("rb") as file:
             file.seek(size // 2)
             return size, zlib.crc32(file.read(_KEY_BYTES))
 
     def survey(self) -> tuple[dict[str, Path], list[str], list[Oddity]]:
-        """Screen the whole split. Returns each thing that was inferred, with the first scan that
-        it holds for; the classes that no point has; and the oddities."""
+        """Read and check every frame of the split.
+
+        Returns the notes on what was inferred about the files, each with the first scan that it
+        applies to; the names of the classes that no point has; and the oddities.
+        """
         inferred: dict[str, Path] = {}
         seen = torch.zeros(len(self.label_space.names), dtype=torch.bool)
 
@@ -94,31 +105,30 @@ class FolderReader(Reader):
         return inferred, absent, oddities
 
     def likely_ids(self) -> tuple[tuple[int, ...], ...]:
-        """For each of `label_space`'s classes: its raw ids, or the id that `ringvox label` writes.
+        """Guess which ids the files use for each class of `label_space`.
 
-        The kind that fits the files. If both do, predictions have the second, and .label files and
-        a user's own classes the first.
+        They are either the label space's raw ids, or the ids 0, 1, ... that `ringvox label` writes.
+        If both fit, .label files and a user's own classes are taken to have raw ids.
         """
         raw = self.label_space.raw_ids
         written = tuple((label,) for label in range(len(raw)))
         found: set[float] = set()
-        for frame_id in self.spread(_SCANS_FOR_IDS).frame_ids:
-            ids, field = self._truth(cloud := self._cloud(frame_id))
+        for frame_id in self.spread(_SAMPLED_SCANS).frame_ids:
+            cloud = self._cloud(frame_id)
+            ids, field = self._truth(cloud)
             if field in cloud.predicted:
                 return written
             found.update(np.unique(ids[ids > 0]).tolist())
-        kinds = (
-            [raw, written]
-            if field is None or self.label_space.benchmark == "folder"
-            else [written, raw]
-        )
-        return min(kinds, key=lambda kind: len(found.difference(*kind)))
+        prefers_raw = field is None or self.label_space.benchmark == "folder"
+        candidates = [raw, written] if prefers_raw else [written, raw]
+        return min(candidates, key=lambda ids: len(found.difference(*ids)))
 
     @cached_property
     def model_labelled(self) -> bool:  # type: ignore[override]
+        """True if a sampled file holds ringvox's own predictions, without corrections."""
         with suppress(DataError):  # reading the split reports it
-            clouds = map(self._cloud, self.spread(_SCANS_FOR_IDS).frame_ids)
-            return any(_uncorrected(cloud, self._truth(cloud)) for cloud in clouds)
+            clouds = map(self._cloud, self.spread(_SAMPLED_SCANS).frame_ids)
+            return any(_is_uncorrected_prediction(cloud, self._truth(cloud)) for cloud in clouds)
         return False
 
     def frame(self, frame_id: str, labelled: bool = True) -> Frame:
@@ -143,23 +153,24 @@ class FolderReader(Reader):
         return read_truth(cloud, self.label_field, label_file(Path(cloud.source), self.root))
 
     def _read(self, frame_id: str, labelled: bool) -> Adapted:
+        """Read a file into the sensor's frame, with notes on what was inferred about it."""
         cloud = self._cloud(frame_id)
         truth = self._truth(cloud) if labelled or self.label_field in cloud.columns else None
         with options_spelled(_OPTION):
             inputs = cloud if truth is None else without_labels(cloud, truth, self.conventions)
-            adapted = adapt(
-                inputs, mounted := with_recorded_mount(self._stated, cloud), self.sensor
-            )
-        adapted.notes.extend(["the mount is the one that `label` used"] * (mounted != self._stated))
+            conventions = with_recorded_mount(self._stated, cloud)
+            adapted = adapt(inputs, conventions, self.sensor)
+        if conventions != self._stated:
+            adapted.notes.append("the mount is the one that `label` used")
         if truth is None or not labelled:
             return adapted
         classes = classes_of(cloud, truth, self.label_space)[adapted.scan.source_index]
         origin = f"labels are read from {truth.field or 'a .label file'}"
-        origin += ", which is ringvox's own prediction, UNCORRECTED" * _uncorrected(cloud, truth)
-        return adapted._replace(
-            scan=replace(adapted.scan, labels=classes), notes=[origin, *adapted.notes]
-        )
+        if _is_uncorrected_prediction(cloud, truth):
+            origin += ", which is ringvox's own prediction, UNCORRECTED"
+        scan = replace(adapted.scan, labels=classes)
+        return adapted._replace(scan=scan, notes=[origin, *adapted.notes])
 
 
-def _uncorrected(cloud: Cloud, truth: Truth) -> bool:
+def _is_uncorrected_prediction(cloud: Cloud, truth: Truth) -> bool:
     return truth.field in cloud.predicted and cloud.is_unedited_copy

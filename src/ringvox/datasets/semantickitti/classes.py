@@ -1,4 +1,4 @@
-"""SemanticKITTI's classes: name, colour and raw ids."""
+"""SemanticKITTI's label spaces: the classes' names, colours and raw ids, and the voxel grid."""
 
 from dataclasses import replace
 

@@ -1,1 +1,0 @@
-"""Generated street scenes, which each dataset writes in its own format as the sample."""

@@ -1,4 +1,4 @@
-"""nuScenes-lidarseg's point labels. A frame id is a sample token."""
+"""nuScenes' splits, and its lidarseg point labels. A frame id is a sample token."""
 
 import json
 from contextlib import suppress
@@ -10,21 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ringvox.datasets.drive import DriveReader
 from ringvox.datasets.nuscenes.classes import NUSCENES
-from ringvox.datasets.nuscenes.drive import NuScenesDrive, find_tables, versions_in
-from ringvox.datasets.nuscenes.index import UNOFFICIAL, VERSIONS, KeyFrame
-from ringvox.datasets.reader import (
-    PREDICT_AGAIN,
-    Reader,
-    existing_folder,
-    read_frame_list,
+from ringvox.datasets.nuscenes.drive import (
+    UNOFFICIAL,
+    VERSIONS,
+    KeyFrame,
+    NuScenesDrive,
+    find_tables,
+    versions_in,
 )
-from ringvox.errors import DataError
+from ringvox.datasets.reader import PREDICT_AGAIN, Reader, existing_folder, read_frame_list
+from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import read_ids, require_ids, to_classes
 from ringvox.io.documents import read_json
 from ringvox.io.files import write_file
 from ringvox.sensors import Inputs
-from ringvox.structures import Labels, Scan
+from ringvox.structures import Labels
 
 # The version that holds each split, and the official splits that make it up.
 SPLITS = {
@@ -35,8 +37,7 @@ SPLITS = {
 ALL = "all"
 """The split of every key frame on disk, whatever its scene is called."""
 
-_UNPACK = "Unpack the nuScenes-lidarseg download into the root (the test split has none)."
-SUBMISSION_META = {
+_SUBMISSION_META = {
     "use_camera": False,
     "use_lidar": True,
     "use_radar": False,
@@ -45,15 +46,16 @@ SUBMISSION_META = {
 }
 
 
-class NuScenesReader(Reader):
-    """On a root that has only the mini tables, `train` and `val` mean the mini splits.
+class KeyFrameReader(DriveReader):
+    """The base of all benchmarks on nuScenes: the key frames of one split, without labels.
 
-    The other options are the fields of `Inputs`.
+    On a root that has only the mini tables, `train` and `val` mean the mini splits. The keyword
+    options are the fields of `Inputs`.
     """
 
-    label_space = NUSCENES
+    drive: NuScenesDrive
     sensor = NuScenesDrive.sensor
-    has_leaderboard = True
+    _stands_in = False  # the root has no official scenes, so `all` was opened for validation
 
     def __init__(self, root: str | Path, split: str = "val", **inputs: Any) -> None:
         self.inputs = Inputs(**inputs) if inputs else None
@@ -65,32 +67,33 @@ class NuScenesReader(Reader):
             )
         self.root = found
         versions = versions_in(found)
-        if "v1.0-trainval" not in versions and "v1.0-mini" in versions:
-            split = f"mini_{split}" if f"mini_{split}" in SPLITS else split
+        only_mini = "v1.0-mini" in versions and "v1.0-trainval" not in versions
+        if only_mini and f"mini_{split}" in SPLITS:
+            split = f"mini_{split}"
         if split == ALL:
-            self.drive, frame_ids = self._whole(versions)
-            expected = len(frame_ids)
+            self.drive, frame_ids = self._open_all(versions)
         elif split in SPLITS:
-            self.drive, frame_ids, split = self._official(split, versions)
-            official = VERSIONS[self.drive.index.version]
-            expected = (
-                len(frame_ids) if split == ALL else sum(official[n] for n in SPLITS[split][1])
-            )
+            self.drive, frame_ids = self._open_official(split, versions)
         else:
-            self.drive, frame_ids = self._listed(split, versions)
-            expected = len(frame_ids)
+            self.drive, frame_ids = self._open_listed(split, versions)
+        if self._stands_in:
+            split = ALL
+        expected = len(frame_ids)
+        if split in SPLITS:
+            version, parts = SPLITS[split]
+            expected = sum(VERSIONS[version][part] for part in parts)
         super().__init__(split, frame_ids, expected, found)
 
-    def _whole(self, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
-        """Of the first version that has scenes of its own, or else any scans."""
+    def _open_all(self, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
+        """Open the first version that has unofficial scenes, or else the first with any scans."""
         drives = [NuScenesDrive(self.root, version) for version in versions]
         for drive in sorted(drives, key=lambda drive: not drive.on_disk([UNOFFICIAL])):
             if frame_ids := drive.on_disk({*VERSIONS[drive.index.version], UNOFFICIAL}):
                 return drive, frame_ids
         raise DataError(f"{self.root} has no scans. Unpack the sensor data download there.")
 
-    def _official(self, split: str, versions: list[str]) -> tuple[NuScenesDrive, list[str], str]:
-        """With its name. If no scene is an official one, validation takes them all."""
+    def _open_official(self, split: str, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
+        """Open an official split. If no scene is official, a validation split takes them all."""
         version, parts = SPLITS[split]
         if version not in versions:
             raise DataError(
@@ -98,27 +101,30 @@ class NuScenesReader(Reader):
                 "Unpack its metadata there, or choose another split."
             )
         drive = NuScenesDrive(self.root, version)
-        frame_ids, own = drive.on_disk(parts), drive.on_disk([UNOFFICIAL])
-        if own and not frame_ids and not drive.on_disk(VERSIONS[version]):
+        frame_ids = drive.on_disk(parts)
+        unofficial = drive.on_disk([UNOFFICIAL])
+        if unofficial and not frame_ids and not drive.on_disk(VERSIONS[version]):
             if split.endswith("val"):
-                return drive, own, ALL
+                self._stands_in = True
+                return drive, unofficial
             raise DataError(
                 f"The scenes in {self.root} have names of their own, so none is in the split "
                 f"'{split}'. Give `{ALL}` as the split, or a text file of sample tokens."
             )
-        if own:
+        if unofficial:
             self.notes = [
-                f"Left out, as their scenes are in no official split: {len(own):,} key frames. "
-                f"The split `{ALL}` has them."
+                f"Left out, as their scenes are in no official split: {len(unofficial):,} key "
+                f"frames. The split `{ALL}` has them."
             ]
         if not frame_ids:
             raise DataError(
                 f"The split '{split}' is empty: {self.root} has no scans of its scenes. Unpack "
                 "them there, or give a text file of sample tokens as the split."
             )
-        return drive, frame_ids, split
+        return drive, frame_ids
 
-    def _listed(self, split: str, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
+    def _open_listed(self, split: str, versions: list[str]) -> tuple[NuScenesDrive, list[str]]:
+        """Open the first version that has all of the sample tokens in the text file `split`."""
         tokens = read_frame_list(split, [*SPLITS, ALL])
         unknown = []
         for version in versions:
@@ -132,40 +138,45 @@ class NuScenesReader(Reader):
         )
 
     def key_frame(self, frame_id: str) -> KeyFrame:
+        """Look up a sample token in the index."""
         return self.drive.index.key_frames[frame_id]
 
-    def scan(self, frame_id: str) -> Scan:
-        row = self.key_frame(frame_id).row
-        if self.inputs is None:
-            return self.drive.scan(row)
-        return self.drive.with_sweeps(row, self.inputs, whole=True)
+    def scan_key(self, frame_id: str) -> int:
+        return self.key_frame(frame_id).row
 
-    def sweep_period(self) -> float | None:
-        return self.drive.period
+    def require_held_out(self, training: Reader) -> None:
+        if self._stands_in and not set(self.frame_ids).isdisjoint(training.frame_ids):
+            raise ConfigError(
+                f"{self.root} has no validation scenes. Give a text file of sample tokens as "
+                f"--data.val_split; or `{ALL}` there, to score the training frames too."
+            )
 
-    def check_files(self, frame_id: str, labelled: bool) -> list[Path]:
-        drive, row = self.drive, self.key_frame(frame_id).row
-        points = drive.count_points(row)
-        scans = [*map(drive.scan_path, drive.sweep_rows(row, self.provenance.inputs.sweeps))]
-        if not labelled:
-            return scans
-        require_ids(self.label_path(frame_id), np.uint8, scans[0], points, _UNPACK)
-        return [*scans, self.label_path(frame_id)]
 
-    def has_truth(self, frame_id: str) -> bool:
-        return self.truth_path(frame_id).is_file()
+class NuScenesReader(KeyFrameReader):
+    """One split of nuScenes-lidarseg. The keyword options are the fields of `Inputs`."""
+
+    label_space = NUSCENES
+    has_leaderboard = True
+    remedy = "Unpack the nuScenes-lidarseg download into the root (the test split has none)."
 
     def truth_path(self, frame_id: str) -> Path:
-        return self.label_path(frame_id)
+        token = self.key_frame(frame_id).lidar_token
+        return self.root / "lidarseg" / self.drive.index.version / f"{token}_lidarseg.bin"
 
-    def truth(self, frame_id: str) -> Labels:
-        return self.point_labels(frame_id)
-
-    def point_labels(self, frame_id: str) -> Tensor:
-        return to_classes(self.raw_labels(frame_id), NUSCENES, self.label_path(frame_id), _UNPACK)
+    def truth(self, frame_id: str) -> Tensor:
+        path = self.truth_path(frame_id)
+        return to_classes(self.raw_labels(frame_id), NUSCENES, path, self.remedy)
 
     def raw_labels(self, frame_id: str) -> NDArray[np.uint8]:
-        return self._read_ids(self.label_path(frame_id), frame_id, _UNPACK)
+        """Read the (N,) ids of the 32 categories, as the file has them."""
+        return self._read_ids(self.truth_path(frame_id), frame_id, self.remedy)
+
+    def check_truth_files(self, frame_id: str) -> list[Path]:
+        path = self.truth_path(frame_id)
+        key = self.scan_key(frame_id)
+        points = self.drive.count_points(key)
+        require_ids(path, np.uint8, self.drive.scan_path(key), points, self.remedy)
+        return [path]
 
     def prediction_path(self, frame_id: str) -> Path:
         frame = self.key_frame(frame_id)
@@ -175,8 +186,9 @@ class NuScenesReader(Reader):
         assert isinstance(prediction, Tensor)
         content = prediction.byte().cpu().numpy().tobytes()
         write_file(folder / self.prediction_path(frame_id), content)
-        if not (meta := folder / self.key_frame(frame_id).split / "submission.json").exists():
-            write_file(meta, json.dumps({"meta": SUBMISSION_META}))
+        meta = folder / self.key_frame(frame_id).split / "submission.json"
+        if not meta.exists():
+            write_file(meta, json.dumps({"meta": _SUBMISSION_META}))
 
     def read_prediction(self, folder: Path, frame_id: str) -> Labels:
         path = folder / self.prediction_path(frame_id)
@@ -190,23 +202,21 @@ class NuScenesReader(Reader):
         return torch.from_numpy(classes).long()
 
     def submission_files(self, folder: Path) -> dict[str, str]:
-        """Each split's submission.json: the folder's own, which the user may edit, or ours."""
+        """Return each split's submission.json: the one in `folder`, or else the default."""
         splits = sorted({self.key_frame(frame_id).split for frame_id in self.frame_ids})
         names = [f"{split}/submission.json" for split in splits]
         return {name: json.dumps({"meta": _read_meta(folder / name)}) for name in names}
 
-    def label_path(self, frame_id: str) -> Path:
-        token = self.key_frame(frame_id).lidar_token
-        return self.root / "lidarseg" / self.drive.index.version / f"{token}_lidarseg.bin"
-
     def _read_ids(self, path: Path, frame_id: str, remedy: str) -> NDArray[np.uint8]:
-        drive, row = self.drive, self.key_frame(frame_id).row
-        return read_ids(path, np.uint8, drive.scan_path(row), drive.count_points(row), remedy)
+        key = self.scan_key(frame_id)
+        points = self.drive.count_points(key)
+        return read_ids(path, np.uint8, self.drive.scan_path(key), points, remedy)
 
 
 def _read_meta(path: Path) -> dict[str, bool]:
+    """Read the five flags of a submission.json, which the user may have edited."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
-        meta = read_json(path)["meta"] if path.exists() else SUBMISSION_META
-        if meta.keys() == SUBMISSION_META.keys() and {*map(type, meta.values())} == {bool}:
+        meta = read_json(path)["meta"] if path.exists() else _SUBMISSION_META
+        if meta.keys() == _SUBMISSION_META.keys() and {*map(type, meta.values())} == {bool}:
             return meta
-    raise DataError(f"{path} is not valid. Write it like {json.dumps({'meta': SUBMISSION_META})}.")
+    raise DataError(f"{path} is not valid. Write it like {json.dumps({'meta': _SUBMISSION_META})}.")
