@@ -4,6 +4,7 @@ Sweeps, images and each kind of label are separate downloads. The check gives a 
 is wholly absent; if it is partly there, each missing file is a fault.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -93,7 +94,7 @@ def _check_images(drive: NuScenesDrive, frames: list[KeyFrame], findings: Findin
 
 
 def _check_voxels(
-    readers: list[NuScenesOccupancyReader], tokens: list[str], findings: Findings
+    readers: Sequence[NuScenesOccupancyReader], tokens: list[str], findings: Findings
 ) -> bool:
     """Check each occupancy benchmark that has any labels, and say whether there is one."""
 
