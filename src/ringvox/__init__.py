@@ -1,20 +1,30 @@
 """LiDAR segmentation (RAPiD-Seg) and semantic occupancy (PVP) in PyTorch Lightning."""
 
+from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ringvox.inference.densify import densify
+    from ringvox.inference.label import label
+    from ringvox.inference.predictor import load
+    from ringvox.inference.show import show
+    from ringvox.models.rapid_seg.descriptor import rapid
 
 __version__ = version("ringvox")
-__all__ = ["load", "rapid"]
+__all__ = ["densify", "label", "load", "rapid", "show"]
+
+_MODULES = {
+    "densify": "ringvox.inference.densify",
+    "label": "ringvox.inference.label",
+    "load": "ringvox.inference.predictor",
+    "rapid": "ringvox.models.rapid_seg.descriptor",
+    "show": "ringvox.inference.show",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `ringvox --help` does not wait for torch.
-    if name == "rapid":
-        from ringvox.models.rapid_seg.descriptor import rapid
-
-        return rapid
-    if name == "load":
-        from ringvox.inference.predictor import load
-
-        return load
-    raise AttributeError(f"module 'ringvox' has no attribute {name!r}")
+    """Import a public function on first use, so that `ringvox --help` does not wait for torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'ringvox' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

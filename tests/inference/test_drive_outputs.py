@@ -1,4 +1,4 @@
-"""What `label` writes of a drive: MCAP, maps, and coloured files."""
+"""The outputs of `label` for a drive: MCAP, maps, and coloured files."""
 
 import os
 import signal
@@ -36,9 +36,9 @@ from trimesh.exchange.ply import load_ply
 import ringvox as package
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
-from ringvox.inference.drive_labeller import DriveLabeller
-from ringvox.inference.scenes import Showing, first_recording
-from ringvox.inference.voxel_map import VoxelMap
+from ringvox.inference.live import DriveLabeller
+from ringvox.inference.outputs.voxel_map import VoxelMap
+from ringvox.inference.show import RecordingScenes, first_recording
 from ringvox.io.manifest import MANIFEST
 from ringvox.structures import Grid
 
@@ -54,10 +54,12 @@ def read_ply(path):
 
 
 def unpacked(rgb):
+    """Return (N, 3) red, green and blue for (N,) colours that are packed as in a PCD."""
     return np.ascontiguousarray(rgb).view("u1").reshape(-1, 4)[:, 2::-1]
 
 
 def right_labels(scan):
+    """Return the labels that the `seen` fixture's rule gives a scan."""
     return np.where(scan[:, 2].astype("f4") < -1.5, 9, 1)
 
 
@@ -95,7 +97,7 @@ def test_an_mcap_keeps_every_message_stamp_field_and_transform(name, ringvox, ch
 
 
 @pytest.mark.parametrize("name", ["in", "a.bag"])
-def test_occupancy_lies_on_its_cloud_and_new_poses_join_the_tree(
+def test_mcap_voxels_lie_on_their_cloud_and_given_poses_join_the_tf_tree(
     name, ringvox, occupancy_checkpoint
 ):
     drive = generated().remounted(pose_of(yaw=90))
@@ -104,7 +106,8 @@ def test_occupancy_lies_on_its_cloud_and_new_poses_join_the_tree(
         save_folder(name, [scan * [100, 100, 100, 1] for scan in drive.scans])
     else:
         save_drive(name, drive.scans, drive.times, static=[("base_link", "lidar", MOUNT)])
-    options = "--poses=p.txt", "--sweeps=0", "--forward=-y", f"--units={'c' * (name == 'in')}m"
+    units = "cm" if name == "in" else "m"
+    options = "--poses=p.txt", "--sweeps=0", "--forward=-y", f"--units={units}"
     ringvox("label", occupancy_checkpoint, name, *options, "--out=out.mcap")
     topics, topic = read_mcap("out.mcap"), "/points" if name == "in" else "/top/points"
     both = zip(topics[topic], topics[topic + "/occupancy"], topics["/tf"], drive.poses, strict=True)
@@ -121,7 +124,7 @@ def test_occupancy_lies_on_its_cloud_and_new_poses_join_the_tree(
         )
 
 
-def test_estimated_poses_join_no_frame_that_they_are_not_in(ringvox, checkpoint):
+def test_estimated_poses_get_a_new_tf_frame_for_each_sensor(ringvox, checkpoint):
     drive = generated(count=2)
     rows = [(t, "odom", "base_link", p) for t, p in zip(drive.times, drive.poses, strict=True)]
     save_drive("front.bag", drive.scans, drive.times, tf=rows)
@@ -143,9 +146,9 @@ def test_every_topic_is_checked_before_any_is_labelled(ringvox, occupancy_checkp
 
 
 def test_an_mcap_without_chunks_is_read_whole(ringvox, checkpoint):
-    """As `ros2 bag record` writes it with the preset fastwrite."""
+    """`ros2 bag record` writes such a file with the preset fastwrite."""
     save_folder("in", generated(count=12).scans)
-    ringvox("label", checkpoint, "in", "--out=a.mcap")
+    ringvox("label", checkpoint, "in", "--out=a.mcap", "--poses=none")
     with Path("a.mcap").open("rb") as source, Path("b.mcap").open("wb") as file:
         reader, writer = make_reader(source), Writer(file, use_chunking=False)
         writer.start("ros2")
@@ -161,14 +164,14 @@ def test_an_mcap_without_chunks_is_read_whole(ringvox, checkpoint):
         for _, channel, message in reader.iter_messages():
             writer.add_message(channels[channel.id], message.log_time, message.data, 0)
         writer.finish()
-    ringvox("label", checkpoint, "b.mcap", "--out=c.mcap")
+    ringvox("label", checkpoint, "b.mcap", "--out=c.mcap", "--poses=none")
     stamps = [
         [c.header.stamp.nanosec for c in read_mcap(n)["/points"]] for n in ("a.mcap", "c.mcap")
     ]
     assert stamps[0] == stamps[1] and len(stamps[1]) == 12
 
 
-def test_a_bag_or_map_replaces_only_its_like_and_only_on_request(ringvox, checkpoint):
+def test_an_mcap_or_map_replaces_only_ringvox_s_own_file_and_only_on_request(ringvox, checkpoint):
     save_folder("in", generated().scans[:2])
     save_ply(Path("mine.ply"), np.zeros(3, [(axis, "f4") for axis in "xyz"]))
     Path("mine.mcap").write_bytes(b"\x89MCAP0\r\n")
@@ -209,8 +212,9 @@ def test_an_interrupted_run_leaves_nothing_that_looks_complete(
 
 
 @pytest.mark.parametrize(("name", "read"), [("map.ply", read_ply), ("map.pcd", parse_pcd)])
-def test_the_map_has_each_voxel_s_majority(name, read, label):
-    drive, votes = generated(), defaultdict(Counter)
+def test_the_map_has_each_voxel_s_majority_class(name, read, label):
+    drive = generated()
+    votes = defaultdict(Counter)
     save_folder("in", drive.scans)
     save_kitti("in/poses.txt", drive.poses)
     label("in", "--map", name)
@@ -234,13 +238,13 @@ def test_a_map_may_be_larger_than_any_scan(name, label, refusal, monkeypatch):
     save_folder("in", drive.scans)
     save_kitti("in/poses.txt", drive.poses)
     monkeypatch.setattr("ringvox.io.binary.MAX_POINTS", max(map(len, drive.scans)))
-    monkeypatch.setattr("ringvox.inference.scenes._MOST_VOXELS", 3000)
+    monkeypatch.setattr("ringvox.inference.show._MAX_VOXELS", 3000)
     label("in", "--map", name)
     label("in", "--map", name, "--overwrite")
     assert "Give single scans" in refusal(name)
 
     with first_recording(Path(name), None) as recording:
-        _, scene = next(Showing(recording).frames())
+        _, scene = next(RecordingScenes(recording).frames())
     whole = xyz_of((read_ply if name == "map.ply" else parse_pcd)(name))
     shown, size = scene.panels[0].xyz, scene.voxel_size
     assert len(shown) <= 3000 and f"voxels of {size:g} m" in scene.title
@@ -248,7 +252,7 @@ def test_a_map_may_be_larger_than_any_scan(name, label, refusal, monkeypatch):
     assert distances.max() < size / 2 and len(set(nearest)) == len(shown)
 
 
-def test_a_closed_pipe_is_no_fault_of_a_scan(label, monkeypatch, capsys):
+def test_a_closed_pipe_is_not_reported_as_a_failed_scan(label, monkeypatch, capsys):
     save_folder("in", generated().scans[:2])
     reading, writing = os.pipe()
     os.close(reading)
@@ -259,10 +263,10 @@ def test_a_closed_pipe_is_no_fault_of_a_scan(label, monkeypatch, capsys):
     assert "error" not in capsys.readouterr().err
 
 
-def test_free_space_outvotes_what_has_moved_on():
+def test_free_space_outvotes_the_trail_of_a_moving_object():
     voxel_map, grid = VoxelMap(0.2, np.zeros(3)), Grid((100, 100, 10), (-10, -10, -1), 0.2)
     for number in range(20):
-        brief = [[39.1, 0.1, 0.1]] * (number == 19)  # which only the last grid covers
+        brief = [[39.1, 0.1, 0.1]] if number == 19 else []  # only the last grid covers it
         xyz = np.array([[12.1, 5.1, 0.1], [0.4 * number + 12.1, 0.1, 0.1], *brief])
         voxel_map.add(xyz, np.array([3, 4, 5][: len(xyz)]))
         voxel_map.cover(grid, pose_of(30 if brief else 12))
@@ -270,7 +274,7 @@ def test_free_space_outvotes_what_has_moved_on():
     assert labels[centres[:, 0] < 19].tolist() == [3] and labels[-1] == 5
 
 
-def test_two_places_are_never_in_one_map(label):
+def test_scans_of_two_places_give_two_parts_of_the_map(label):
     save_folder("in", generated().scans[:3] + generated(seed=1).scans[:3])
     label("in", "--map=map.ply")
     assert sorted(map(str, Path().glob("map*"))) == ["map.2.ply", "map.ply"]
@@ -291,10 +295,11 @@ def test_finishing_an_interrupted_run_gives_the_whole_map_and_poses(label):
     assert Path("out/poses.txt").read_bytes() == poses
 
 
-def test_memory_does_not_grow_with_time(occupancy_checkpoint, seen, monkeypatch):
-    monkeypatch.setattr("ringvox.inference.voxel_map._LEAST_PENDING", 1000)
-    predictor, peaks = package.load(occupancy_checkpoint), []
-    drive, scan = predictor.drive(map=True), generated().scans[0][::16]
+def test_a_live_drive_s_memory_does_not_grow_with_time(occupancy_checkpoint, seen, monkeypatch):
+    monkeypatch.setattr("ringvox.inference.outputs.voxel_map._MIN_PENDING_KEYS", 1000)
+    drive = package.load(occupancy_checkpoint).drive(map=True)
+    scan = generated().scans[0][::16]
+    peaks = []
     tracemalloc.start()
     for number in range(60):
         drive.predict(scan, number / 10, np.eye(4))
@@ -304,7 +309,7 @@ def test_memory_does_not_grow_with_time(occupancy_checkpoint, seen, monkeypatch)
     assert max(peaks[40:]) < max(peaks[:20]) + 200_000
 
 
-def test_copies_can_carry_the_colours(label, scan):
+def test_copies_can_carry_the_classes_colours(label, scan):
     points = points_of(scan, intensity=(scan.reflectivity * 255).round().numpy())
     save_pcd("a.pcd", points)
     save_pcd("b.pcd", points, "ascii")
@@ -326,7 +331,7 @@ def test_copies_can_carry_the_colours(label, scan):
     )
 
 
-def test_a_grid_as_ply(ringvox, occupancy_checkpoint, scan):
+def test_a_grid_as_ply_has_a_coloured_point_at_each_voxel(ringvox, occupancy_checkpoint, scan):
     save_pcd("a.pcd", points_of(scan))
     options = "--sweeps=0", "--forward=x", "--grid_format=ply", "--overwrite"
     for _ in range(2):
@@ -337,8 +342,9 @@ def test_a_grid_as_ply(ringvox, occupancy_checkpoint, scan):
 
 
 def tree_in(path):
-    """By child: its parents, and its transforms' stamps."""
-    topics, parents, stamps = read_mcap(path), defaultdict(set), defaultdict(list)
+    """Read an MCAP's topics, and for each child frame its parents and its transforms' stamps."""
+    topics = read_mcap(path)
+    parents, stamps = defaultdict(set), defaultdict(list)
     for message in topics["/tf"] + topics.get("/tf_static", []):
         for each in message.transforms:
             parents[each.child_frame_id].add(each.header.frame_id)
@@ -349,7 +355,7 @@ def tree_in(path):
 
 
 @pytest.mark.parametrize("options", [[], ["--poses=/odom"], ["--poses=estimate"]])
-def test_a_transform_that_points_the_other_way_makes_no_loop(options, ringvox, checkpoint, label):
+def test_an_inverted_input_transform_makes_no_loop_in_tf(options, ringvox, checkpoint, label):
     drive = generated()
     rows = list(zip(drive.times, drive.poses, strict=True))
     tf = [(t, "lidar", "odom", np.linalg.inv(pose)) for t, pose in rows]
@@ -360,7 +366,7 @@ def test_a_transform_that_points_the_other_way_makes_no_loop(options, ringvox, c
     assert tree_in("a.mcap")[1] == {"odom": {"lidar"}} | added
 
 
-def test_estimates_are_written_beside_poses_that_failed(ringvox, checkpoint, label):
+def test_estimated_poses_are_added_to_a_tf_whose_poses_do_not_fit(ringvox, checkpoint, label):
     drive = generated()
     tf = [(t, "odom", "base_link", pose_of(y=9 * t)) for t in drive.times]
     static = [("base_link", "roof", pose_of(z=1)), ("roof", "lidar", pose_of(z=0.73))]
@@ -394,7 +400,7 @@ def test_an_mcap_has_the_classes_colours_in_rgb(ringvox, checkpoint, scan):
     assert (rows["input_rgb"] == 7).all()
 
 
-def test_a_drive_is_cut_and_thinned(label, seen):
+def test_start_end_and_every_choose_the_scans_of_a_drive(label, seen):
     drive = generated(count=12)
     save_folder("in", drive.scans)
     with pytest.raises(SystemExit, match="no times"):

@@ -1,3 +1,5 @@
+"""`ringvox show`: its scenes, its pictures and its page."""
+
 import math
 import shutil
 from dataclasses import replace
@@ -17,8 +19,8 @@ from ringvox.datasets import READERS
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.datasets.nuscenes.classes import NUSCENES
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
-from ringvox.inference.scenes import Showing, first_recording
-from ringvox.inference.sidecars import class_table, classes_beside
+from ringvox.inference.outputs import class_table, classes_beside
+from ringvox.inference.show import RecordingScenes, first_recording
 from ringvox.structures import NOISE, Occupancy
 from ringvox.viz import page, picture
 from ringvox.viz.camera import Camera
@@ -32,7 +34,7 @@ def colours_in(file):
     return {colour[:3] for _, colour in Image.open(file).getcolors(2**24)}
 
 
-def test_errors_are_what_the_metric_scores():
+def test_the_error_panel_has_the_voxels_that_the_metric_scores():
     voxels = torch.tensor([[n, 0, 0] for n in range(5)])
     truth = Occupancy(SMALL_GRID, voxels[:4], torch.tensor([4, 4, 4, NOISE]))
     prediction = Occupancy(SMALL_GRID, voxels[[0, 1, 3, 4]], torch.tensor([4, 5, 4, 4]))
@@ -92,7 +94,7 @@ def test_files_in_millimetres_are_drawn_in_metres(
             "label", model, "a.npy", "--units=mm", "--forward=x", "--sweeps=0", f"--out={number}"
         )
         with first_recording(Path(str(number)), None) as recording:
-            (panel,) = next(Showing(recording).frames())[1].panels
+            (panel,) = next(RecordingScenes(recording).frames())[1].panels
         assert cdist(panel.xyz[::9], scan.xyz).min(1).max() < 0.18
 
 
@@ -115,7 +117,8 @@ def test_show_draws_files_and_frames(ringvox, checkpoint, occupancy_checkpoint, 
         (["semantickitti-completion", kitti_root], 1, road, wrong),
     ]:
         ringvox("show", *args, "--out=a.png")
-        assert shown in colours_in("a.png") and absent not in colours_in("a.png")
+        colours = colours_in("a.png")
+        assert shown in colours and absent not in colours
         assert Image.open("a.png").width // 720 == panels
     with pytest.raises(SystemExit, match=r"\.png or \.html"):
         ringvox("show", scan, "--out=a.pdf")
@@ -155,7 +158,8 @@ def test_the_page_plays_rotates_and_zooms_offline_and_names_stay_text(
         tab.goto(Path("a.html").absolute().as_uri())
         tab.wait_for_selector("h1:not(:empty)")
         assert tab.title() == tab.locator("h1").text_content() == HOSTILE
-        start = pixels(road := space.colours[9])
+        road = space.colours[9]
+        start = pixels(road)
         assert len(start) > 100 and tab.locator("#play").is_hidden()
         tab.mouse.move(150, 400)
         tab.mouse.down()
@@ -183,7 +187,7 @@ def test_the_page_plays_rotates_and_zooms_offline_and_names_stay_text(
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
-def test_a_class_table_that_a_spreadsheet_saved(separator):
+def test_a_class_table_that_a_spreadsheet_saved_is_read(separator):
     text = class_table(SEMANTICKITTI).decode().replace("id,name", "ID,Name")
     text = text.replace(",", separator) + separator * 3 + "\n"
     Path("classes.csv").write_text(text, "utf-8-sig", newline="\r\n")

@@ -1,8 +1,8 @@
-"""Occupancy labels for a user's drives: each frame with the scans around it."""
+"""Occupancy labels for a user's drives: their classes and grid, and the superimposing of scans."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,10 +14,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringvox.datasets.own.densified import INDEX, Index, scan_bytes, scan_path, voxels_path
+from ringvox.datasets import READERS, SemanticKittiReader
+from ringvox.datasets.label_spaces import own_classes
+from ringvox.datasets.own.densified import (
+    BENCHMARK,
+    INDEX,
+    Index,
+    scan_bytes,
+    scan_path,
+    voxels_path,
+)
 from ringvox.datasets.superimposing import Source, beyond_vehicle, superimpose
+from ringvox.drives.ground import Vector, find_ground
 from ringvox.drives.timeline import LONGEST_INTERVAL, StampedPose
-from ringvox.drives.view import View
+from ringvox.drives.view import Points, View
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, moved
 from ringvox.io.binary import read_points
@@ -27,59 +37,159 @@ from ringvox.io.voxel_arrays import npz_bytes
 from ringvox.options import plain
 from ringvox.scans.conventions import Adapted, is_on_road
 from ringvox.sensors import Conventions, Sensor
-from ringvox.structures import LabelSpace
+from ringvox.structures import Grid, LabelSpace
 
+COMPLETION = "semantickitti-completion"
+
+_ALL_ROUND = (-51.2, -51.2, -3.0, 51.2, 51.2, 3.4)  # metres around SemanticKITTI's sensor
+_MAX_VOXELS = 2**28
+_GROUND_CLASS = re.compile("road|drive|parking|sidewalk|terrain")
 # A name's last word says what the thing is: a car park does not move.
-_MOVABLE = re.compile(
+_MOVABLE_CLASS = re.compile(
     r"((?<![a-z])(car|truck|bus|van|tram|train|trailer|adult|child|worker|moving)|vehicle|cycle|cyclist"
     r"|bike|rider|person|people|pedestrian|human|animal|forklift)(e?s)?$",
     re.IGNORECASE,
 )
-_FRAME_PERIOD, _FEWEST_FRAMES = 0.5, 20  # seconds, as the benchmarks have; less on a short drive
-_HELD_OUT = 0.2  # the end of each drive
-_SOURCE_STEP, _MOST_SOURCES = 0.5, 40  # metres within which a scan adds little, and scans
 
-
-def movable_classes(label_space: LabelSpace) -> list[str]:
-    return list(filter(_MOVABLE.search, label_space.names[1:]))
+_FRAME_PERIOD = 0.5  # seconds from one labelled frame to the next, as in the benchmarks
+_MIN_FRAMES = 20  # a drive that would have fewer gets frames more often
+_VAL_FRACTION = 0.2  # of each drive, at its end
+_SOURCE_SPACING = 0.5  # metres; scans that are closer together add little to a frame
+_SOURCE_RANGE = 0.55  # scans join a frame from this fraction of the grid's reach along the path
+_MAX_SOURCES = 40  # scans that are superimposed in a frame
+_WITNESS_OFFSETS = np.array([-9, -3, 3, 9])  # the sources, around a scan, that may see through it
 
 
 @dataclass(frozen=True)
 class Target:
-    """The labels that are to be made."""
+    """The classes, grid and frame of the occupancy labels that are to be made."""
 
     label_space: LabelSpace  # with the grid
-    sensor: Sensor  # in whose frame scans are stored
-    movable: Collection[str] | None  # classes; None if the scans have no labels
-    marks_unseen: bool  # or else voxels that no ray reaches are free
+    sensor: Sensor  # scans are stored in its frame
+    movable: Collection[str] | None  # the classes that may move; None if the scans have no labels
+    marks_unseen: bool  # voxels that no ray reaches are ignored, and not free
+
+    @property
+    def grid(self) -> Grid:
+        assert self.label_space.grid is not None
+        return self.label_space.grid
+
+    @property
+    def reach(self) -> float:
+        """The horizontal distance from the sensor to the grid's farthest corner, in metres."""
+        return float(np.hypot(*np.abs([self.grid.origin, self.grid.far_corner]).max(0)[:2]))
 
     def __str__(self) -> str:
-        grid, names = self.label_space.grid, ", ".join(self.label_space.names[1:])
-        assert grid is not None
+        grid, names = self.grid, ", ".join(self.label_space.names[1:])
         spans = (f"{a:g} to {b:g}" for a, b in zip(grid.origin, grid.far_corner, strict=True))
-        told = f"The grid has voxels of {grid.voxel_size:g} m, from {', '.join(spans)} m."
+        text = f"The grid has voxels of {grid.voxel_size:g} m, from {', '.join(spans)} m."
         if self.movable is None:
-            return f"{told} The scans have no labels, so each voxel is occupied or free."
-        return (
-            f"{told} The classes are {names}. These may move: {', '.join(self.movable) or 'none'}."
+            return f"{text} The scans have no labels, so each voxel is occupied or free."
+        movable = ", ".join(self.movable) or "none"
+        return f"{text} The classes are {names}. These may move: {movable}."
+
+
+def target_for(
+    points: LabelSpace | None,
+    movable: Collection[str] | None,
+    benchmark: str | None,
+    extent: Sequence[float] | None,
+    voxel_size: float | None,
+) -> Target:
+    """Choose the labels to make for scans with the classes of `points`, or with none.
+
+    The other arguments are options of `ringvox.densify`; `extent` is its `range`.
+    """
+    names = points.names[1:] if points else ("occupied",)
+    if unknown := set(movable or ()).difference(names if points else ()):
+        choices = ", ".join(names)
+        remedy = f"Give --movable some of: {choices}." if points else "Leave out --movable."
+        raise ConfigError(f"There is no class {min(unknown)}. {remedy}")
+    if points is None:
+        movable = None
+    elif movable is None:
+        movable = movable_classes(points)
+
+    like_kitti = not points or names == SemanticKittiReader.label_space.names[1:]
+    reader = READERS[benchmark or (COMPLETION if like_kitti else "openoccupancy")]
+    space, grid = reader.label_space, reader.label_space.grid
+    assert grid is not None
+    all_round = like_kitti and not benchmark  # SemanticKITTI's own grid lies only ahead
+    usual = _ALL_ROUND if all_round else (*grid.origin, *grid.far_corner)
+    if extent or voxel_size is not None or all_round:
+        grid = _grid(extent or usual, grid.voxel_size if voxel_size is None else voxel_size, usual)
+    # Keep the benchmark's label space if it has these classes, so that its models' heads fit.
+    if names != space.names[1 : len(names) + 1]:
+        own = own_classes(names, grid, fewest=1)
+        space = replace(own, colours=(points or own).colours, grid_from_lidar=space.grid_from_lidar)
+    space = replace(space, grid=grid, benchmark=BENCHMARK, absent_scores_zero=False)
+    return Target(space, reader.sensor, movable, marks_unseen=benchmark in (None, COMPLETION))
+
+
+def movable_classes(label_space: LabelSpace) -> list[str]:
+    """Return the class names that end in a word for a vehicle, a person or an animal."""
+    return list(filter(_MOVABLE_CLASS.search, label_space.names[1:]))
+
+
+def have_raw_ids(space: LabelSpace, scans: Iterable[tuple[Points, NDArray]], up: Vector) -> bool:
+    """Whether scans' ids are a benchmark's raw ids, judged by the classes they give the ground.
+
+    Each scan is its (N, 3) points and their (N,) ids.
+    """
+    is_ground_class = [bool(_GROUND_CLASS.search(name)) for name in space.names]
+    right = wrong = 0
+    for xyz, ids in scans:
+        if ground := find_ground(xyz, up):
+            classes = space.classes_of(ids[~ground.is_under(xyz)]).numpy()
+            fitting = np.take(is_ground_class, classes[classes > 0])
+            right += fitting.sum()
+            wrong += (~fitting).sum() + (classes < 0).sum()
+    return right > wrong
+
+
+def _grid(extent: Sequence[float], size: float, usual: Sequence[float]) -> Grid:
+    """Make a grid whose sides are multiples of four voxels, for networks that halve them twice.
+
+    `extent` is two corners, or one distance each way with the heights of the `usual` corners.
+    """
+    if len(extent) == 1:
+        extent = -extent[0], -extent[0], usual[2], extent[0], extent[0], usual[5]
+    sides = np.subtract(extent[3:], extent[:3]) if len(extent) == 6 else np.zeros(3)
+    if not (0 < size < np.inf and (sides > 0).all() and np.prod(sides / size) < _MAX_VOXELS):
+        raise ConfigError(
+            "Give --range one distance, or the lowest x, y and z and then the highest; and a "
+            f"--voxel_size above 0 that makes under {_MAX_VOXELS:,} voxels."
         )
+    nx, ny, nz = (4 * np.ceil((sides / size / 4).round(6))).astype(int).tolist()
+    return Grid((nx, ny, nz), (extent[0], extent[1], extent[2]), size)
 
 
-class _Taken(NamedTuple):
-    time: float
-    pose: Pose
-    stretch: int
+class _StoredScan(NamedTuple):
+    """The time and place of a scan whose points wait in a temporary file."""
+
+    time: float  # seconds
+    pose: Pose  # of the target sensor's frame, in the frame of its drive's first scan
+    segment: int  # shared by scans that follow one another without a break; unique across drives
     drive: int
-    part: int
-    rays_start: NDArray[np.float64]  # (3,)
+    part: int  # of its drive; the poses of different parts do not fit together
+    ray_origin: NDArray[np.float64]  # (3,) in the scan's frame
 
 
 class Densifier:
-    """A maker of occupancy labels, which takes each drive's scans and then writes them all. Nothing
-    in the `manifest`'s folder changes until then."""
+    """Makes the folder of occupancy labels that `DensifiedReader` reads.
+
+    For each drive call `start_drive`, and `add` for each of its scans; then run through `write`.
+    No file in the manifest's folder is replaced before the end of that.
+    """
 
     def __init__(self, manifest: Manifest, job: Facts, overwrite: bool, target: Target) -> None:
-        self.out, self.target, self._manifest, self._job = manifest.folder, target, manifest, job
+        self.out = manifest.folder
+        self.target = target
+        self.model_labelled = False
+        self._manifest = manifest
+        self._job = job
+        self._mounts: list[Conventions] = []  # of each drive
+        self._scans: list[_StoredScan] = []
         self._earlier = [path for path, _ in manifest.files()]
         visible = (path for path in self.out.rglob("[!.]*") if not path.is_dir())
         if not self._earlier and any(path != manifest.path for path in visible):
@@ -87,122 +197,152 @@ class Densifier:
                 f"{self.out} holds files that densify did not write. Give a new --out."
             )
         claimed = [manifest.claim(path, job, overwrite) for path in self._earlier]
-        if any(each and "scans" not in each for each in claimed):
+        if any(facts and "scans" not in facts for facts in claimed):
             raise ConfigError(f"{self.out} holds what `label` wrote. Give a new --out.")
-        self._facts = next(iter(claimed), None)
+        self._earlier_facts = claimed[0] if claimed else None
         for folder in (self.out, self.out / "scans", self.out / "voxels"):
             remove_drafts(folder)
-        self.model_labelled, self._mounts = False, list[Conventions]()
-        self._scans: list[_Taken] = []
 
     def start_drive(self, conventions: Conventions) -> None:
+        """Begin a drive whose sensor is mounted as `conventions` say."""
         self._mounts.append(conventions)
-        self._stretch: int | None = None
+        self._drive_segment: int | None = None  # the latest scan's, as its own drive numbers them
 
-    def add(self, adapted: Adapted, classes: Tensor, fix: StampedPose) -> None:
-        """`classes` (N,) are those of its returns. A scan without a pose is of no use."""
-        if fix.pose is None:
+    def add(self, adapted: Adapted, classes: Tensor, stamped: StampedPose) -> None:
+        """Store the drive's next scan with the (N,) classes of its points, if it has a pose."""
+        if stamped.pose is None:
             return
         path = scan_path(self.out, len(self._scans))
         self._stage(path, scan_bytes(adapted.scan))
         self._stage(path.with_suffix(".classes"), classes.byte().numpy().tobytes())
-        on_road = is_on_road(self._mounts[-1])  # then rays start at the training sensor's height
-        start = np.zeros(3) if on_road else np.linalg.inv(adapted.sensor_from_model)[:3, 3]
-        stretch = (self._scans[-1].stretch if self._scans else -1) + (fix.stretch != self._stretch)
-        pose, self._stretch = fix.pose @ adapted.sensor_from_model, fix.stretch
-        self._scans.append(_Taken(fix.time, pose, stretch, len(self._mounts), fix.part, start))
+        if is_on_road(self._mounts[-1]):
+            ray_origin = np.zeros(3)  # the real sensor's height is unknown, so take the target's
+        else:
+            ray_origin = np.linalg.inv(adapted.sensor_from_model)[:3, 3]
+        segment = self._scans[-1].segment if self._scans else -1
+        if stamped.stretch != self._drive_segment:
+            segment += 1
+        self._drive_segment = stamped.stretch
+        pose = stamped.pose @ adapted.sensor_from_model
+        drive = len(self._mounts)
+        self._scans.append(
+            _StoredScan(stamped.time, pose, segment, drive, stamped.part, ray_origin)
+        )
 
     def splits(self) -> tuple[dict[str, list[int]], bool]:
-        """The numbers of the scans that get labels; and whether the two splits' grids overlap,
-        because a gap between them would cost most of the training frames."""
-        train, val, apart = list[int](), list[int](), list[bool]()
+        """Choose the scans that get labels, as the numbers of the splits `train` and `val`.
+
+        Training frames whose grids overlap a validation frame's are dropped, unless most do. The
+        second result is True in that case: the two splits then show the same place.
+        """
+        train: list[int] = []
+        val: list[int] = []
+        apart: list[bool] = []  # for each training frame
         for drive in sorted({scan.drive for scan in self._scans}):
-            own = [number for number, scan in enumerate(self._scans) if scan.drive == drive]
-            if len(own) > 1:
-                interval = max(float(np.median(np.diff([self._scans[n].time for n in own]))), 1e-3)
-                step = max(min(round(_FRAME_PERIOD / interval), len(own) // _FEWEST_FRAMES), 1)
-                first = len(own) - max(round(_HELD_OUT * len(own)), 1)
-                places = np.array([self._scans[n].pose[:3, 3] for n in own])
-                gaps = scipy.spatial.KDTree(places[first:]).query(places[:first:step])[0]
-                train, val = train + own[:first:step], val + own[first::step]
-                joined = len({self._scans[n].part for n in own}) == 1  # or distances are unknown
-                apart += ((gaps > 2 * self._reach) & joined).tolist()
+            numbers = [number for number, scan in enumerate(self._scans) if scan.drive == drive]
+            if len(numbers) < 2:
+                continue
+            scans = [self._scans[number] for number in numbers]
+            interval = max(float(np.median(np.diff([scan.time for scan in scans]))), 1e-3)
+            step = max(min(round(_FRAME_PERIOD / interval), len(scans) // _MIN_FRAMES), 1)
+            first_val = len(scans) - max(round(_VAL_FRACTION * len(scans)), 1)
+            train += numbers[:first_val:step]
+            val += numbers[first_val::step]
+            places = np.array([scan.pose[:3, 3] for scan in scans])
+            gaps = scipy.spatial.KDTree(places[first_val:]).query(places[:first_val:step])[0]
+            gaps_are_known = len({scan.part for scan in scans}) == 1
+            apart += ((gaps > 2 * self.target.reach) & gaps_are_known).tolist()
         if not train:
             raise DataError("Fewer than two scans have poses. Give a longer drive, or its --poses.")
         if 2 * sum(apart) < len(train):
             return {"train": train, "val": val}, True
         return {"train": np.compress(apart, train).tolist(), "val": val}, False
 
-    def written(self, failed: int) -> Iterator[int]:
-        """Each frame's count of voxels. No scan of the validation split is in a training label."""
-        require_no_loss(self.out, self._facts, len(self._scans), failed)
-        (splits, same_place), space = self.splits(), self.target.label_space
-        times, poses, stretches, drives, *_ = map(np.array, zip(*self._scans, strict=True))
-        assert space.grid is not None
+    def write(self, failed: int) -> Iterator[int]:
+        """Make each frame's labels and yield its number of voxels; then put all files in place.
+
+        No scan of the validation split adds to a training label. `failed` counts unread scans.
+        """
+        require_no_loss(self.out, self._earlier_facts, len(self._scans), failed)
+        splits, same_place = self.splits()
+        target = self.target
+        times, poses, segments, drives, *_ = map(np.array, zip(*self._scans, strict=True))
         held_out = np.zeros(len(poses), bool)
         for number in splits["val"]:
             held_out[number:] |= drives[number:] == drives[number]
+
+        # A scan is a source for other frames if it starts a new piece of path, time or segment.
         travelled = np.linalg.norm(np.diff(poses[:, :3, 3], axis=0, prepend=0), axis=1).cumsum()
-        cells = np.column_stack([travelled // _SOURCE_STEP, times // LONGEST_INTERVAL, stretches])
-        spaced = np.diff(cells, axis=0, prepend=np.nan).any(1)
-        to_grid = np.array(space.grid_from_lidar or np.eye(4), float)
-        self._spaced, self._view = np.flatnonzero(spaced), lru_cache(_MOST_SOURCES)(self._new_view)
-        source, empty = lru_cache(4 * _MOST_SOURCES)(self._source), True
+        cells = np.column_stack([travelled // _SOURCE_SPACING, times // LONGEST_INTERVAL, segments])
+        is_source = np.diff(cells, axis=0, prepend=np.nan).any(1)
+        self._source_numbers = np.flatnonzero(is_source)
+        self._view = lru_cache(_MAX_SOURCES)(self._read_view)
+        source = lru_cache(4 * _MAX_SOURCES)(self._read_source)
+
+        grid_from_lidar = np.array(target.label_space.grid_from_lidar or np.eye(4), float)
+        total_voxels = 0
         for number in sorted([*splits["train"], *splits["val"]]):
-            near = abs(travelled - travelled[number]) < 0.55 * self._reach
-            near &= (stretches == stretches[number]) & spaced & (held_out[number] | ~held_out)
+            near = abs(travelled - travelled[number]) < _SOURCE_RANGE * target.reach
+            near &= is_source & (segments == segments[number]) & (held_out[number] | ~held_out)
             others = np.setdiff1d(np.flatnonzero(near), number)
-            window = [number, *others[:: len(others) // _MOST_SOURCES + 1].tolist()]
-            moves = to_grid @ np.linalg.inv(poses[number]) @ poses[window]
-            found, *_, seen = superimpose(space.grid, [*map(source, window)], moves, unsure=True)
-            labels = found.masked(torch.from_numpy(seen)) if self.target.marks_unseen else found
+            window = [number, *others[:: len(others) // _MAX_SOURCES + 1].tolist()]
+            moves = grid_from_lidar @ np.linalg.inv(poses[number]) @ poses[window]
+            found, *_, seen = superimpose(target.grid, [*map(source, window)], moves, unsure=True)
+            labels = found.masked(torch.from_numpy(seen)) if target.marks_unseen else found
             self._stage(voxels_path(self.out, number), npz_bytes(labels=labels.dense().numpy()))
-            empty = empty and not len(found.labels)
+            total_voxels += len(found.labels)
             yield len(found.labels)
-        if empty:
+        if not total_voxels:
             raise DataError("No point lies in the grid. Check --range, --units and the mount.")
-        facts = space, self.target.sensor, self._mounts[-1], self.model_labelled
-        rows = poses[:, :3].reshape(-1, 12).tolist()
-        index = Index(*facts, times.tolist(), rows, stretches.tolist(), splits, same_place)
-        self._stage(self.out / INDEX, json.dumps(plain(index)).encode())  # last, so it is whole
+
+        index = Index(
+            target.label_space,
+            target.sensor,
+            self._mounts[-1],
+            self.model_labelled,
+            times.tolist(),
+            poses[:, :3].reshape(-1, 12).tolist(),
+            segments.tolist(),
+            splits,
+            same_place,
+        )
+        # The index comes last, so a folder that has one is complete.
+        self._stage(self.out / INDEX, json.dumps(plain(index)).encode())
         self._manifest.commit(reversed(self._earlier), scans=len(self._scans), failed=failed)
 
-    @property
-    def _reach(self) -> float:
-        """Metres from the sensor to the grid's farthest corner."""
-        grid = self.target.label_space.grid
-        assert grid is not None
-        return float(np.hypot(*np.abs([grid.origin, grid.far_corner]).max(0)[:2]))
-
     def _stage(self, path: Path, content: bytes) -> None:
+        """Write a temporary file for `path`. Raise if a file of the user's is in its place."""
         self._manifest.claim(path, None, overwrite=True)
         self._manifest.stage(path, content, self._job)
 
-    def _source(self, number: int) -> Source:
-        stored = np.fromfile(draft_of(scan_path(self.out, number).with_suffix(".classes")), "u1")
-        xyz, classes, target = self._xyz(number), torch.from_numpy(stored).long(), self.target
+    def _read_source(self, number: int) -> Source:
+        """Read a stored scan back, without the vehicle's own points, and mark what may move."""
+        target = self.target
+        path = draft_of(scan_path(self.out, number).with_suffix(".classes"))
+        classes = torch.from_numpy(np.fromfile(path, "u1")).long()
+        xyz = self._read_xyz(number)
         if target.movable is None:
             moving = torch.from_numpy(self._seen_through(number, xyz.numpy()))
         else:
             moving = torch.tensor([n in target.movable for n in target.label_space.names])[classes]
         source = Source.of(xyz, classes, moving, beyond_vehicle(xyz, target.sensor.forward))
-        return replace(source, sensor=tuple(self._scans[number].rays_start))
+        return replace(source, sensor=tuple(self._scans[number].ray_origin))
 
     def _seen_through(self, number: int, xyz: NDArray) -> NDArray[np.bool_]:
-        """Without labels, what may move is what scans before or after this one see through."""
-        scan, place = self._scans[number], self._spaced.searchsorted(number)
-        others = self._spaced[
-            np.unique((place + np.array([-9, -3, 3, 9])).clip(0, len(self._spaced) - 1))
-        ]
-        crossed = np.zeros(len(xyz), bool)
-        for other in (n for n in others if self._scans[n].stretch == scan.stretch):
-            there = moved(np.linalg.inv(self._scans[other].pose) @ scan.pose, xyz)
-            crossed |= self._view(other).looks_at(there - self._scans[other].rays_start)[1]
-        return crossed
+        """Mark which of a scan's (N, 3) points lie in the free space of earlier or later scans."""
+        scan, sources = self._scans[number], self._source_numbers
+        places = (sources.searchsorted(number) + _WITNESS_OFFSETS).clip(0, len(sources) - 1)
+        seen_through = np.zeros(len(xyz), bool)
+        for other in sources[np.unique(places)]:
+            witness = self._scans[other]
+            if witness.segment == scan.segment:
+                there = moved(np.linalg.inv(witness.pose) @ scan.pose, xyz)
+                seen_through |= self._view(other).looks_at(there - witness.ray_origin)[1]
+        return seen_through
 
-    def _new_view(self, number: int) -> View:
-        return View(self._xyz(number).numpy() - self._scans[number].rays_start)
+    def _read_view(self, number: int) -> View:
+        return View(self._read_xyz(number).numpy() - self._scans[number].ray_origin)
 
-    def _xyz(self, number: int) -> Tensor:
+    def _read_xyz(self, number: int) -> Tensor:
         rows = read_points(draft_of(scan_path(self.out, number)), 5)
         return torch.from_numpy(rows[:, :3].copy())

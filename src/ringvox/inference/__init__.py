@@ -1,1 +1,1 @@
-"""Labelling scans with a checkpoint, without a Trainer or W&B."""
+"""The calls for a user's own scans: `load`, `label`, `densify` and `show`. None needs a Trainer."""
