@@ -25,12 +25,13 @@ def checkpoint():
 
 @pytest.fixture
 def label(ringvox, checkpoint):
+    """Runs `ringvox label` with the segmentation checkpoint, into the folder `out`."""
     return lambda *args: ringvox("label", checkpoint, *args, "--out", "out")
 
 
 @pytest.fixture
 def refusal(label, capsys):
-    """What `label` says of an input that it refuses."""
+    """Runs `label` on an input that it must refuse, and returns the error messages."""
 
     def refused(*args):
         with pytest.raises(SystemExit):
@@ -42,6 +43,8 @@ def refusal(label, capsys):
 
 @pytest.fixture
 def finetune(ringvox, checkpoint):
+    """Fine-tunes on the folder `mine`, and returns the new checkpoint."""
+
     def fit(*options, source=checkpoint, steps=1):
         places = "--init_from", source, "--data.root=mine", "--run_dir=run"
         ringvox("fit", "-c", "seg/finetune", *places, f"--trainer.max_steps={steps}", *options)
@@ -69,14 +72,17 @@ def scan(kitti_root):
 
 @pytest.fixture(scope="session")
 def expected(checkpoint):
-    """What `ringvox predict` gave for that scan."""
+    """The labels that `ringvox predict` gave for `scan`, with the segmentation checkpoint."""
     return np.load(checkpoint.parents[1] / "expected.npz")["labels"]
 
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The scans that a network is given. PVP marks their voxels as class 1, and RAPiD-Seg calls
-    what is below -1.5 m class 9 and the rest class 1, so each right output is known."""
+    """Replaces the networks by simple rules, and collects the scans that they are given.
+
+    PVP gives class 1 to each voxel that holds a point. RAPiD-Seg gives class 9 to the points below
+    -1.5 m and class 1 to the rest.
+    """
     scans = []
 
     def voxels(network, batch):

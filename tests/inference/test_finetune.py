@@ -1,3 +1,5 @@
+"""The recipe `seg/finetune` on a folder of a user's labelled scans."""
+
 import json
 from pathlib import Path
 
@@ -21,7 +23,7 @@ GROUND = (9, 10, 11, 17)
 
 @pytest.fixture
 def root(kitti_root):
-    """In millimetres, with ground as 1 and the rest as 2."""
+    """A folder of scans in millimetres, in which the ground has the id 1 and the rest 2."""
     reader = SemanticKittiReader(kitti_root, "trainval")
     for split, frame_ids in (("train", reader.frame_ids[:9:3]), ("val", ["08/000000"])):
         Path("mine", split).mkdir(parents=True)
@@ -37,22 +39,15 @@ def root(kitti_root):
 
 
 def fit(ringvox, checkpoint, *extra):
-    ringvox(
-        *(
-            "fit",
-            "-c",
-            "seg/finetune",
-            "--init_from",
-            checkpoint,
-            "--data.root=mine",
-            "--run_dir=run",
-        ),
-        *("--data.conventions.units=mm", *extra),
-    )
+    """Fine-tune on the folder `mine`, and return the weights."""
+    places = "--init_from", checkpoint, "--data.root=mine", "--run_dir=run"
+    ringvox("fit", "-c", "seg/finetune", *places, "--data.conventions.units=mm", *extra)
     return torch.load("run/checkpoints/last.ckpt")["state_dict"]
 
 
-def test_it_learns_new_classes_and_then_knows_its_own_sensor(root, ringvox, checkpoint, scan):
+def test_fine_tuning_learns_new_classes_and_keeps_the_scans_conventions(
+    root, ringvox, checkpoint, scan
+):
     fit(
         ringvox,
         checkpoint,
@@ -84,12 +79,12 @@ def test_all_but_the_head_starts_from_the_checkpoint(root, ringvox, checkpoint):
     assert package.load("run/checkpoints/last.ckpt").label_space.names == ("ignored", "z", "a")
 
 
-def test_other_sizes_are_no_partial_load(root, ringvox, checkpoint):
+def test_a_network_of_another_size_is_refused_and_not_partly_loaded(root, ringvox, checkpoint):
     with pytest.raises(SystemExit, match="does not fit this model"):
         fit(ringvox, checkpoint, "--data.classes=[a, b]", "--model.network.point_width=12")
 
 
-def test_ids_are_mapped_and_a_stranger_is_named(root):
+def test_ids_are_mapped_to_classes_and_an_unknown_id_is_named(root):
     def truth(classes, ignored=(0,), units="mm"):
         space = label_space_of(classes, ignored)
         return FolderReader(root, "val", space, Conventions(units=units), None).truth("val/0.pcd")
@@ -102,13 +97,13 @@ def test_ids_are_mapped_and_a_stranger_is_named(root):
         truth(["ground", "things"], units="m")
 
 
-def test_ids_that_are_not_as_listed_stop_the_run_before_it_starts(root, ringvox, checkpoint):
+def test_a_class_without_training_points_stops_the_run_before_it_starts(root, ringvox, checkpoint):
     with pytest.raises(SystemExit, match=r"No point of the split train has the class c.*\[3\]"):
         fit(ringvox, checkpoint, "--data.classes=[a, b, c]")
     assert not Path("run").exists()
 
 
-def test_a_label_file_beats_the_classification_that_every_las_has(root, scan):
+def test_a_label_file_overrides_the_classification_that_every_las_has(root, scan):
     save_las(
         root / "val/1.las", points_of(scan, intensity=(scan.reflectivity * 255).round().numpy())
     )
@@ -123,15 +118,7 @@ def test_a_second_fine_tuning_keeps_the_conventions_and_resumes_without_its_sour
     short = ["--data.classes=[a, b]", "--trainer.max_steps=1"]
     fit(ringvox, checkpoint, *short)
     source = Path("run/checkpoints/last.ckpt").rename("first.ckpt")
-    again = [
-        "fit",
-        "-c",
-        "seg/finetune",
-        "--init_from",
-        source,
-        "--data.root=mine",
-        "--run_dir=two",
-    ]
+    again = "fit", "-c", "seg/finetune", "--init_from", source, "--data.root=mine", "--run_dir=two"
     ringvox(*again, *short)
     source.unlink()
     ringvox(*again, *short)

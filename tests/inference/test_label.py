@@ -30,6 +30,7 @@ def read_ply(path):
 
 
 def agreement(labels, expected):
+    """Return the fraction of the labels that are as expected."""
     return (np.ravel(labels) == expected).mean()
 
 
@@ -47,7 +48,9 @@ def agreement(labels, expected):
         ("A.PLY", partial(save_ply, encoding="ascii", newline="\r\n"), read_ply),
     ],
 )
-def test_a_file_comes_back_whole_with_its_labels(name, save, read, label, scan, expected):
+def test_a_copy_keeps_every_row_and_field_and_gains_the_labels(
+    name, save, read, label, scan, expected
+):
     points = points_of(
         scan, time=1.7e9 + np.arange(len(scan)) / 3e5, flags=np.full(len(scan), 7, "u1")
     )
@@ -136,7 +139,9 @@ def test_each_message_of_a_bag_gets_a_pcd(name, label, scan, expected, capsys):
     assert "Its topics: /../rear (sensor_msgs" in capsys.readouterr().err
 
 
-def test_no_input_field_or_other_file_is_ever_replaced(ringvox, label, checkpoint, scan, capsys):
+def test_an_input_file_and_its_own_label_field_are_never_replaced(
+    ringvox, label, checkpoint, scan, capsys
+):
     save_pcd("a.pcd", points_of(scan, label=np.full(len(scan), 99, "u2")))
     original = Path("a.pcd").read_bytes()
     Path("here").symlink_to(".")
@@ -151,7 +156,7 @@ def test_no_input_field_or_other_file_is_ever_replaced(ringvox, label, checkpoin
     label("a.pcd", "--height=2", "--overwrite")
 
 
-def test_namesakes_keep_their_folders(label, scan):
+def test_inputs_with_the_same_name_keep_their_folders(label, scan):
     for folder in "ab":
         Path(folder).mkdir()
         save_pcd(f"{folder}/0.pcd", points_of(scan)[:50])
@@ -159,7 +164,7 @@ def test_namesakes_keep_their_folders(label, scan):
     assert sorted(map(str, Path("out").rglob("*.pcd"))) == ["out/a/0.pcd", "out/b/0.pcd"]
 
 
-def test_after_bad_files_it_carries_on_and_fails(label, scan, capsys):
+def test_good_files_are_labelled_after_bad_ones_and_the_command_fails(label, scan, capsys):
     points = points_of(scan, intensity=np.arange(len(scan), dtype="f4") % 99)[:500]
     Path("in").mkdir()
     savers = {
@@ -171,7 +176,8 @@ def test_after_bad_files_it_carries_on_and_fails(label, scan, capsys):
         "npy": np.save,
     }
     for suffix, save in savers.items():
-        save(path := Path(f"in/cut.{suffix}"), points)
+        path = Path(f"in/cut.{suffix}")
+        save(path, points)
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 + 1])
     Path("in/junk.ply").write_text("ply\nformat ascii 1.0\n")
     save_pcd("in/whole.pcd", points)
@@ -183,7 +189,7 @@ def test_after_bad_files_it_carries_on_and_fails(label, scan, capsys):
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
-def test_a_scan_of_few_points(count, label, scan):
+def test_a_scan_of_few_points_is_labelled(count, label, scan):
     np.save("a.npy", points_of(scan)[:count])
     label("a.npy")
     assert read_pcd("out/a.npy.pcd")["label"].astype(bool).tolist() == [True] * count
@@ -200,7 +206,7 @@ def test_an_occupancy_checkpoint_writes_the_grid(ringvox, checkpoint, occupancy_
         ringvox("label", checkpoint, "a.pcd", "--out", "out", "--overwrite")
 
 
-def test_without_the_readers_the_error_names_the_extra(label, monkeypatch, capsys):
+def test_a_missing_reader_library_gives_an_error_that_names_the_extra(label, monkeypatch, capsys):
     Path("a.las").touch()
     monkeypatch.delitem(sys.modules, "ringvox.io.clouds.las", raising=False)
     monkeypatch.setitem(sys.modules, "laspy", None)
@@ -222,7 +228,7 @@ def test_real_files_are_labelled_or_refused_with_the_reason(label, real_data, ca
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "binary", "binary_compressed"])
-def test_odd_field_names_and_no_count_line(encoding, label, scan, expected):
+def test_a_pcd_with_odd_field_names_and_no_count_line_is_copied(encoding, label, scan, expected):
     save_pcd("a.pcd", points_of(scan, AAA=np.ones(len(scan)), ring=scan.ring.numpy()), encoding)
     content = Path("a.pcd").read_bytes().replace(b"AAA", b"Scalar_(#2)", 1)
     Path("a.pcd").write_bytes(content.replace(b"COUNT 1 1 1 1 1 1\n", b"", 1))
@@ -234,7 +240,7 @@ def test_odd_field_names_and_no_count_line(encoding, label, scan, expected):
     assert (after["ring"] == scan.ring.numpy()).all() and agreement(after["label"], expected) > 0.99
 
 
-def test_a_ply_as_pcl_writes_it(label, scan):
+def test_a_ply_as_pcl_writes_it_keeps_its_header_and_other_elements(label, scan):
     points = points_of(scan)
     header = (
         f"ply\nformat binary_little_endian 1.0\ncomment caf\xe9\nelement vertex {len(points)}\n"
@@ -272,21 +278,27 @@ def test_overwrite_spares_an_original_in_the_output_folder(ringvox, checkpoint, 
     assert Path("in/day/1.pcd").read_bytes() == original
 
 
-def test_a_bin_of_another_layout_is_not_scrambled(label, scan, capsys):
+def test_a_bin_of_three_columns_is_refused_and_not_read_as_four(label, scan, capsys):
     save_bin("xyz.bin", points_of(scan, intensity=None)[:2000])
     with pytest.raises(SystemExit):
         label("xyz.bin", "--intensity_max=255")
     assert "no intensity" in capsys.readouterr().err
 
 
-def test_a_field_of_several_values_and_a_bag_that_is_half_done(label, scan):
+def test_a_field_of_several_values_becomes_a_field_for_each(label, scan):
     points = points_of(scan)[:300]
     wide = np.zeros(300, [*points.dtype.descr, ("normal", "f4", 3)])
     wide[list(points.dtype.names)], wide["normal"] = points, [1, 2, 3]
     np.save("a.npy", wide)
-    save_bag(Path("a.bag"), points, messages=3)
-    label("a.npy", "a.bag", "--topic=lidar/points")
+    label("a.npy")
     assert (read_pcd("out/a.npy.pcd")["normal_2"] == 3).all()
-    (last := max(Path("out/a.bag").rglob("*.pcd"))).unlink()
+
+
+def test_a_bag_that_is_half_labelled_is_finished(label, scan, seen):
+    np.save("a.npy", points_of(scan)[:300])
+    save_bag(Path("a.bag"), points_of(scan)[:300], messages=3)
+    label("a.npy", "a.bag", "--topic=lidar/points")
+    last = max(Path("out/a.bag").rglob("*.pcd"))
+    last.unlink()
     label("a.bag")
     assert last.exists()

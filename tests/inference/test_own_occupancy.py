@@ -1,4 +1,4 @@
-"""From a user's drive to a fine-tuned occupancy model."""
+"""`ringvox densify` on a user's drive, and fine-tuning an occupancy model on its labels."""
 
 import json
 from contextlib import nullcontext
@@ -88,7 +88,7 @@ def test_a_parked_car_is_completed_and_a_moving_one_leaves_no_trail():
 
 
 @pytest.mark.parametrize("labelled", ["out", "out.mcap"])
-def test_a_model_labelled_drive_is_marked(labelled, ringvox, checkpoint, seen):
+def test_a_model_labelled_drive_is_marked_as_such(labelled, ringvox, checkpoint, seen):
     drive = generated(count=3)
     save_drive("a.bag", drive.scans, drive.times)
     ringvox("label", checkpoint, "a.bag", "--out", labelled)
@@ -114,10 +114,8 @@ def test_finetuning_keeps_the_checkpoint_s_inputs_and_its_scores_are_marked(
     places = "--init_from", occupancy_checkpoint, "--data.root=dense", "--run_dir=run"
     ringvox("fit", "-c", "occ/finetune", *places, "--trainer.max_steps=1")
     assert "MODEL-LABELLED" in capsys.readouterr().out
-    metrics, spec = (
-        json.loads(Path("run/metrics.json").read_text()),
-        read_checkpoint("run/checkpoints/last.ckpt").spec,
-    )
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    spec = read_checkpoint("run/checkpoints/last.ckpt").spec
     assert (
         metrics["model_labelled"]
         and metrics["same_place"]
@@ -131,7 +129,7 @@ def test_finetuning_keeps_the_checkpoint_s_inputs_and_its_scores_are_marked(
     assert OpenOccupancyReader(nuscenes_root).provenance.sweep_period == 0.1
 
 
-def test_own_classes_and_unknown_ids(ringvox):
+def test_ids_that_are_no_benchmark_s_are_refused_until_their_classes_are_named(ringvox):
     drive = generated(count=2)
     save_labelled(drive, [np.where(ids == 40, 10, 40) for ids in drive.ids])  # KITTI's car and road
     with pytest.raises(SystemExit, match=r"not shown to be those of semantickitti.* --classes"):
@@ -151,29 +149,31 @@ def test_copies_in_a_map_s_frame_are_densified_like_any_others(ringvox, checkpoi
     )
     save_kitti("in/poses.txt", world @ drive.poses)
     ringvox("label", checkpoint, "in", "--out=out")
-    ringvox("densify", "out", "--out=dense", "--benchmark=surroundocc", "--forward=y")
+    ringvox("densify", "out", "--out=dense", "--benchmark=surroundocc", "--forward=y", "--range=8")
     np.testing.assert_allclose(
         read_scan(Path("dense"), 11).xyz[:, :2], drive.scans[11][:, :2], atol=1e-3
     )
 
 
 @pytest.mark.parametrize("labelled", ["out", "out.mcap"])
-def test_breaks_are_found_again_in_what_label_wrote(labelled, ringvox, checkpoint, seen):
+def test_densify_finds_a_drive_s_breaks_in_the_output_of_label(labelled, ringvox, checkpoint, seen):
     save_folder("in", generated().scans[:3] + generated(seed=1).scans[:3])
     ringvox("label", checkpoint, "in", "--poses=estimate", "--out", labelled)
-    ringvox("densify", labelled, "--out=dense", "--benchmark=surroundocc")
+    ringvox("densify", labelled, "--out=dense", "--range=8")
     assert DensifiedReader("dense").index.stretches == [0, 0, 0, 1, 1, 1]
 
 
-def test_a_failed_run_spares_earlier_labels_and_an_unlabelled_scan_costs_only_itself(ringvox):
+def test_a_failed_run_spares_earlier_labels_and_an_unlabelled_scan_fails_alone(ringvox):
     def contents():
         return {path: path.read_bytes() for path in Path("dense").glob("[!.]*/*")}
 
-    drive, densify = generated(count=3), ("densify", "in", "--out=dense", "--benchmark=surroundocc")
+    drive = generated(count=3)
+    densify = "densify", "in", "--out=dense", "--benchmark=surroundocc"
     densify += ("--classes={road: [40], car: [10]}", "--overwrite")
     save_labelled(drive, [np.full(len(scan), 40) for scan in drive.scans])
     ringvox(*densify)
-    before, last = contents(), Path("in/labels/000002.label")
+    before = contents()
+    last = Path("in/labels/000002.label")
     np.full(len(drive.scans[2]), 7, "<u4").tofile(last)
     with pytest.raises(SystemExit, match="label 7"):
         ringvox(*densify)
@@ -187,11 +187,12 @@ def test_a_failed_run_spares_earlier_labels_and_an_unlabelled_scan_costs_only_it
     assert len(DensifiedReader("other").index.times) == 2
 
 
-def test_another_run_needs_leave_and_spares_the_user_s_files(ringvox):
+def test_other_options_need_overwrite_which_spares_the_user_s_files(ringvox):
     save_labelled(generated(count=3))
     densify = "densify", "in", "--out=dense", "--range=10"
     ringvox(*densify)
-    (mine := Path("dense/voxels/000001.png")).write_text("mine")
+    mine = Path("dense/voxels/000001.png")
+    mine.write_text("mine")
     ringvox(*densify)
     with pytest.raises(SystemExit, match="--overwrite"):
         ringvox(*densify, "--voxel_size=0.5")
@@ -204,7 +205,7 @@ def test_another_run_needs_leave_and_spares_the_user_s_files(ringvox):
         ringvox(*densify, "--overwrite")
 
 
-def test_unlabelled_scans_give_what_stands_and_no_trail(checkpoint, ringvox, seen):
+def test_unlabelled_scans_give_static_voxels_and_no_trail_of_a_walker(checkpoint, ringvox, seen):
     drive, rng = generated(count=12), np.random.default_rng(0)
     walker = rng.uniform([0, -0.2, 0.6, 0], [0.1, 0.2, 1.6, 1], (300, 4))
     world = [moved(pose, scan) for pose, scan in zip(drive.poses, drive.scans, strict=True)]
@@ -236,7 +237,7 @@ def test_a_long_drive_has_a_gap_before_its_validation_frames(ringvox):
     assert np.linalg.norm(train[:, None] - val, axis=2).min() > 8 * 2**0.5 and not index.same_place
 
 
-def test_a_name_s_last_word_says_whether_it_moves():
+def test_the_last_word_of_a_class_name_says_whether_it_may_move():
     names = ["car_park", "bus stop", "parked car", "bicycles", "vehicle.bus", "caravan site"]
     assert movable_classes(own_classes(names)) == names[2:5]
 
