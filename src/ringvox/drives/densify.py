@@ -25,9 +25,9 @@ from ringvox.datasets.own.densified import (
     voxels_path,
 )
 from ringvox.datasets.superimposing import Source, beyond_vehicle, superimpose
-from ringvox.drives.ground import Vector, find_ground
-from ringvox.drives.timeline import LONGEST_INTERVAL, StampedPose
-from ringvox.drives.view import Points, View
+from ringvox.drives.mount import Vector, find_ground
+from ringvox.drives.range_image import Points, RangeImage
+from ringvox.drives.sweeps import MAX_SCAN_INTERVAL, StampedPose
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, moved
 from ringvox.io.binary import read_points
@@ -35,7 +35,7 @@ from ringvox.io.files import draft_of, remove_drafts
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
 from ringvox.io.voxel_arrays import npz_bytes
 from ringvox.options import plain
-from ringvox.scans.conventions import Adapted, is_on_road
+from ringvox.scans.conventions import AdaptedScan, is_on_road
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Grid, LabelSpace
 
@@ -140,7 +140,7 @@ def have_raw_ids(space: LabelSpace, scans: Iterable[tuple[Points, NDArray]], up:
     right = wrong = 0
     for xyz, ids in scans:
         if ground := find_ground(xyz, up):
-            classes = space.classes_of(ids[~ground.is_under(xyz)]).numpy()
+            classes = space.classes_of(ids[~ground.is_obstacle(xyz)]).numpy()
             fitting = np.take(is_ground_class, classes[classes > 0])
             right += fitting.sum()
             wrong += (~fitting).sum() + (classes < 0).sum()
@@ -208,7 +208,7 @@ class Densifier:
         self._mounts.append(conventions)
         self._drive_segment: int | None = None  # the latest scan's, as its own drive numbers them
 
-    def add(self, adapted: Adapted, classes: Tensor, stamped: StampedPose) -> None:
+    def add(self, adapted: AdaptedScan, classes: Tensor, stamped: StampedPose) -> None:
         """Store the drive's next scan with the (N,) classes of its points, if it has a pose."""
         if stamped.pose is None:
             return
@@ -220,9 +220,9 @@ class Densifier:
         else:
             ray_origin = np.linalg.inv(adapted.sensor_from_model)[:3, 3]
         segment = self._scans[-1].segment if self._scans else -1
-        if stamped.stretch != self._drive_segment:
+        if stamped.segment != self._drive_segment:
             segment += 1
-        self._drive_segment = stamped.stretch
+        self._drive_segment = stamped.segment
         pose = stamped.pose @ adapted.sensor_from_model
         drive = len(self._mounts)
         self._scans.append(
@@ -273,10 +273,10 @@ class Densifier:
 
         # A scan is a source for other frames if it starts a new piece of path, time or segment.
         travelled = np.linalg.norm(np.diff(poses[:, :3, 3], axis=0, prepend=0), axis=1).cumsum()
-        cells = np.column_stack([travelled // _SOURCE_SPACING, times // LONGEST_INTERVAL, segments])
-        is_source = np.diff(cells, axis=0, prepend=np.nan).any(1)
+        pieces = [travelled // _SOURCE_SPACING, times // MAX_SCAN_INTERVAL, segments]
+        is_source = np.diff(np.column_stack(pieces), axis=0, prepend=np.nan).any(1)
         self._source_numbers = np.flatnonzero(is_source)
-        self._view = lru_cache(_MAX_SOURCES)(self._read_view)
+        self._range_image = lru_cache(_MAX_SOURCES)(self._read_range_image)
         source = lru_cache(4 * _MAX_SOURCES)(self._read_source)
 
         grid_from_lidar = np.array(target.label_space.grid_from_lidar or np.eye(4), float)
@@ -337,11 +337,13 @@ class Densifier:
             witness = self._scans[other]
             if witness.segment == scan.segment:
                 there = moved(np.linalg.inv(witness.pose) @ scan.pose, xyz)
-                seen_through |= self._view(other).looks_at(there - witness.ray_origin)[1]
+                seen_through |= self._range_image(other).visible_and_free(
+                    there - witness.ray_origin
+                )[1]
         return seen_through
 
-    def _read_view(self, number: int) -> View:
-        return View(self._read_xyz(number).numpy() - self._scans[number].ray_origin)
+    def _read_range_image(self, number: int) -> RangeImage:
+        return RangeImage(self._read_xyz(number).numpy() - self._scans[number].ray_origin)
 
     def _read_xyz(self, number: int) -> Tensor:
         rows = read_points(draft_of(scan_path(self.out, number)), 5)

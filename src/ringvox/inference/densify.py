@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ringvox.datasets import DATASETS, READERS, NuScenesReader, SemanticKittiReader, recognise
 from ringvox.datasets.label_spaces import label_space_of
 from ringvox.drives.densify import COMPLETION, Densifier, have_raw_ids, target_for
-from ringvox.drives.recorded import RecordedDrive, Step
+from ringvox.drives.drive import DriveScan, RecordedDrive
 from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError, DataError
 from ringvox.inference.inputs import (
@@ -38,7 +38,7 @@ from ringvox.io.documents import parse_yaml
 from ringvox.io.manifest import Manifest, made_within, state_of
 from ringvox.options import plain
 from ringvox.scans.conventions import AXES, recorded_mount, sensor_xyz
-from ringvox.scans.labels import Truth, classes_of, label_file, read_any_labels, without_labels
+from ringvox.scans.labels import RawLabels, classes_of, label_file, read_any_labels, without_labels
 from ringvox.sensors import Conventions
 from ringvox.structures import LabelSpace
 
@@ -155,7 +155,7 @@ def _write_frames(written: Iterator[int], frames: int) -> list[int]:
 class _ScanLabels(NamedTuple):
     """The class ids that a scan's file holds."""
 
-    truth: Truth
+    truth: RawLabels
     predicted: bool  # a model made them
 
 
@@ -256,24 +256,24 @@ class _DensifyJob:
             walker.bar.write(str(target))
         self.densifier = densifier
         densifier.start_drive(drive.mount.conventions)
-        for step in walker.steps(drive, drive.wanted):
+        for scan in walker.scans(drive, drive.wanted):
             if space is None:
-                self._add_unlabelled(densifier, drive, step)
+                self._add_unlabelled(densifier, drive, scan)
             else:
-                self._add_labelled(densifier, drive, step, space)
+                self._add_labelled(densifier, drive, scan, space)
 
-    def _add_unlabelled(self, densifier: Densifier, drive: RecordedDrive, step: Step) -> None:
+    def _add_unlabelled(self, densifier: Densifier, drive: RecordedDrive, scan: DriveScan) -> None:
         """Add a scan whose points all get the one class, `occupied`."""
-        with self.walker.catching_errors(drive.recording.path(step.number), only_data=True):
-            adapted = step.adapted(drive.mount, drive.sensor)
-            densifier.add(adapted, torch.ones(len(adapted.scan)), step.fix)
-            self.walker.say_once(step.cloud.source, adapted.notes)
+        with self.walker.catching_errors(drive.recording.path(scan.number), only_data=True):
+            adapted = scan.adapted(drive.mount, drive.sensor)
+            densifier.add(adapted, torch.ones(len(adapted.scan)), scan.stamped)
+            self.walker.say_once(scan.cloud.source, adapted.notes)
 
     def _add_labelled(
-        self, densifier: Densifier, drive: RecordedDrive, step: Step, space: LabelSpace
+        self, densifier: Densifier, drive: RecordedDrive, scan: DriveScan, space: LabelSpace
     ) -> None:
         """Add a scan with its labels. Missing labels fail the scan; an unknown id ends the run."""
-        cloud, path = step.cloud, drive.recording.path(step.number)
+        cloud, path = scan.cloud, drive.recording.path(scan.number)
         labels = None
         with self.walker.catching_errors(path, only_data=True), _without_data_prefix():
             labels = self._labels(cloud, path)
@@ -283,10 +283,10 @@ class _DensifyJob:
             return
         if labels.predicted and not self.options["classes"]:
             space = with_written_ids(space)
-        step = replace(step, cloud=without_labels(cloud, labels.truth, self.conventions))
-        adapted = step.adapted(drive.mount, drive.sensor)
+        scan = replace(scan, cloud=without_labels(cloud, labels.truth, self.conventions))
+        adapted = scan.adapted(drive.mount, drive.sensor)
         classes = classes_of(cloud, labels.truth, space)[adapted.scan.source_index]
-        densifier.add(adapted, classes, step.fix)
+        densifier.add(adapted, classes, scan.stamped)
         densifier.model_labelled |= labels.predicted
         origin = f"labels are read from {labels.truth.field or 'a .label file'}"
         self.walker.say_once(cloud.source, [origin, *adapted.notes])

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 from tqdm import tqdm
 
-from ringvox.drives.recorded import DriveOptions, RecordedDrive, Step
+from ringvox.drives.drive import DriveOptions, DriveScan, RecordedDrive
 from ringvox.drives.recording import Recording, group_files, open_recordings, require_bag_for_topic
 from ringvox.errors import ConfigError, DataError, RingvoxError
 from ringvox.io.clouds import is_bag
@@ -93,7 +93,7 @@ def counted(count: int, noun: str) -> str:
 
 
 class ScanWalker:
-    """Groups a user's files into drives, steps through their scans, and reports what fails.
+    """Groups a user's files into drives, goes through their scans, and reports what fails.
 
     Args:
         paths: The scan files and bags.
@@ -149,18 +149,20 @@ class ScanWalker:
         options = self.drive_options or DriveOptions()
         return RecordedDrive(recording, sensor, conventions, stated, options)
 
-    def steps(self, drive: RecordedDrive, numbers: Sequence[int], note: str = "") -> Iterator[Step]:
+    def scans(
+        self, drive: RecordedDrive, numbers: Sequence[int], note: str = ""
+    ) -> Iterator[DriveScan]:
         """Print what is known of a drive, and then yield those of these scans that can be read."""
         recording = drive.recording
         self._describe(drive, note)
         counted_already = 0 if recording.bags else len(recording)
         self.bar.total = (self.bar.total or 0) + len(numbers) - counted_already
-        for number, read in drive.steps(numbers) if numbers else ():
-            step = None
+        for number, read in drive.scan_readers(numbers) if numbers else ():
+            scan = None
             with self.catching_errors(recording.path(number)):
-                step = read()
-            if step is not None:
-                yield step
+                scan = read()
+            if scan is not None:
+                yield scan
             self.bar.update()
         path = recording.paths[0]
         if self.failures[path] > _MOST_SHOWN:
@@ -198,7 +200,7 @@ class ScanWalker:
         recording = drive.recording
         if notes := " ".join(filter(None, [*drive.notes, note])):
             self.bar.write(f"{recording}: {counted(len(drive.wanted), 'scan')}. {notes}")
-        breaks = [(number, each) for number, each in drive.fixes.items() if each.break_cause]
+        breaks = [(n, stamped) for n, stamped in drive.stamped_poses.items() if stamped.break_cause]
         for number, stamped in breaks[:_MOST_SHOWN]:
             effect = "stands alone" if stamped.pose is None else "starts afresh"
             self.bar.write(f"{recording.source(number)} {effect}, since {stamped.break_cause}.")

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, get_args
 
-from ringvox.drives.recorded import ESTIMATE, DriveOptions, RecordedDrive
+from ringvox.drives.drive import DriveOptions, RecordedDrive
+from ringvox.drives.poses import ESTIMATE
 from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError
 from ringvox.inference.inputs import (
@@ -246,7 +247,7 @@ class _LabelJob:
     def _label_drive(self, drive: RecordedDrive, output: "FolderOutput | McapOutput") -> None:
         """Label the scans that the output lacks. Others are read only for sweeps or the map."""
         sweeps = self.sweeps if drive.is_drive else 0
-        in_world = bool(drive.reading and drive.reading.sensor)  # the poses are a bag's own
+        in_world = bool(drive.pose_source and drive.pose_source.sensor)  # the poses are a bag's own
         labeller = DriveLabeller(self.predictor, drive.mount, sweeps, self.map, in_world)
         output.start(drive)
         to_write = set(filter(output.needs, drive.wanted))
@@ -255,15 +256,15 @@ class _LabelJob:
         self.drive_scans += len(drive.wanted)
         self.result.already_labelled += len(drive.wanted) - len(to_write)
         self.mounts.append(plain(drive.mount.conventions))
-        for step in self.walker.steps(drive, to_read, labeller.description):
-            path = drive.recording.path(step.number)
+        for scan in self.walker.scans(drive, to_read, labeller.description):
+            path = drive.recording.path(scan.number)
             with self.walker.catching_errors(path, only_data=self.to_mcap):
-                adapted = labeller.take(step)
-                if step.number in to_predict:
-                    result = labeller.predict(step, adapted)
-                if step.number in to_write:
-                    output.write(step, result)
-                    self.walker.say_once(step.cloud.source, result.notes)
+                adapted = labeller.take(scan)
+                if scan.number in to_predict:
+                    result = labeller.predict(scan, adapted)
+                if scan.number in to_write:
+                    output.write(scan, result)
+                    self.walker.say_once(scan.cloud.source, result.notes)
                     self.result.labelled += 1
         output.end()
 

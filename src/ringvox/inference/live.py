@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets.superimposing import beyond_vehicle
+from ringvox.drives.drive import DriveScan
 from ringvox.drives.mount import Mount, find_mount
 from ringvox.drives.odometry import Odometry
-from ringvox.drives.pose_check import JUMP, PoseCheck
-from ringvox.drives.recorded import Step
-from ringvox.drives.timeline import StampedPose, Sweeps, Timeline
-from ringvox.drives.view import View
+from ringvox.drives.pose_check import JUMP_CAUSE, PoseCheck
+from ringvox.drives.range_image import RangeImage
+from ringvox.drives.sweeps import PoseStamper, StampedPose, SweepBuffer
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose, moved
 from ringvox.inference.outputs.voxel_map import DriveMap
@@ -23,7 +23,7 @@ from ringvox.inference.results import PointLabels, VoxelLabels
 from ringvox.io.clouds import Cloud
 from ringvox.io.clouds.arrays import cloud_of
 from ringvox.io.pose_files import are_rotations
-from ringvox.scans.conventions import AXES, Adapted, options_spelled, sampled_xyz
+from ringvox.scans.conventions import AXES, AdaptedScan, options_spelled, sampled_xyz
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import LabelSpace
 from ringvox.task_names import TaskName
@@ -71,9 +71,9 @@ class DriveLabeller:
         self.sensor = predictor.sensor(mount.conventions)
         self._in_world = in_world
         if sweeps is None:
-            self.sweeps = Sweeps(predictor.spec.inputs.sweeps, predictor.spec.sweep_period)
+            self.sweeps = SweepBuffer(predictor.spec.inputs.sweeps, predictor.spec.sweep_period)
         else:
-            self.sweeps = Sweeps(sweeps, None)
+            self.sweeps = SweepBuffer(sweeps, None)
 
     @property
     def description(self) -> str:
@@ -85,31 +85,31 @@ class DriveLabeller:
         span = f"from the last {count * period:.2g} s, as in training" if period else "the latest"
         return f"Each scan has up to {count} {noun}, {span}."
 
-    def take(self, step: Step) -> Adapted:
+    def take(self, scan: DriveScan) -> AdaptedScan:
         """Convert the drive's next scan to the model's frame, and keep it as a sweep.
 
         Call this for every scan in order, even for one that is not to be labelled.
         """
-        adapted = step.adapted(self.mount, self.sensor)
-        self.sweeps.add(adapted, step.fix)
+        adapted = scan.adapted(self.mount, self.sensor)
+        self.sweeps.add(adapted, scan.stamped)
         return adapted
 
-    def predict(self, step: Step, adapted: Adapted) -> PointLabels | VoxelLabels:
+    def predict(self, scan: DriveScan, adapted: AdaptedScan) -> PointLabels | VoxelLabels:
         """Label the scan that `take` returned last, and add the result to the map."""
         vehicle = self.mount.vehicle_from_sensor
-        result = self.predictor.predict_adapted(adapted, len(step.cloud), self.sweeps, vehicle)
-        map_from_sensor = step.fix.given if self._in_world else step.fix.pose
+        result = self.predictor.predict_adapted(adapted, len(scan.cloud), self.sweeps, vehicle)
+        map_from_sensor = scan.stamped.world_pose if self._in_world else scan.stamped.pose
         if self.map is None or map_from_sensor is None:
             return result
-        part = self.map.part(step.fix.part, map_from_sensor[:3, 3])
+        part = self.map.part(scan.stamped.part, map_from_sensor[:3, 3])
         if isinstance(result, VoxelLabels):
             map_from_grid = map_from_sensor @ result.sensor_from_grid
             part.add(moved(map_from_grid, result.centres), result.predicted.labels.numpy())
             part.cover(result.predicted.grid, map_from_grid)
         else:
-            scan = adapted.scan.select(beyond_vehicle(adapted.scan.xyz, self.sensor.forward))
-            xyz = moved(map_from_sensor @ adapted.sensor_from_model, scan.xyz.numpy())
-            part.add(xyz, result.labels[scan.source_index.numpy()])
+            points = adapted.scan.select(beyond_vehicle(adapted.scan.xyz, self.sensor.forward))
+            xyz = moved(map_from_sensor @ adapted.sensor_from_model, points.xyz.numpy())
+            part.add(xyz, result.labels[points.source_index.numpy()])
         return result
 
 
@@ -150,7 +150,7 @@ class LiveDrive:
         self._mount = None if mount is None else _as_pose(mount, "mount")
         self._odometry = Odometry(AXES[self._conventions.up])
         self._check = PoseCheck(AXES[self._conventions.up])
-        self._timeline = Timeline()
+        self._stamper = PoseStamper()
         self._count = 0
         self._labeller: DriveLabeller | None = None  # the first scan makes it
         self._estimating: bool | None = None  # the first scan decides it
@@ -181,9 +181,9 @@ class LiveDrive:
             xyz = sampled_xyz(cloud, self._conventions, in_map)
             labeller = self._labeller or self._new_labeller(xyz)
             self._estimating = pose is None
-            stamped = self._stamped_pose(View(xyz), time, world_from_sensor)
-            step = Step(self._count, cloud, stamped, in_map)
-            result = labeller.predict(step, labeller.take(step))
+            stamped = self._stamped_pose(RangeImage(xyz), time, world_from_sensor)
+            scan = DriveScan(self._count, cloud, stamped, in_map)
+            result = labeller.predict(scan, labeller.take(scan))
         if self._labeller is None:
             result.notes.extend(filter(None, [labeller.mount.description, labeller.description]))
         if stamped.break_cause:
@@ -193,15 +193,15 @@ class LiveDrive:
         self._count += 1
         return result
 
-    def _stamped_pose(self, view: View, time: float, pose: Pose | None) -> StampedPose:
+    def _stamped_pose(self, image: RangeImage, time: float, pose: Pose | None) -> StampedPose:
         """Estimate a scan's pose, or test the given one.
 
         A live drive cannot look ahead, so every pose that does not fit starts a new part.
         """
         if pose is None:
-            return self._timeline.add(time, *self._odometry.place(view, time))
-        fits = self._check.add(self._count, view, pose)
-        return self._timeline.add(time, pose, len(self._check.jumps), "" if fits else JUMP)
+            return self._stamper.add(time, *self._odometry.place(image, time))
+        fits = self._check.add(self._count, image, pose)
+        return self._stamper.add(time, pose, len(self._check.jumps), "" if fits else JUMP_CAUSE)
 
     def _new_labeller(self, xyz: np.ndarray) -> DriveLabeller:
         """Make the labeller, with the mount that the first scan's (N, 3) points show."""

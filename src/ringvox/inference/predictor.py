@@ -16,14 +16,14 @@ from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets import SemanticKittiReader
 from ringvox.datasets.own import densified
 from ringvox.devices import gpu_fault
-from ringvox.drives.timeline import Sweeps
+from ringvox.drives.sweeps import SweepBuffer
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, apply_pose
 from ringvox.inference.live import LiveDrive, cloud_of_array
 from ringvox.inference.results import JointLabels, PointLabels, VoxelLabels
 from ringvox.io.clouds import Cloud
 from ringvox.models import Network
-from ringvox.scans.conventions import Adapted, adapt, mount_text, options_spelled
+from ringvox.scans.conventions import AdaptedScan, adapt_scan, mount_text, options_spelled
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Batch, Frame
 from ringvox.task_names import TaskName
@@ -113,15 +113,15 @@ class Predictor:
 
     def predict_cloud(self, cloud: Cloud, conventions: Conventions) -> PointLabels | VoxelLabels:
         """Label one point cloud on its own, without sweeps."""
-        adapted = adapt(cloud, conventions, self.sensor(conventions))
+        adapted = adapt_scan(cloud, conventions, self.sensor(conventions))
         return self.predict_adapted(adapted, len(cloud))
 
     @torch.inference_mode()
     def predict_adapted(
         self,
-        adapted: Adapted,
+        adapted: AdaptedScan,
         rows: int,
-        sweeps: Sweeps | None = None,
+        sweeps: SweepBuffer | None = None,
         vehicle_from_sensor: Pose | None = None,
     ) -> PointLabels | VoxelLabels:
         """Label a scan that has already been converted to the model's frame and units.

@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from ringvox.datasets import READERS, NuScenesReader, Reader, open_benchmark
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
 from ringvox.datasets.predictions import predictions_in
-from ringvox.drives.bag_frames import BagFrames
 from ringvox.drives.mount import nearest_axis
 from ringvox.drives.recording import Recording, group_files, open_recordings, require_bag_for_topic
-from ringvox.drives.trajectory import travel_of
+from ringvox.drives.tf import BagFrames, travel_in_body_frame
 from ringvox.errors import ConfigError, DataError
 from ringvox.inference.inputs import require_choice
 from ringvox.inference.outputs import (
@@ -231,11 +230,11 @@ class RecordingScenes:
         ahead = AXES[self.forward] if self.forward else None
         with suppress(DataError, ValueError):  # a picture can do without it
             if ahead is None and recording.bags:
-                readings = BagFrames(recording).readings(None)
-                stated = (each for each in readings if each.stated and not each.in_map)
-                ahead = next((travel_of(each.poses) for each in stated), None)
+                candidates = BagFrames(recording).pose_candidates(None)
+                declared = (each for each in candidates if each.declared and not each.in_map)
+                ahead = next((travel_in_body_frame(each.poses) for each in declared), None)
             elif ahead is None and (path := _written_poses(recording.paths[0])):
-                ahead = travel_of(as_matrices(read_rows(path)))
+                ahead = travel_in_body_frame(as_matrices(read_rows(path)))
         if ahead is None or np.linalg.norm(ahead) < 1:
             return None
         x, y, _ = AXES[nearest_axis(ahead, besides="z")]

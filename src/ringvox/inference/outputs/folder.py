@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from ringvox.drives.recorded import RecordedDrive, Step
+from ringvox.drives.drive import DriveScan, RecordedDrive
 from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError
 from ringvox.inference.outputs import (
@@ -110,9 +110,9 @@ class FolderOutput:
         """Whether a scan is still to be written: no earlier run of the same job wrote its copy."""
         return number not in self._done
 
-    def write(self, step: Step, result: PointLabels | VoxelLabels) -> None:
+    def write(self, scan: DriveScan, result: PointLabels | VoxelLabels) -> None:
         """Write the files of one scan of a drive."""
-        self.write_scan(step.number, step.cloud, result)
+        self.write_scan(scan.number, scan.cloud, result)
 
     def write_scan(self, number: int, cloud: Cloud, result: PointLabels | VoxelLabels) -> None:
         """Write a scan's labelled copy, its grid, or both."""
@@ -176,7 +176,7 @@ class FolderOutput:
         """
         manifest = self._manifest
         self._drive = drive
-        self._has_poses = bool(drive and (drive.is_drive or drive.reading))
+        self._has_poses = bool(drive and (drive.is_drive or drive.pose_source))
         self._conventions = conventions
         consulted = drive.recording.consulted if drive else []
         self._job = {

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from ringvox.drives.bag_frames import BagFrames
-from ringvox.drives.recorded import RecordedDrive, Step
-from ringvox.drives.timeline import LONGEST_INTERVAL
-from ringvox.drives.trajectory import FrameTree, tum_row
+from ringvox.drives.drive import DriveScan, RecordedDrive
+from ringvox.drives.sweeps import MAX_SCAN_INTERVAL
+from ringvox.drives.tf import BagFrames, FrameTree, tum_row
 from ringvox.errors import ConfigError
 from ringvox.geometry import moved
 from ringvox.inference.outputs import colour_fields, header_comments, label_fields
@@ -88,15 +87,15 @@ class McapOutput:
         """Return True for every scan, since an MCAP is always written whole."""
         return True
 
-    def write(self, step: Step, result: PointLabels | VoxelLabels) -> None:
+    def write(self, scan: DriveScan, result: PointLabels | VoxelLabels) -> None:
         """Write a scan's messages: its pose, its cloud with any labels, and any voxels."""
         writer = self._writer or self._open()
-        cloud, topic = step.cloud, self._topic
-        stamp = _to_nanoseconds(max(step.fix.time, 0))
+        cloud, topic = scan.cloud, self._topic
+        stamp = _to_nanoseconds(max(scan.stamped.time, 0))
         header = cloud.envelope or MessageHeader(stamp, stamp, _FRAME)
         header = replace(header, frame=header.frame or _FRAME)  # viewers need one
-        columns = dict(cloud.columns) if cloud.envelope else self._ros_columns(step)
-        self._write_pose(writer, step, header)
+        columns = dict(cloud.columns) if cloud.envelope else self._ros_columns(scan)
+        self._write_pose(writer, scan, header)
         self._scans += 1
         if isinstance(result, PointLabels):
             self._write_classes(writer, topic, header, self._spaces["seg"])
@@ -156,16 +155,16 @@ class McapOutput:
         A frame has only one parent. So the poses' frame goes above the sensor's tree if that tree
         is rigid and not yet linked, and otherwise below the sensor.
         """
-        reading, frames = drive.reading, drive.frames
-        if (reading and reading.in_tf) or not (reading or drive.is_drive):
+        source, frames = drive.pose_source, drive.frames
+        if (source and source.in_tf) or not (source or drive.is_drive):
             return None
         tree = frames.tree if frames else FrameTree()
-        if reading and drive.in_map:
-            sensor = reading.sensor or _FRAME
+        if source and drive.in_map:
+            sensor = source.sensor or _FRAME
         else:
             sensor = frames.frame if frames and frames.frame else _FRAME
         root = tree.ancestry(sensor)[-1]
-        world = reading.world if reading else ""
+        world = source.world if source else ""
         if world and tree.joins(world, sensor) and drive.in_map:
             return None
         above = root not in self._linked and not tree.moving_edges(root, sensor)
@@ -177,9 +176,9 @@ class McapOutput:
         self._linked |= {root, world}
         return _PoseLink(world, sensor, root if above else world)
 
-    def _write_pose(self, writer: McapWriter, step: Step, header: MessageHeader) -> None:
+    def _write_pose(self, writer: McapWriter, scan: DriveScan, header: MessageHeader) -> None:
         """Add a scan's pose to /tf, if it has one that /tf lacks."""
-        link, pose = self._link, step.fix.given
+        link, pose = self._link, scan.stamped.world_pose
         if link is None or pose is None:
             return
         parent = link.world
@@ -192,16 +191,16 @@ class McapOutput:
         transform = Transform(header.stamp, parent, link.child, values)
         writer.transforms("/tf", header.logged, [transform])
 
-    def _ros_columns(self, step: Step) -> dict[str, np.ndarray]:
+    def _ros_columns(self, scan: DriveScan) -> dict[str, np.ndarray]:
         """Convert a file's columns for a PointCloud2, which has no 64-bit integers.
 
         x, y and z become float32 metres in the sensor's frame.
         """
         conventions = self._drive.mount.conventions
-        axes = position_fields(step.cloud, conventions)
-        xyz = sensor_xyz(step.cloud, conventions, step.in_map)
+        axes = position_fields(scan.cloud, conventions)
+        xyz = sensor_xyz(scan.cloud, conventions, scan.map_from_sensor)
         columns = dict(zip("xyz", xyz.T.astype("f4"), strict=True))
-        for name, column in step.cloud.columns.items():
+        for name, column in scan.cloud.columns.items():
             if name not in axes:
                 too_wide = column.dtype.str[1:] in ("i8", "u8")
                 columns[name] = column.astype("f8") if too_wide else column
@@ -216,8 +215,8 @@ def _copy_transforms(writer: McapWriter, drive: RecordedDrive) -> None:
     frames = drive.frames or BagFrames(drive.recording)
     logged = drive.recording.logged
     offset = round(drive.clock_offset * 1e9)
-    first = logged[drive.numbers[0]] - LONGEST_INTERVAL if drive.options.start else -np.inf
-    last = logged[drive.numbers[-1]] + LONGEST_INTERVAL if drive.options.end else np.inf
+    first = logged[drive.numbers[0]] - MAX_SCAN_INTERVAL if drive.options.start else -np.inf
+    last = logged[drive.numbers[-1]] + MAX_SCAN_INTERVAL if drive.options.end else np.inf
     static: dict[str, Transform] = {}
     sent: set[str] = set()
     for topic, time, message in frames.messages(*frames.tf_topics):

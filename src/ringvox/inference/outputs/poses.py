@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from ringvox.drives.recorded import RecordedDrive
+from ringvox.drives.drive import RecordedDrive
 from ringvox.io.manifest import Facts, Manifest
 from ringvox.io.pose_files import MAP_POSES, POSES, TIMES, rows_text
 
@@ -102,6 +102,6 @@ def _contents(drive: RecordedDrive, numbers: Sequence[int]) -> dict[str, bytes]:
     if drive.recording.times is not None:
         rows[TIMES] = drive.recording.times[numbers, None]
     if drive.in_map:
-        rows[MAP_POSES] = drive.sensor_poses(numbers, given=True)[:, :3].reshape(-1, 12)
+        rows[MAP_POSES] = drive.sensor_poses(numbers, in_world=True)[:, :3].reshape(-1, 12)
     rows[POSES] = drive.sensor_poses(numbers)[:, :3].reshape(-1, 12)
     return {name: rows_text(each) for name, each in rows.items()}
