@@ -38,7 +38,7 @@ def test_a_model_is_timed_through_fit_predict_and_label(bench, capsys, monkeypat
     calls = importlib.import_module("calls")
     monkeypatch.setitem(calls.MODELS, "tiny", ("seg/semantickitti-cpu", {"variant": "unet"}))
     monkeypatch.setattr(calls, "in_new_process", lambda function, *args: function(*args))
-    monkeypatch.setattr(calls, "_in_a_new_python", lambda *args: 1.0)
+    monkeypatch.setattr(calls, "_time_python", lambda *args: 1.0)
     monkeypatch.setenv("WANDB_MODE", "offline")  # so that it is restored
     bench("calls", "--models", "tiny")
     header, _, row = capsys.readouterr().out.splitlines()[-3:]
