@@ -21,7 +21,7 @@ from measure import Bench, Row, count_flops, in_new_process, recipe_config
 from ringvox.cli import main
 from ringvox.datasets import Reader
 from ringvox.structures import Batch
-from ringvox.training.loading import Draws
+from ringvox.training.loading import TrainingSampler
 
 _RING = {"variant": "ring"}
 _CLASS = {"class_share": 0.9}  # so that the timed steps are in the class stage
@@ -160,7 +160,7 @@ def _time_fit(bench: Bench, recipe: str, changes: dict[str, Any], folder: Path) 
     if joint:  # give every frame the labels of both tasks
         options.append("--data.augment.points_only=0")
     frames_and_seeds = [(n % 2, n) for n in range(frames)] * (untimed + timed)
-    with patch.object(Draws, "__iter__", lambda _: iter(frames_and_seeds)):
+    with patch.object(TrainingSampler, "__iter__", lambda _: iter(frames_and_seeds)):
         main(["fit", "-c", recipe, *options, f"--run_dir={folder / 'run'}"])
     return Clock.last_step | {"step": (Clock.batch_ends[-1] - Clock.batch_ends[-1 - timed]) / timed}
 

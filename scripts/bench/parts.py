@@ -10,13 +10,13 @@ from torch import Tensor
 
 from measure import Bench, Row, times_and_ratios
 from ringvox import rapid
-from ringvox.datasets.nuscenes.index import CAMERAS
+from ringvox.datasets.nuscenes.drive import CAMERAS
 from ringvox.errors import RingvoxError
 from ringvox.metrics import BenchmarkConfusion
 from ringvox.sparse import VoxelSet
 from ringvox.sparse.kernel_map import pack
 from ringvox.structures import NOISE
-from ringvox.training.loading import Frames
+from ringvox.training.loading import FrameDataset
 from ringvox.transforms import Augmentation
 
 
@@ -88,6 +88,8 @@ def scoring(bench: Bench) -> Iterator[Row]:
 def loader(bench: Bench) -> Iterator[Row]:
     """A training frame of `occ/openoccupancy-fusion`, read and augmented as by one worker."""
     reader = bench.reader("openoccupancy", cameras=CAMERAS)
-    frames = Frames(reader, labelled=True, augment=Augmentation())
-    frames[len(reader) - 1, 0]  # warm up
+    frames = FrameDataset(reader, labelled=True, augment=Augmentation())
+    warm_up = frames[len(reader) - 1, 0]
+    if isinstance(warm_up, RingvoxError):  # a `FrameDataset` returns its errors
+        raise warm_up
     yield times_and_ratios(bench.median_seconds({"a frame": lambda: frames[len(reader) - 1, 0]}))

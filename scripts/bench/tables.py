@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from measure import Bench, Row, in_new_process, peak_resident_bytes
-from ringvox.datasets.nuscenes.index import CAMERAS, load_index
+from ringvox.datasets.nuscenes.drive import CAMERAS, load_index
 from ringvox.errors import RingvoxError
 
 _VERSION = "v1.0-trainval"

@@ -19,11 +19,11 @@ _LOOPS = [
     ("RAPiD's rows", "R's prediction", "models.rapid_seg.descriptor"),
     ("finding neighbouring voxels", "R's prediction", "sparse.voxels"),
     ("set attention's pooling", "R's prediction", "nn.pooling"),
-    ("the returns around a voxel", "PVP's prediction", "models.pvp.returns"),
+    ("the returns around a voxel", "PVP's prediction", "models.pvp.additions.returns"),
     ("trilinear sampling", "PVP's prediction", "sparse.sampling"),
     ("narrow linear layers", "PVP's prediction", "nn.sparse_layers"),
     ("Lovász-softmax, class by class", "R's training step", "losses"),
-    ("counting voxels", "`ringvox score` on occupancy", "metrics.voxel_counts"),
+    ("counting voxels", "`ringvox score` on occupancy", "metrics.confusion"),
 ]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from measure import Bench, Row, count_flops, in_new_process, recipe_network
-from ringvox.datasets.nuscenes.index import CAMERAS
+from ringvox.datasets.nuscenes.drive import CAMERAS
 from ringvox.geometry import azimuth, rotate_z
 from ringvox.structures import Batch, Frame, Scan
 
