@@ -65,8 +65,6 @@ class DriveScan:
     cloud: Cloud
     stamped: StampedPose
     map_from_sensor: Pose | None = None  # only if the cloud is stored in a map's frame
-    fix = property(lambda self: self.stamped)  # SHIM
-    in_map = property(lambda self: self.map_from_sensor)  # SHIM
 
     def adapted(self, mount: Mount, sensor: Sensor) -> AdaptedScan:
         """Convert the cloud to the frame of the `sensor` that a model was trained on."""
@@ -151,18 +149,10 @@ class RecordedDrive(Drive[int]):
         return ((number, partial(self._read, number, read)) for number, read in clouds)
 
     steps = scan_readers  # SHIM
-    fixes = property(lambda self: self.stamped_poses)  # SHIM
-    reading = property(lambda self: self.pose_source)  # SHIM
 
-    def sensor_poses(
-        self,
-        keys: Sequence[int],
-        in_world: bool = False,
-        given: bool = False,  # SHIM
-    ) -> Poses:
+    def sensor_poses(self, keys: Sequence[int], in_world: bool = False) -> Poses:
         """Return the sensor's (N, 4, 4) poses in the first scan's frame, or with `in_world` in the
         frame that the poses came in. A scan without a pose has NaN."""
-        in_world = in_world or given  # SHIM
         stamped = (self.stamped_poses[key] for key in keys)
         poses = (each.world_pose if in_world else each.pose for each in stamped)
         return np.array([np.full((4, 4), np.nan) if pose is None else pose for pose in poses])

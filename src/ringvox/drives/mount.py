@@ -70,9 +70,6 @@ class Ground(NamedTuple):
         """Return an (N,) mask of the points that stand clearly above the ground."""
         return xyz @ self.up + self.height > _OBSTACLE_HEIGHT
 
-    def is_under(self, xyz: Points) -> NDArray[np.bool_]:  # SHIM
-        return self.is_obstacle(xyz)  # SHIM
-
 
 def find_mount(
     conventions: Conventions,

@@ -31,7 +31,6 @@ Poses = NDArray[np.float64]
 """(N, 4, 4) poses in metres. A pose that is not known is NaN."""
 
 JUMP_CAUSE = "its pose does not fit the scan before"
-JUMP = JUMP_CAUSE  # SHIM
 
 # Motions, as `RangeImage.motion_size` measures them: about metres, outdoors.
 _KEYFRAME_MOTION = 3.0
@@ -62,7 +61,6 @@ class PoseCandidate:
     sensor: str = ""  # a bag's frame id for the frame that moves
     in_tf: bool = False  # whether the bag's /tf has these very poses
     clock_offset: float = 0.0  # seconds by which the poses' clock is ahead of the scans'
-    stated = property(lambda self: self.declared)  # SHIM
 
 
 class _PosedScan(NamedTuple):

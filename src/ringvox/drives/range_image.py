@@ -72,8 +72,6 @@ class RangeImage:
         margin = _MARGIN * self.scale
         return np.stack([ranges < farthest[pixels] + margin, ranges < nearest[pixels] - margin])
 
-    looks_at = visible_and_free  # SHIM
-
     def motion_size(self, motion: Pose) -> float:
         """Estimate how far a (4, 4) motion shifts the surroundings, in units of `scale`."""
         angle = math.acos(np.clip((motion[:3, :3].trace() - 1) / 2, -1, 1))

@@ -1,7 +1,5 @@
-"""Re-exports, until their users import from the new places."""
+"""Re-export, until scripts/bench imports from the new place."""
 
-from ringvox.drives.drive import DriveOptions, RecordedDrive
-from ringvox.drives.drive import DriveScan as Step
-from ringvox.drives.poses import ESTIMATE
+from ringvox.drives.drive import RecordedDrive
 
-__all__ = ["ESTIMATE", "DriveOptions", "RecordedDrive", "Step"]
+__all__ = ["RecordedDrive"]

@@ -25,8 +25,6 @@ class StampedPose:
     part: int = 0  # poses of different parts share no frame, as after odometry restarts
     segment: int = 0  # equal for consecutive scans, which may be each other's sweeps
     break_cause: str = ""  # why the scan has no pose, or starts a new segment
-    given = property(lambda self: self.world_pose)  # SHIM
-    stretch = property(lambda self: self.segment)  # SHIM
 
 
 class PoseStamper:

@@ -234,8 +234,6 @@ class BagFrames:
             )
         return list(self._from_tf() if name in self.tf_topics else self._from_topic(name))
 
-    readings = pose_candidates  # SHIM
-
     def _from_tf(self) -> Iterator[PoseCandidate]:
         """Yield the candidates in /tf: the scans' frame moves in an ancestor; or a transform was
         published the wrong way round; or the scans' frame is a map's, in which the sensor moves."""
