@@ -13,7 +13,7 @@ import re
 import statistics
 import subprocess
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,111 +24,152 @@ from ringvox.metrics.report import Metrics, caveats, read_metrics
 from ringvox.task_names import TaskName, subfolder
 from ringvox.viz.charts import write_charts
 
+VARIANT_NAME = re.compile(r"\w[\w.+-]*")  # it becomes part of a folder's name
+SCORE_TITLES = {"miou": "mIoU", "iou": "IoU"}
+
+RunMetrics = dict[TaskName, Metrics]
+
 
 def read_variants(path: Path, only: list[str] | None) -> dict[str, list[str]]:
-    """Each variant's name, and its command-line options."""
-    listed = read_yaml(path)
-    if not isinstance(listed, dict) or not all(
-        isinstance(name, str) and re.fullmatch(r"\w[\w.+-]*", name) and isinstance(options, dict)
-        for name, options in listed.items()
+    """Read the command-line options of each variant in a YAML file, or of those in `only`."""
+    variants = read_yaml(path)
+    if not isinstance(variants, dict) or not all(
+        isinstance(name, str) and VARIANT_NAME.fullmatch(name) and isinstance(options, dict)
+        for name, options in variants.items()
     ):
         raise ConfigError(f"{path} must hold lines like `plain-name: {{some.option: value}}`.")
-    if unknown := [name for name in only or [] if name not in listed]:
-        raise ConfigError(f"{path} has no variant {unknown[0]}. It has: {', '.join(listed)}.")
-    return {
-        name: [
-            f"--{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in listed[name].items()
+    chosen = {}
+    for name in only or variants:
+        if name not in variants:
+            raise ConfigError(f"{path} has no variant {name}. It has: {', '.join(variants)}.")
+        chosen[name] = [
+            f"--{option}={value if isinstance(value, str) else json.dumps(value)}"
+            for option, value in variants[name].items()
         ]
-        for name in only or listed
-    }
+    return chosen
 
 
-def train(
-    out: Path, name: str, seed: int, args: list[str], threads: int | None
-) -> dict[TaskName, Metrics]:
-    """One run's metrics. A finished run is not repeated, and an interrupted one resumes."""
+def train_run(out: Path, name: str, seed: int, args: list[str], threads: int | None) -> RunMetrics:
+    """Train one variant with one seed in a process of its own, and return its metrics by task.
+
+    A finished run is not repeated, and an interrupted one resumes.
+    """
     run = out / f"{name}-seed{seed}"
     run.mkdir(parents=True, exist_ok=True)
     args = [*args, f"--seed_everything={seed}"]
-    record, finished, log = run / "arguments.json", run / "finished", run / "output.log"
-    last = run / "checkpoints" / "last.ckpt"
-    if last.exists() and not (record.exists() and json.loads(record.read_text()) == args):
+    args_file = run / "arguments.json"
+    finished_marker = run / "finished"
+    log = run / "output.log"
+
+    has_checkpoint = (run / "checkpoints" / "last.ckpt").exists()
+    if has_checkpoint and not (args_file.exists() and json.loads(args_file.read_text()) == args):
         raise ConfigError(f"{run} was trained with other options. Give another --out.")
-    if not finished.exists():
+    if not finished_marker.exists():
         print(f"Training {run.name}; its output is in {log}", file=sys.stderr)
-        record.write_text(json.dumps(args))
+        args_file.write_text(json.dumps(args))
         command = [sys.executable, "-m", "ringvox", "fit", *args, f"--run_dir={run}"]
         environment = os.environ | {"WANDB_RUN_GROUP": out.resolve().name, "WANDB_JOB_TYPE": name}
-        environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        if threads:
+            environment["OMP_NUM_THREADS"] = str(threads)
         with log.open("a") as output:
             result = subprocess.run(command, env=environment, stdout=output, stderr=output)
         if result.returncode or not (run / "metrics.json").exists():
             raise RingvoxError(f"{run.name} ended without a score. The end of {log} says why.")
-        finished.touch()
+        finished_marker.touch()
     return read_metrics(run)
 
 
-def mean_of(values: list[Any]) -> Any:
-    """The seeds' metrics as one run's: each score's mean, and the rest as it is."""
+def train_all(
+    variants: dict[str, list[str]], seeds: list[int], out: Path, jobs: int
+) -> dict[str, list[RunMetrics]]:
+    """Train every variant with every seed, `jobs` at a time. Return each one's metrics by seed."""
+    threads = None
+    if jobs > 1:
+        threads = max((os.cpu_count() or 1) // jobs, 1)
+    results: dict[str, list[RunMetrics]] = {name: [] for name in variants}
+    pool = ThreadPoolExecutor(max(jobs, 1))
+    try:
+        runs = [
+            (name, pool.submit(train_run, out, name, seed, args, threads))
+            for seed in seeds
+            for name, args in variants.items()
+        ]
+        for name, run in runs:
+            results[name].append(run.result())
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
+def mean_over_seeds(values: list[Any]) -> Any:
+    """Merge several seeds' metrics: scores are averaged, and the rest comes from the first seed."""
     if isinstance(values[0], dict):
-        return {key: mean_of([value[key] for value in values]) for key in values[0]}
+        return {key: mean_over_seeds([value[key] for value in values]) for key in values[0]}
     scores = [value for value in values if isinstance(value, float)]
     return statistics.mean(scores) if scores else values[0]
 
 
-def table(results: dict[str, list[dict[str, Any]]]) -> str:
-    """Markdown, in percent: the mean, the sample standard deviation, and each seed's mIoU."""
+def mean_and_deviation(values: list[float]) -> str:
+    """Format the mean of `values`, and their sample standard deviation if there are several."""
+    text = f"{statistics.mean(values):.1f}"
+    if len(values) > 1:
+        text += f" ± {statistics.stdev(values):.1f}"
+    return text
+
+
+def markdown_table(results: dict[str, list[Metrics]]) -> str:
+    """Tabulate one task's scores in percent, from each variant's metrics by seed."""
     first = next(iter(results.values()))[0]
-    columns = {key: title for key, title in (("miou", "mIoU"), ("iou", "IoU")) if key in first}
-
-    def summary(values: list[float]) -> str:
-        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        return f"{statistics.mean(values):.1f}{spread}"
-
-    rows = [["variant", *columns.values(), "mIoU by seed"], ["---"] * (len(columns) + 2)]
+    columns = {key: title for key, title in SCORE_TITLES.items() if key in first}
+    header = ["variant", *columns.values(), "mIoU by seed"]
+    rows = [header, ["---"] * len(header)]
     for name, runs in results.items():
         percent = {key: [100 * (run[key] or 0) for run in runs] for key in columns}
         by_seed = ", ".join(f"{value:.1f}" for value in percent["miou"])
-        rows.append([name, *map(summary, percent.values()), by_seed])
+        rows.append([name, *map(mean_and_deviation, percent.values()), by_seed])
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+
     frames = f"{first['frames']:,} of {first['expected_frames']:,} frames"
     marks = dict.fromkeys(mark.upper() for runs in results.values() for mark in caveats(runs[0]))
-    note = f"Last checkpoints, on {', '.join([frames, *marks])}."
-    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", note])
+    return "\n".join([*lines, "", f"Last checkpoints, on {', '.join([frames, *marks])}."])
 
 
-def main(argv: list[str]) -> None:
+def write_report(results: dict[str, list[RunMetrics]], out: Path) -> str:
+    """Write each task's charts and `results.md` under `out`, and return that file's text."""
+    tasks = dict.fromkeys(task for runs in results.values() for task in runs[0])
+    sections = []
+    for task in tasks:
+        task_results = {
+            name: [run[task] for run in runs] for name, runs in results.items() if task in runs[0]
+        }
+        means = {name: mean_over_seeds(runs) for name, runs in task_results.items()}
+        write_charts(means, out / subfolder(task, tasks))
+        if len(tasks) > 1:
+            sections.append(f"## {task}")
+        sections.append(markdown_table(task_results))
+    text = "\n\n".join(sections)
+    (out / "results.md").write_text(text + "\n", encoding="utf-8")
+    return text
+
+
+def parse_arguments(argv: list[str]) -> tuple[Namespace, list[str]]:
+    """Return this script's own options, and the words after `--`, which are for `ringvox fit`."""
     parser = ArgumentParser(usage=__doc__)
     parser.add_argument("variants", type=Path, help="a YAML file that maps names to options")
     parser.add_argument("--only", nargs="+", help="the variants to run; by default, all")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--out", type=Path, required=True, help="the folder for all the runs")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, sharing the CPU's cores")
-    cut = argv.index("--") if "--" in argv else len(argv)
-    options, shared = parser.parse_args(argv[:cut]), argv[cut + 1 :]
-    variants, seeds = read_variants(options.variants, options.only), sorted(set(options.seeds))
-    threads = max((os.cpu_count() or 1) // options.jobs, 1) if options.jobs > 1 else None
+    separator = argv.index("--") if "--" in argv else len(argv)
+    return parser.parse_args(argv[:separator]), argv[separator + 1 :]
 
-    pool = ThreadPoolExecutor(max(options.jobs, 1))
-    try:
-        runs = {
-            (name, seed): pool.submit(train, options.out, name, seed, shared + own, threads)
-            for seed in seeds
-            for name, own in variants.items()
-        }
-        scores = {key: run.result() for key, run in runs.items()}
-    finally:
-        pool.shutdown(cancel_futures=True)
-    tasks, tables = dict.fromkeys(task for run in scores.values() for task in run), []
-    for task in tasks:
-        names = [name for name in variants if task in scores[name, seeds[0]]]
-        results = {name: [scores[name, seed][task] for seed in seeds] for name in names}
-        folder = subfolder(task, tasks)
-        write_charts({name: mean_of(runs) for name, runs in results.items()}, options.out / folder)
-        tables.append(f"## {task}\n\n" * bool(folder) + table(results))
-    text = "\n\n".join(tables)
-    (options.out / "results.md").write_text(text + "\n", encoding="utf-8")
-    print(text)
+
+def main(argv: list[str]) -> None:
+    options, fit_options = parse_arguments(argv)
+    variants = read_variants(options.variants, options.only)
+    variants = {name: fit_options + own_options for name, own_options in variants.items()}
+    results = train_all(variants, sorted(set(options.seeds)), options.out, options.jobs)
+    print(write_report(results, options.out))
 
 
 if __name__ == "__main__":

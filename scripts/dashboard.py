@@ -1,4 +1,4 @@
-"""Lay out a W&B workspace for each task, or update those that it made before.
+"""Create a W&B workspace for each task, or update the ones that an earlier call created.
 
     python scripts/dashboard.py ENTITY [--project ringvox]
 
@@ -12,64 +12,77 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-TASKS = {"seg": "Segmentation", "occ": "Occupancy", "joint": "Joint"}
-_LOSS_TERMS = {
+TASK_TITLES = {"seg": "Segmentation", "occ": "Occupancy", "joint": "Joint"}
+LOSS_TERMS = {
     "seg": ["cross_entropy", "lovasz", "reconstruction", "contrast"],
     "occ": ["cross_entropy", "lovasz", "geometric_affinity", "semantic_affinity", "depth"],
 }
+X_AXIS = "trainer/global_step"
 
 
-def workspace(task: str, entity: str, project: str) -> workspaces.Workspace:
-    def line(key: str) -> panels.LinePlot:
-        return panels.LinePlot(title=key, x="trainer/global_step", y=[key])
+def plot_key(key: str) -> panels.LinePlot:
+    """Plot one logged key against the training step."""
+    return panels.LinePlot(title=key, x=X_AXIS, y=[key])
 
-    def lines(prefix: str) -> panels.LinePlot:
-        """Each benchmark has its own classes, so they are matched and not listed."""
-        return panels.LinePlot(title=prefix, x="trainer/global_step", metric_regex=f"^{prefix}/")
 
-    joint = task == "joint"
-    scores, terms, classes, pictures = [line("val/miou")] * joint, [line("train/loss")], [], []
-    for each in _LOSS_TERMS if joint else [task]:
-        val, loss = (f"val/{each}", f"train/loss_{each}") if joint else ("val", "train/loss")
-        scores.append(line(f"{val}/miou"))
-        terms += [line(f"{loss}_{term}") for term in _LOSS_TERMS[each]]
-        classes.append(lines(f"{val}/class_iou"))
+def plot_keys_under(prefix: str) -> panels.LinePlot:
+    """Plot every key under `prefix/` in one panel, whichever classes a benchmark has."""
+    return panels.LinePlot(title=prefix, x=X_AXIS, metric_regex=f"^{prefix}/")
+
+
+def build_workspace(task: str, entity: str, project: str) -> workspaces.Workspace:
+    """Lay out the panels for the runs of one task: `seg`, `occ` or `joint`."""
+    is_joint = task == "joint"
+    scores = [plot_key("val/miou")] if is_joint else []
+    losses = [plot_key("train/loss")]
+    classes = []
+    pictures = []
+    for part in ["seg", "occ"] if is_joint else [task]:
+        # A joint run logs each task's keys under that task's name.
+        val = f"val/{part}" if is_joint else "val"
+        loss = f"train/loss_{part}" if is_joint else "train/loss"
+        scores.append(plot_key(f"{val}/miou"))
+        losses += [plot_key(f"{loss}_{term}") for term in LOSS_TERMS[part]]
+        classes.append(plot_keys_under(f"{val}/class_iou"))
         pictures += [f"{val}/{name}" for name in ("prediction", "view_3d", "class_radar")]
-        if each == "occ":
-            scores += [line(f"{val}/iou"), lines(f"{val}/range_iou"), lines(f"{val}/range_miou")]
+        if part == "occ":
+            scores.append(plot_key(f"{val}/iou"))
+            scores += [plot_keys_under(f"{val}/{name}") for name in ("range_iou", "range_miou")]
             pictures.append(f"{val}/range_bands")
     sections = {
         "Scores": scores,
-        "Loss terms": terms,
+        "Loss terms": losses,
         "IoU by class": classes,
         "Throughput and schedule": [
-            line(f"train/{k}") for k in ("frames_per_second", "lr", "stage")
+            plot_key(f"train/{name}") for name in ("frames_per_second", "lr", "stage")
         ],
         "Pictures": [panels.MediaBrowser(title=key, media_keys=[key]) for key in pictures],
     }
     return workspaces.Workspace(
         entity=entity,
         project=project,
-        name=f"ringvox: {TASKS[task]}",
+        name=f"ringvox: {TASK_TITLES[task]}",
         sections=[
-            workspaces.Section(name=name, panels=each, is_open=True)
-            for name, each in sections.items()
+            workspaces.Section(name=name, panels=contents, is_open=True)
+            for name, contents in sections.items()
         ],
-        settings=workspaces.WorkspaceSettings(x_axis="trainer/global_step"),
+        settings=workspaces.WorkspaceSettings(x_axis=X_AXIS),
         runset_settings=workspaces.RunsetSettings(filters=[workspaces.Config("task") == task]),
     )
 
 
-def save(wanted: workspaces.Workspace, task: str) -> str:
-    """Create the view, or update the one that an earlier call made. Returns its address."""
-    wanted._internal_name = f"nw-ringvox{task}-v"  # the library would choose a new one each time
+def save_workspace(workspace: workspaces.Workspace, task: str) -> str:
+    """Create the task's workspace on the server, or update the existing one. Return its URL."""
+    # The library would choose a new name each time, and so add a copy.
+    workspace._internal_name = f"nw-ringvox{task}-v"
     try:
-        view = workspaces.Workspace.from_url(wanted.url)
+        existing = workspaces.Workspace.from_url(workspace.url)
     except ValueError:  # there is none yet
-        return wanted.save().url
-    view.sections, view.settings = wanted.sections, wanted.settings
-    view.runset_settings = wanted.runset_settings
-    return view.save().url
+        return workspace.save().url
+    existing.sections = workspace.sections
+    existing.settings = workspace.settings
+    existing.runset_settings = workspace.runset_settings
+    return existing.save().url
 
 
 if __name__ == "__main__":
@@ -78,7 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--project", default="ringvox")
     options = parser.parse_args()
     try:
-        for task in TASKS:
-            print(save(workspace(task, options.entity, options.project), task))
+        for task in TASK_TITLES:
+            print(save_workspace(build_workspace(task, options.entity, options.project), task))
     except wandb.Error as error:
         sys.exit(f"error: {error}")

@@ -15,16 +15,18 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Pre-emption signals this shell too, which must live to requeue the job. So does scancel. The
-# warning before the time limit is USR1, since W&B's service outlives that, but never TERM.
+# The warning before the time limit is SIGUSR1, because SIGTERM would also end W&B's service.
+# Pre-emption and scancel send SIGTERM to this shell too, which must survive to requeue the job.
+# Slurm's PreemptTime tells the two apart: it is N/A after scancel.
 trap 'preempted=$(squeue -h -j "$SLURM_JOB_ID" -t all -O PreemptTime)' TERM
 
 # A requeued job keeps its id, so it finds its own directory and resumes. --wait ends the job if
-# one task has died, and srun does not always inherit --cpus-per-task.
+# one task has died. --cpus-per-task is repeated because srun does not always inherit it.
 srun --wait=30 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     ringvox fit --run_dir "runs/slurm-$SLURM_JOB_ID" "$@"
 status=$?
-# It saved and stopped, or USR1 came before it had begun; and it was not cancelled.
+# Requeue unless the job was cancelled. Exit code 143 means that the run saved and stopped, and
+# 138 that SIGUSR1 came before training had begun.
 if ((status == 143 || status == 138)) && [[ ${preempted:-} != *N/A* ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -1,8 +1,9 @@
-"""`make train`: choose the recipe for the task, the data and the machine, then run it."""
+"""Run `make train`: choose the recipe for the task, the data and the machine, and train it."""
 
 import os
 import shlex
 import sys
+from pathlib import Path
 from typing import get_args
 
 import torch
@@ -17,28 +18,44 @@ from ringvox.task_names import TaskChoice
 TASKS = get_args(TaskChoice)
 
 
+def make_variable(name: str) -> str:
+    """Return a variable of `make train`, which the Makefile passes on as RINGVOX_<name>."""
+    return os.environ.get(f"RINGVOX_{name}", "")
+
+
+def occupancy_benchmark(nuscenes_root: Path) -> str:
+    """Name the first occupancy benchmark whose labels are present, or else OpenOccupancy."""
+    for reader in OCCUPANCY_READERS:
+        if reader.find_labels(nuscenes_root).is_dir():
+            return reader.label_space.benchmark
+    return OCCUPANCY_READERS[0].label_space.benchmark
+
+
 def choose_recipe(task: str, data: str, gpu: bool) -> str:
+    """Name the recipe for the dataset in the folder `data`: paper-size with a GPU, else small."""
     if task not in TASKS:
         raise ConfigError("Name the task: make train TASK=seg, TASK=occ or TASK=joint.")
     if not data:
         print("No DATA was given, so this trains on a generated sample. Its scores are synthetic.")
         return f"{task}/sample"
     require_usable_gpu()
-    root, (found, level) = existing_folder(data), next(iter(recognise(data).items()))
-    if (name := found.name) == "nuscenes" and task != "seg":
-        labelled = (each for each in OCCUPANCY_READERS if each.find_labels(level).is_dir())
-        name = next(labelled, OCCUPANCY_READERS[0]).label_space.benchmark
-    print(f"Found {name} in {root}, and {'a' if gpu else 'no'} GPU.")
-    recipe = f"{task}/{name}".replace("joint/openoccupancy", "joint/nuscenes")
-    return recipe + ("" if gpu else "-cpu")
+    dataset, dataset_root = next(iter(recognise(data).items()))
+    name = dataset.name
+    if name == "nuscenes" and task != "seg":
+        name = occupancy_benchmark(dataset_root)
+    print(f"Found {name} in {existing_folder(data)}, and {'a' if gpu else 'no'} GPU.")
+    if task == "joint" and name == "openoccupancy":
+        name = "nuscenes"  # that joint recipe is named after the dataset
+    return f"{task}/{name}" if gpu else f"{task}/{name}-cpu"
 
 
 def fit_arguments(gpu: bool) -> list[str]:
-    task, data, origin, recipe, devices, extra = (
-        os.environ.get(f"RINGVOX_{name}", "")
-        for name in ("TASK", "DATA", "DATA_ORIGIN", "RECIPE", "DEVICES", "ARGS")
-    )
-    if not data and origin == "command line":
+    """Turn the variables of `make train` into the arguments of the `ringvox` command."""
+    task = make_variable("TASK")
+    data = make_variable("DATA")
+    recipe = make_variable("RECIPE")
+    devices = make_variable("DEVICES")
+    if not data and make_variable("DATA_ORIGIN") == "command line":
         raise ConfigError("DATA is empty. Give a folder, or leave DATA out to use the sample.")
     if task and recipe and not recipe.endswith((".yaml", ".yml")) and "/" not in recipe:
         recipe = f"{task}/{recipe}"
@@ -46,11 +63,14 @@ def fit_arguments(gpu: bool) -> list[str]:
         raise ConfigError(f"The recipe {recipe} is not for TASK={task}. Change one of them.")
     recipe = recipe or choose_recipe(task, data, gpu)
     print(f"Recipe: {recipe}", flush=True)
-    args = ["fit", "-c", recipe]
-    args += [f"--data.root={existing_folder(data)}"] if data else []
-    args += [f"--trainer.devices={devices}"] if devices else []
+
+    arguments = ["fit", "-c", recipe]
+    if data:
+        arguments.append(f"--data.root={existing_folder(data)}")
+    if devices:
+        arguments.append(f"--trainer.devices={devices}")
     try:
-        return args + shlex.split(extra)
+        return arguments + shlex.split(make_variable("ARGS"))
     except ValueError as error:
         raise ConfigError(f"ARGS cannot be split into words: {error}. Check its quotes.") from None
 

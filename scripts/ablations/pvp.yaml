@@ -1,6 +1,6 @@
 # PVP's ablations, for scripts/ablate.py: each variant's name, and the options that it sets.
 
-# A ladder: the paper's parts one by one, and then our additions.
+# Each of these adds one part to the one before: first the paper's parts, and then our additions.
 cartesian:
   model.network.additions: false
   model.network.cells: cartesian
@@ -13,7 +13,7 @@ fine-features: {model.network.returns_around: false}
 returns-around: {}  # the recipe itself
 return-spreads: {model.network.return_spreads: [2, 4, 8]}
 
-# What PointOcc and other strong networks have, one at a time, for occ/semantickitti-cpu.
+# Ideas from PointOcc and other strong networks, one at a time, for occ/semantickitti-cpu.
 point-encoder: {model.network.point_widths: [32, 32], model.network.point_pooling: max}
 finer-volume: {model.network.z_strides: [1, 1, 4]}
 spreading: {model.network.downsampling: spreading}
@@ -27,7 +27,7 @@ plain-3d: {model.network.stacking: 3d}
 no-grp: {model.network.grp_blocks: 0}
 no-refinement: {model.network.refine: false}
 
-# For nuScenes. The last two are a fusion recipe without and with its cameras.
+# Variants for nuScenes. The last two run a fusion recipe without and with its cameras.
 unmixed: {data.augment.sector_mix: 0}
 line-of-travel: {data.augment.sector_mix: 0, model.network.line_of_travel: true}
 sweeps-0: {data.sweeps: 0}

@@ -14,7 +14,8 @@ no-attention: {model.network.attention: false}
 attention-alone:
   {model.network.descriptor.geometry: false, model.network.descriptor.reflectivity: false}
 
-# Neighbours in each band. The paper tries 7 and 5 on SemanticKITTI, and 6 and 3 on nuScenes.
+# The number of neighbours in each range band.
+# The paper tries 7 and 5 on SemanticKITTI, and 6 and 3 on nuScenes.
 k7: {model.network.descriptor.k: [7, 7, 7]}
 k5: {model.network.descriptor.k: [5, 5, 5]}
 pdd-k7: {model.network.variant: pdd, model.network.descriptor.k: [7, 7, 7]}

@@ -1,4 +1,4 @@
-"""What `make train` chooses."""
+"""How `make train` chooses a recipe, and passes its variables to scripts/train.py."""
 
 import runpy
 import shutil
@@ -10,8 +10,8 @@ import pytest
 from ringvox.cli.recipes import recipe_names
 from ringvox.errors import RingvoxError
 
-TOP = Path(__file__).parents[2]
-train = runpy.run_path(str(TOP / "scripts/train.py"))
+CHECKOUT = Path(__file__).parents[2]
+train = runpy.run_path(str(CHECKOUT / "scripts/train.py"))
 
 
 def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes_root):
@@ -33,31 +33,31 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
         ("joint", kitti_root, False): "joint/semantickitti-cpu",
     }
     assert {case: train["choose_recipe"](*case) for case in expected} == expected
-    by_request = ("fusion", "finetune", "litept", "warm", "occ3d", "surroundocc")
+    chosen_only_by_name = ("fusion", "finetune", "litept", "warm", "occ3d", "surroundocc")
     assert sorted(expected.values()) == [
-        name for name in recipe_names() if not any(word in name for word in by_request)
+        name for name in recipe_names() if not any(word in name for word in chosen_only_by_name)
     ]
 
 
-def test_occupancy_takes_the_benchmark_whose_labels_are_there(nuscenes_copy):
-    for folder, name in (("nuScenes-Occupancy", "occ3d"), ("gts", "surroundocc")):
-        shutil.rmtree(nuscenes_copy.parent / folder)
+def test_occupancy_uses_the_first_benchmark_whose_labels_are_present(nuscenes_copy):
+    for removed, benchmark in (("nuScenes-Occupancy", "occ3d"), ("gts", "surroundocc")):
+        shutil.rmtree(nuscenes_copy.parent / removed)
         for task in ("occ", "joint"):
-            assert train["choose_recipe"](task, nuscenes_copy, True) == f"{task}/{name}"
+            assert train["choose_recipe"](task, nuscenes_copy, True) == f"{task}/{benchmark}"
 
 
-def test_wrong_data_never_falls_back_to_the_sample(tmp_path, monkeypatch):
-    for task, data in [("seg", tmp_path / "nowhere"), ("seg", tmp_path)]:
+def test_a_wrong_or_empty_data_variable_never_falls_back_to_the_sample(tmp_path, monkeypatch):
+    for data in (tmp_path / "nowhere", tmp_path):
         with pytest.raises(RingvoxError, match=data.name):
-            train["choose_recipe"](task, data, gpu=False)
+            train["choose_recipe"]("seg", data, gpu=False)
     monkeypatch.setenv("RINGVOX_TASK", "seg")
     monkeypatch.setenv("RINGVOX_DATA_ORIGIN", "command line")
     with pytest.raises(RingvoxError, match="DATA is empty"):
         train["fit_arguments"](gpu=False)
 
 
-def test_make_hands_over_a_path_as_plain_text(tmp_path):
-    """Runs the real Makefile, with an interpreter that only prints what it was given."""
+def test_make_passes_on_a_path_without_expanding_its_special_characters(tmp_path):
+    """Run the real Makefile, with an interpreter that only prints what it was given."""
     python = tmp_path / ".venv/bin/python"
     python.parent.mkdir(parents=True)
     python.write_text('#!/bin/sh\nprintf %s "$RINGVOX_DATA"\n')
@@ -65,6 +65,6 @@ def test_make_hands_over_a_path_as_plain_text(tmp_path):
     (tmp_path / "pyproject.toml").touch()
     (tmp_path / ".venv/.installed").touch()
     data = "my 'data' $HOME; `true` $(CURDIR)"
-    command = ["make", "-s", "-f", TOP / "Makefile", "train", "TASK=seg", f"DATA={data}"]
+    command = ["make", "-s", "-f", CHECKOUT / "Makefile", "train", "TASK=seg", f"DATA={data}"]
     result = subprocess.run([*command, "--no-print-directory"], cwd=tmp_path, capture_output=True)
     assert result.stdout.decode() == data
