@@ -1,3 +1,5 @@
+"""Settings and fixtures that all tests share."""
+
 import os
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
@@ -34,19 +36,23 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    # The collector would scan torch's and Lightning's lasting objects again and again.
+    # Spare the garbage collector from rescanning torch's and Lightning's long-lived objects.
     gc.freeze()
     gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_cache(tmp_path_factory):
+def _temporary_cache(tmp_path_factory):
+    """Keep the tests out of the user's own cache folder."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True, scope="session")
 def with_pictures():
-    """Charts and pictures take half of a short run, so it draws them only inside this."""
+    """A context manager that lets a run draw its charts and pictures.
+
+    They take half of a short run's time, so they are switched off everywhere else.
+    """
 
     @contextmanager
     def drawing(charts=reporting.write_charts, scene=Tracker.log_scene):
@@ -62,13 +68,14 @@ def with_pictures():
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    """Start each test with the same random seed and sparse back end."""
     torch.manual_seed(0)
     use_backend("auto")
 
 
 @pytest.fixture(params=["cpu", "cuda" if torch.cuda.is_available() else "cpu-as-gpu"])
 def device(request, monkeypatch):
-    """Without a GPU, the code that one would run is run on the CPU."""
+    """Run a test on the CPU and on the GPU. If there is no GPU, the CPU runs the GPU's code."""
     torch.backends.cudnn.allow_tf32 = False
     if request.param == "cpu-as-gpu":
         monkeypatch.setattr(devices, "HOST_DEVICES", set())
@@ -77,6 +84,7 @@ def device(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def kitti_root(tmp_path_factory):
+    """A small generated SemanticKITTI root, whose path has a space in it. Do not change it."""
     folder = tmp_path_factory.mktemp("velodyne data")
     semantickitti.write(folder, columns=64)
     return folder / "semantickitti"
@@ -84,6 +92,7 @@ def kitti_root(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def nuscenes_root(tmp_path_factory):
+    """A small generated nuScenes root, with occupancy labels beside it. Do not change it."""
     folder = tmp_path_factory.mktemp("generated")
     nuscenes.write(folder, columns=64)
     return folder / "nuscenes"
@@ -91,31 +100,34 @@ def nuscenes_root(tmp_path_factory):
 
 @pytest.fixture
 def kitti_copy(kitti_root, tmp_path):
-    """A root that the test may damage."""
+    """A copy of `kitti_root` that the test may damage."""
     return shutil.copytree(kitti_root, tmp_path / "semantickitti")
 
 
 @pytest.fixture
 def nuscenes_copy(nuscenes_root, tmp_path):
+    """A copy of `nuscenes_root` and its occupancy labels that the test may damage."""
     return shutil.copytree(nuscenes_root.parent, tmp_path / "copy") / "nuscenes"
 
 
 @pytest.fixture(scope="session")
 def real_data():
-    if not (folder := os.environ.get("RINGVOX_REAL_DATA")):
+    """The folder of real frames that RINGVOX_REAL_DATA names. Without one, the test is skipped."""
+    folder = os.environ.get("RINGVOX_REAL_DATA")
+    if not folder:
         pytest.skip("RINGVOX_REAL_DATA does not name a folder of real frames")
     return Path(folder).absolute()
 
 
 @pytest.fixture(scope="session")
 def ringvox():
-    """Runs the real command line in this process."""
+    """A function that runs the real command line in this process."""
     return lambda *args: main([str(arg) for arg in args])
 
 
 @pytest.fixture
 def limit_devkit_to(monkeypatch):
-    """Makes the devkit's evaluator and validator expect only the scenes that a root has."""
+    """A function that makes nuscenes-devkit's evaluator expect only the scenes of one root."""
     from nuscenes.eval.lidarseg import utils
 
     def limit(devkit):

@@ -1,4 +1,4 @@
-"""docs/lightning.md, from top to bottom."""
+"""The examples in docs/lightning.md work, when they are run from top to bottom."""
 
 import re
 import shlex
@@ -6,32 +6,42 @@ from itertools import product
 from pathlib import Path
 
 import yaml
+from run_helpers import CHECKOUT, VALIDATE_ONE_FRAME, saved
 
-from ringvox.checkpoint.file import read_checkpoint
-
-PAGE = Path(__file__).parents[1] / "docs/lightning.md"
+CODE_BLOCK = re.compile(r"```(?P<language>\w+)\n(?P<code>.*?)```", re.DOTALL)
 
 
-def test_the_page_runs(ringvox, kitti_root, tmp_path, monkeypatch):
+def test_every_example_on_the_lightning_page_runs(ringvox, kitti_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = PAGE.read_text().replace("@sample", str(kitti_root)), {"__name__": "__main__"}
-    root = f"--data.root={kitti_root}"  # the sample, with fewer points
-    for block in re.finditer(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if block[1] == "python":
-            exec(block[2], names)
-        elif block[1] == "yaml":
-            name = re.findall(r"Save this as `(.*?)`", text[: block.start()])[-1]
-            Path(name).write_text(block[2])
+    # The tests' root is the generated sample with fewer points.
+    page = (CHECKOUT / "docs/lightning.md").read_text().replace("@sample", str(kitti_root))
+    smaller = [f"--data.root={kitti_root}", "--data.batch_size=1", VALIDATE_ONE_FRAME]
+    variables = {"__name__": "__main__"}
+    for block in CODE_BLOCK.finditer(page):
+        if block["language"] == "python":
+            exec(block["code"], variables)
+        elif block["language"] == "yaml":
+            name = re.findall(r"Save this as `(.*?)`", page[: block.start()])[-1]
+            Path(name).write_text(block["code"])
         else:
-            ringvox(*shlex.split(block[2].replace("\\\n", ""))[1:], root)
-    assert names["predictor"].label_space == names["data"].label_space
+            _, *arguments = shlex.split(block["code"].replace("\\\n", ""))
+            ringvox(*arguments, *smaller)
+    assert variables["predictor"].label_space == variables["data"].label_space
     assert "train/loss_size" in next(Path("logs").rglob("metrics.csv")).read_text()
-    ringvox("validate", "--ckpt_path", names["trainer"].checkpoint_callback.best_model_path)
+    ringvox("validate", "--ckpt_path", variables["trainer"].checkpoint_callback.best_model_path)
 
+    # Run the sweep's trials as W&B's agent would, with each one's options in place of `${args}`.
     sweep = yaml.safe_load(Path("sweep.yaml").read_text())
-    grid = [[f"--{key}={v}" for v in each["values"]] for key, each in sweep["parameters"].items()]
-    for trial in product(*grid):
-        ringvox(*sweep["command"][1:-1], *trial, root)
-    runs = [read_checkpoint(path) for path in Path("runs").glob("*/checkpoints/last.ckpt")]
-    rates = [run.config["model"]["init_args"]["optimiser"]["learning_rate"] for run in runs]
-    assert sorted(rates) == [0.002, 0.003, 0.01, 0.01]
+    _, *command, _ = sweep["command"]
+    choices = [
+        [f"--{option}={value}" for value in parameter["values"]]
+        for option, parameter in sweep["parameters"].items()
+    ]
+    for trial in product(*choices):
+        ringvox(*command, *trial, *smaller)
+
+    learning_rates = []
+    for checkpoint in Path("runs").glob("*/checkpoints/last.ckpt"):
+        config = saved(checkpoint.parents[1])["ringvox"]["config"]
+        learning_rates.append(config["model"]["init_args"]["optimiser"]["learning_rate"])
+    assert sorted(learning_rates) == [0.002, 0.003, 0.01, 0.01]

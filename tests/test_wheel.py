@@ -1,3 +1,5 @@
+"""The wheel that is built from the checkout."""
+
 import subprocess
 import sys
 import zipfile
@@ -7,18 +9,17 @@ import pytest
 
 from ringvox.cli.recipes import recipe_names
 
+CHECKOUT = Path(__file__).parents[1]
+HELP = "import sys; from ringvox.cli import main; main(['--help']); print('torch' in sys.modules)"
 
-def test_away_from_the_checkout_help_lists_the_recipes_without_importing_torch(tmp_path):
+
+def test_the_wheel_s_help_lists_the_recipes_without_importing_torch(tmp_path):
     builders = pytest.importorskip("hatchling.builders.wheel")
-    (wheel,) = builders.WheelBuilder(str(Path(__file__).parents[1])).build(
-        directory=str(tmp_path), versions=["standard"]
-    )
+    builder = builders.WheelBuilder(str(CHECKOUT))
+    (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(tmp_path)
-    program = (
-        "import sys; from ringvox.cli import main; main(['--help']); print('torch' in sys.modules)"
-    )
-    # Without site-packages, there is only the wheel to import.
-    printed = subprocess.check_output(
-        [sys.executable, "-S", "-c", program], cwd=tmp_path, text=True
-    )
-    assert printed.split()[-1 - len(recipe_names()) :] == [*recipe_names(), "False"]
+    # -S leaves out site-packages, so the unpacked wheel is all that can be imported.
+    printed = subprocess.check_output([sys.executable, "-S", "-c", HELP], cwd=tmp_path, text=True)
+    *recipes, imported_torch = printed.partition("recipes:")[2].split()
+    assert recipes == recipe_names()
+    assert imported_torch == "False"

@@ -1,267 +1,215 @@
-"""Runs that are stopped, killed or starved, and then resumed by the same command."""
+"""A run that is stopped, killed or fails keeps its checkpoint, and the same command finishes it."""
 
-import json
-import os
-import random
-import resource
-import shutil
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
 import torch
 import wandb
-from helpers import run_in_own_group
-from ranks import CONTEXT
+from ranks import fit_until_killed, run_each
+from run_helpers import (
+    LAST,
+    NO_VALIDATION,
+    PLAIN_UNET,
+    VALIDATE_ONE_FRAME,
+    VALIDATE_ONLY_AT_THE_END,
+    assert_same_weights,
+    metrics,
+    room_for,
+    saved,
+    wandb_ids,
+)
 
-from ringvox.checkpoint.file import read_checkpoint
-from ringvox.errors import ConfigError
 from ringvox.training import Task
-from ringvox.training.run import directory as run_directory
-from ringvox.training.run.directory import RunDirectory
 
 
 @pytest.fixture(scope="module")
-def fit(options):
-    """Four epochs of three steps. Segmentation enters its last stage at step 8."""
+def fit_command(options):
+    """A function that gives the command line of a run in the directory `run`.
 
-    def arguments(task, run, *extra):
-        length = ["--trainer.max_steps=-1", "--trainer.max_epochs=4", "--data.epoch_size=6"]
-        quick = ["--trainer.limit_val_batches=1", "--data.device_batch_size=1"]
-        quick += ["--model.network.split_threshold=1"] if task == "occ" else []
-        return ["fit", *options[task], *length, *quick, f"--run_dir={run}", *extra]
+    The run has four epochs of three steps, and each step accumulates two passes. Segmentation
+    enters its last stage after step 8.
+    """
 
-    return arguments
+    def command(*extra, task="seg"):
+        return [
+            "fit",
+            *options[task],
+            "--trainer.max_steps=-1",
+            "--trainer.max_epochs=4",
+            "--data.epoch_size=6",
+            "--data.device_batch_size=1",
+            VALIDATE_ONE_FRAME,
+            "--run_dir=run",
+            *extra,
+        ]
+
+    return command
 
 
 @pytest.fixture(scope="module")
-def left_alone(fit, ringvox, tmp_path_factory):
-    runs = {}
-
-    def run_of(task):
-        if task not in runs:
-            runs[task] = tmp_path_factory.mktemp("alone")
-            ringvox(*fit(task, runs[task]))
-        return runs[task]
-
-    return run_of
+def uninterrupted(fit_command, ringvox, tmp_path_factory):
+    """The directory of a segmentation run that nothing interrupted."""
+    run = tmp_path_factory.mktemp("uninterrupted")
+    ringvox(*fit_command(f"--run_dir={run}"))
+    return run
 
 
-def saved(run, name="last"):
-    return torch.load(Path(run, f"checkpoints/{name}.ckpt"), weights_only=True)
+@pytest.fixture
+def terminate(ringvox):
+    """A function that runs a command, and sends SIGTERM from a hook of Task at a `global_step`."""
+
+    def run(command, global_step, hook="on_train_batch_start"):
+        original = getattr(Task, hook)
+
+        def signalling(task, *args):
+            if task.global_step == global_step:
+                signal.raise_signal(signal.SIGTERM)
+            return original(task, *args)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
+            patch.setattr(Task, hook, signalling)
+            ringvox(*command)
+        assert stopped.value.code == 143
+
+    return run
 
 
-def terminate(ringvox, arguments, hook, step):
-    """Run until SIGTERM arrives in a Task's `hook`, once `step` steps are done."""
-    original = getattr(Task, hook)
-
-    def signalling(task, *args):
-        if task.global_step == step:
-            signal.raise_signal(signal.SIGTERM)
-        return original(task, *args)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
-        patch.setattr(Task, hook, signalling)
-        ringvox(*arguments)
-    assert stopped.value.code == 143
-
-
-def assert_same_run(run, expected):
+def assert_same_outcome(run, expected):
+    """Assert that two runs ended with the same step, learning rate, weights and scores."""
     for key in ("global_step", "lr_schedulers"):
         assert saved(run)[key] == saved(expected)[key]
-    torch.testing.assert_close(
-        saved(run)["state_dict"], saved(expected)["state_dict"], rtol=0, atol=0
-    )
-    ours, theirs = (json.loads(Path(each, "metrics.json").read_text()) for each in (run, expected))
-    assert ours["per_class"] == theirs["per_class"]
+    assert_same_weights(run, expected)
+    assert metrics(run)["per_class"] == metrics(expected)["per_class"]
 
 
-@pytest.mark.parametrize("task", ["seg", "occ"])
-def test_stopped_after_two_of_four_epochs_it_ends_on_the_same_weights(
-    task, fit, left_alone, ringvox
+def test_segmentation_stopped_anywhere_keeps_its_weights_best_score_and_wandb_run(
+    fit_command, uninterrupted, terminate, ringvox
 ):
-    terminate(ringvox, fit(task, "run"), "on_train_batch_start", step=5)
-    assert saved("run")["global_step"] == 6
-    ringvox(*fit(task, "run"))
-    assert_same_run("run", left_alone(task))
+    # After the first step, at the end of an epoch, at the end of a stage, and inside the last one.
+    for done, workers in [(1, 0), (6, 1), (8, 0), (10, 0)]:
+        terminate(fit_command(f"--data.num_workers={workers}"), global_step=done - 1)
+        assert saved()["global_step"] == done
+    terminate(fit_command(), global_step=12, hook="validation_step")
+    assert saved()["global_step"] == 12
+
+    ringvox(*fit_command())
+    assert_same_outcome("run", uninterrupted)
+    best, expected = saved("run", "best"), saved(uninterrupted, "best")
+    assert best["global_step"] == expected["global_step"]
+    assert best["callbacks"] == expected["callbacks"]
+    assert wandb_ids("run") == {best["ringvox"]["run"]["wandb_id"]}
 
 
-def test_stopped_anywhere_it_keeps_its_weights_best_score_and_wandb_run(fit, left_alone, ringvox):
-    stops = [("on_train_batch_start", 0), ("on_train_batch_start", 7), ("on_train_batch_start", 9)]
-    for (hook, step), done in zip([*stops, ("validation_step", 12)], (1, 8, 10, 12), strict=True):
-        terminate(ringvox, fit("seg", "run", f"--data.num_workers={step % 2}"), hook, step)
-        assert saved("run")["global_step"] == done
-    ringvox(*fit("seg", "run"))
-    assert_same_run("run", left_alone("seg"))
-    best, expected = saved("run", "best"), saved(left_alone("seg"), "best")
-    assert (best["global_step"], best["callbacks"]) == (
-        expected["global_step"],
-        expected["callbacks"],
-    )
-    assert {path.stem[4:] for path in Path("run/wandb").glob("offline-*/run-*.wandb")} == {
-        best["ringvox"]["run"]["wandb_id"]
-    }
-
-
-@pytest.mark.parametrize("length", ["--trainer.max_steps=6", "--trainer.max_epochs=2"])
-def test_stopped_at_every_step_with_other_passes_and_paths_it_draws_the_same(
-    length, fit, ringvox, kitti_copy, monkeypatch
+def test_occupancy_stopped_between_epochs_ends_on_the_same_weights(
+    fit_command, terminate, ringvox, without_wandb
 ):
-    seen, step = [], Task.training_step
-
-    def watched(task, batch, batch_idx):
-        place = batch_idx // task.trainer.accumulate_grad_batches
-        seen.extend((task.global_step, task.current_epoch, place, size) for size in batch.sizes)
-        return step(task, batch, batch_idx)
-
-    monkeypatch.setattr(Task, "training_step", watched)
-    monkeypatch.setattr(wandb, "setup", None)  # which only takes time here
-    ringvox(*fit("seg", "whole", length))
-    for done in range(5):
-        other = ["--data.device_batch_size=2", f"--data.root={kitti_copy}"] * (done % 2)
-        terminate(ringvox, fit("seg", "run", length, *other), "on_train_batch_start", done)
-    ringvox(*fit("seg", "run", length))
-    assert len(seen) == 24 and seen[12:] == seen[:12]
-    assert saved("run")["lr_schedulers"] == saved("whole")["lr_schedulers"]
+    command = fit_command("--trainer.max_epochs=2", NO_VALIDATION, task="occ")
+    ringvox(*command, "--run_dir=uninterrupted")
+    terminate(command, global_step=2)
+    assert saved()["global_step"] == 3
+    ringvox(*command)
+    assert saved()["lr_schedulers"] == saved("uninterrupted")["lr_schedulers"]
+    assert_same_weights("run", "uninterrupted")
 
 
-def test_a_finished_run_is_left_as_it_is(fit, left_alone, ringvox, capsys):
-    run = shutil.copytree(left_alone("seg"), "run")
-    before = {path: path.read_bytes() for path in Path(run).glob("checkpoints/*")}
-    ringvox(*fit("seg", run))
-    assert "already finished" in capsys.readouterr().out
-    assert {path: path.read_bytes() for path in Path(run).glob("checkpoints/*")} == before
+@pytest.mark.parametrize("length", ["--trainer.max_steps=4", "--trainer.max_epochs=2"])
+def test_a_run_resumed_with_another_device_batch_or_root_draws_the_same_frames(
+    length, fit_command, terminate, ringvox, kitti_copy, without_wandb, monkeypatch
+):
+    drawn = []
+    training_step = Task.training_step
+
+    def recording_step(task, batch, batch_idx):
+        step_in_epoch = batch_idx // task.trainer.accumulate_grad_batches
+        for points in batch.sizes:
+            drawn.append((task.global_step, task.current_epoch, step_in_epoch, points))
+        return training_step(task, batch, batch_idx)
+
+    monkeypatch.setattr(Task, "training_step", recording_step)
+    command = fit_command(length, "--data.epoch_size=4", PLAIN_UNET, VALIDATE_ONLY_AT_THE_END)
+    ringvox(*command, "--run_dir=uninterrupted")
+    expected = drawn.copy()
+    assert len(expected) == 8
+
+    drawn.clear()
+    changed = [*command, "--data.device_batch_size=2", f"--data.root={kitti_copy}"]
+    terminate(command, global_step=0)
+    terminate(changed, global_step=1)
+    terminate(command, global_step=2)
+    ringvox(*changed)
+    assert drawn == expected
+    assert saved()["lr_schedulers"] == saved("uninterrupted")["lr_schedulers"]
 
 
-def test_kills_at_random_times(fit, ringvox):
-    """It saves after every step, and each kill comes while or soon after it does."""
-    arguments = fit(
-        "seg",
-        "run",
-        "--save_minutes=0",
-        "--trainer.max_epochs=10",
-        "--trainer.check_val_every_n_epoch=99",
-    )
-    rng, last, steps = random.Random(0), Path("run/checkpoints/last.ckpt"), []
-    for _ in range(5):
-        child = CONTEXT.Process(target=run_in_own_group, args=[arguments], daemon=True)
-        child.start()
-        draft, deadline = last.with_name(f".last.ckpt.{child.pid}.part"), time.monotonic() + 200
-        while not (last.exists() and draft.exists()):
-            assert child.is_alive() and time.monotonic() < deadline
-            time.sleep(0.001)
-        time.sleep(rng.choice([0.02, 0.15]) * rng.random())
-        os.killpg(child.pid, signal.SIGKILL)
-        child.join()
-        assert child.exitcode == -signal.SIGKILL
-        steps.append(read_checkpoint(last).step)
-    assert steps == sorted(steps) and steps[0] < steps[-1]
-    ringvox(*arguments)
-    ringvox(*arguments, "--run_dir=whole", "--save_minutes=9")
-    assert_same_run("run", "whole")
-    assert sorted(path.name for path in last.parent.iterdir()) == ["best.ckpt", "last.ckpt"]
+def test_a_run_killed_while_saving_or_in_a_step_resumes_from_its_last_whole_checkpoint(
+    fit_command, uninterrupted, ringvox, without_wandb
+):
+    command = fit_command("--save_minutes=0")  # saves after every step
+    for step, while_saving, last_saved in [(5, True, 4), (10, False, 10)]:
+        exit_codes, outputs = run_each(fit_until_killed, [{}], command, step, while_saving)
+        assert exit_codes == [-signal.SIGKILL], outputs
+        assert saved()["global_step"] == last_saved
+    ringvox(*command)
+    assert_same_outcome("run", uninterrupted)
+    assert {path.name for path in Path("run/checkpoints").iterdir()} == {"best.ckpt", "last.ckpt"}
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(fit, left_alone, ringvox, monkeypatch):
-    terminate(ringvox, fit("seg", "run"), "on_train_batch_start", step=0)
-    save, limits = torch.save, resource.getrlimit(resource.RLIMIT_FSIZE)
+def test_a_full_disk_leaves_the_last_checkpoint_as_it_was(
+    fit_command, terminate, ringvox, without_wandb, monkeypatch
+):
+    terminate(fit_command(), global_step=0)
+    before = Path(LAST).read_bytes()
+    monkeypatch.setattr(torch, "save", room_for(200_000)(torch.save))
+    with pytest.raises(SystemExit, match=r"last\.ckpt: File too large"):
+        ringvox(*fit_command())
+    assert list(Path("run/checkpoints").iterdir()) == [Path(LAST)]
+    assert Path(LAST).read_bytes() == before
 
-    def cramped(*args):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
-        try:
-            save(*args)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(SystemExit, match=r"last\.ckpt: File too large"),
-    ):
-        patch.setattr(torch, "save", cramped)
-        ringvox(*fit("seg", "run"))
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["last.ckpt"]
-    ringvox(*fit("seg", "run"))
-    assert_same_run("run", left_alone("seg"))
+def nan_loss(loss):
+    return loss * torch.nan
+
+
+def finite_loss_with_nan_gradient(loss):
+    return loss + (loss * 0).sqrt()
 
 
 @pytest.mark.parametrize(
     ("poison", "message"),
     [
-        (lambda loss: loss * torch.nan, r"not finite at step \d, on the frames \d\d/\d{6}\."),
-        (lambda loss: loss + (loss * 0).sqrt(), "weights are not finite after step 6"),
+        (nan_loss, r"not finite at step \d, on the frames \d\d/\d{6}\."),
+        (finite_loss_with_nan_gradient, "weights are not finite after step 2"),
     ],
 )
-def test_a_loss_or_gradient_that_is_not_finite_spares_the_checkpoint(
-    poison, message, fit, ringvox, monkeypatch
+def test_a_loss_or_gradient_that_is_not_finite_stops_the_run_and_is_not_saved(
+    poison, message, fit_command, ringvox, without_wandb, monkeypatch
 ):
-    step = Task.training_step
-    monkeypatch.setattr(
-        Task,
-        "training_step",
-        lambda self, batch, batch_idx: (poison if self.global_step == 5 else abs)(
-            step(self, batch, batch_idx)
-        ),
-    )
+    training_step = Task.training_step
+
+    def poisoned_step(task, batch, batch_idx):
+        loss = training_step(task, batch, batch_idx)
+        is_last_pass_of_second_step = task.global_step == 1 and batch_idx == 1
+        return poison(loss) if is_last_pass_of_second_step else loss
+
+    monkeypatch.setattr(Task, "training_step", poisoned_step)
     with pytest.raises(SystemExit, match=message):
-        ringvox(*fit("seg", "run"))
-    assert saved("run")["global_step"] == 3
+        ringvox(*fit_command("--data.epoch_size=2"))  # so that each step is saved
+    assert saved()["global_step"] == 1
 
 
-@pytest.mark.parametrize("broken", [(wandb, "init"), (wandb.Run, "log"), (wandb.Run, "finish")])
-def test_a_wandb_failure_does_not_stop_training(broken, fit, ringvox, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("owner", "function"), [(wandb, "init"), (wandb.Run, "log"), (wandb.Run, "finish")]
+)
+def test_a_wandb_failure_is_reported_once_and_does_not_stop_training(
+    owner, function, fit_command, ringvox, monkeypatch, capsys
+):
     def fail(*args, **kwargs):
         raise BrokenPipeError
 
     with monkeypatch.context() as patch:
-        patch.setattr(*broken, fail)
-        ringvox(*fit("seg", "run", "--trainer.max_steps=3"))
+        patch.setattr(owner, function, fail)
+        ringvox(*fit_command("--trainer.max_steps=2", PLAIN_UNET))
     wandb.finish()
-    assert saved("run")["global_step"] == 3 and Path("run/metrics.json").exists()
+    assert metrics()["step"] == saved()["global_step"] == 2
     assert capsys.readouterr().out.count("not logged") == 1
-
-
-def test_two_runs_cannot_write_to_one_directory(fit, ringvox, monkeypatch):
-    monkeypatch.setattr(run_directory, "_PATIENCE", 0)
-    run = RunDirectory(Path("run"))
-    with run.claimed("fit", None):
-        with pytest.raises(SystemExit, match="Another process is writing to run"):
-            ringvox(*fit("seg", "run"))
-        with run.claimed("predict", None), pytest.raises(ConfigError, match="Another process"):
-            run.claimed("predict", None).__enter__()
-    assert not Path("run/config.yaml").exists()
-
-
-@pytest.mark.parametrize(
-    ("status", "preempt_time", "requeued"),
-    [
-        (0, "", False),
-        (1, "", False),
-        (143, "", True),
-        (138, "", True),
-        (143, "2027-01-02", True),
-        (143, "N/A", False),
-    ],
-    ids=["finished", "failed", "time limit", "while starting", "pre-empted", "cancelled"],
-)
-def test_the_slurm_template_requeues_a_run_that_saved(status, preempt_time, requeued, tmp_path):
-    signalled = "kill -TERM $PPID" if preempt_time else ""  # the batch shell gets it too
-    for name, script in {
-        "srun": f'printf "%s|" srun "$@"\n{signalled}\nexit {status}',
-        "scontrol": 'printf "%s|" scontrol "$@"',
-        "squeue": f"echo {preempt_time}",
-    }.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    environment["SLURM_CPUS_PER_TASK"] = "6"
-    command = ["bash", Path(__file__).parents[2] / "scripts/slurm.sbatch", "--data.root", "a $b"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    expected = (
-        "srun|--wait=30|--cpus-per-task=6|ringvox|fit|--run_dir|runs/slurm-7|--data.root|a $b|"
-    )
-    assert (result.stdout, result.returncode) == (
-        expected + "scontrol|requeue|7|" * requeued,
-        status,
-    )

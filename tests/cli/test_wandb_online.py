@@ -1,4 +1,4 @@
-"""W&B online, against a stand-in server on this machine that can go down."""
+"""W&B online, against a stand-in server that each test starts and can take down."""
 
 import gzip
 import json
@@ -15,16 +15,37 @@ from threading import Thread
 
 import pytest
 import wandb
+from run_helpers import CHECKOUT, NO_VALIDATION, VALIDATE_ONE_FRAME, stop_early_in, wandb_ids
 
 from ringvox.training import Task
-from ringvox.training.run import tracking
 
+API_KEY = "a" * 40
 PROJECT = {"id": "p", "name": "p", "entity": {"id": "e", "name": "e"}}
-STOP_IN_R = "{class_path: EarlyStopping, init_args: {monitor: train/stage, mode: max, stopping_threshold: 0}}"  # noqa: E501
+STOP_AFTER_TWO_STEPS = stop_early_in("ring")
+OFFLINE_LOGGER = ["--trainer.logger=WandbLogger", "--trainer.logger.offline=true"]
+
+
+class StandInServer(ThreadingHTTPServer):
+    """A W&B server on this machine, which keeps what one run and the dashboard send to it."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.address = f"127.0.0.1:{self.server_port}"
+        self.down = False  # whether it answers every request with an error
+        self.history = []  # the run's rows, as JSON
+        self.ending = {}  # the run's exit code, and whether it was pre-empted
+        self.projects = set()  # that the run was filed under
+        self.views = {}  # saved workspaces, by id
+
+    def logged_steps(self):
+        """Return the training steps in the history, whose rows must be numbered without gaps."""
+        rows = [json.loads(line) for line in self.history]
+        assert [row["_step"] for row in rows] == list(range(len(rows)))
+        return [row["trainer/global_step"] for row in rows if "train/loss" in row]
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Keeps one run's history and fate, the projects that it was filed under, and saved views."""
+    """Answers the few GraphQL operations and file streams that W&B's client needs."""
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -32,8 +53,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_error(503)
         if self.headers["Content-Type"] != "application/json":
             return self.send_error(404)
-        request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
-        self.server.fate |= {k: request[k] for k in request.keys() & {"preempting", "exitcode"}}
+        if self.headers["Content-Encoding"]:
+            body = gzip.decompress(body)
+        request = json.loads(body)
+        for key in request.keys() & {"preempting", "exitcode"}:
+            self.server.ending[key] = request[key]
         if lines := (request.get("files") or {}).get("wandb-history.jsonl"):
             self.server.history[lines["offset"] :] = lines["content"]
         operation = re.search(r"(?:query|mutation) (\w+)|$", request.get("query", ""))[1]
@@ -44,7 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(answer)
 
     def answer(self, operation, variables):
-        history, views = self.server.history, self.server.views
+        """Return the data of the reply to one GraphQL operation."""
+        history = self.server.history
+        views = self.server.views
         run = {"id": "r", "config": "{}", "historyLineCount": len(history)}
         match operation:
             case "UpsertBucket":
@@ -73,16 +99,15 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    """The user is logged in to it. A run waits only briefly for it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, monkeypatch.context() as patch:
-        vars(server).update(history=[], projects=set(), views={}, fate={}, down=False)
+    """A stand-in server that W&B's client is pointed at and logged in to."""
+    with StandInServer() as server:
         Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        wandb.teardown()
-        patch.delenv("WANDB_MODE")
-        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
-        patch.setenv("WANDB_API_KEY", "a" * 40)
-        patch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
-        patch.setenv("NETRC", str(tmp_path / "netrc"))
+        wandb.teardown()  # so that W&B reads the environment again
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://{server.address}")
+        monkeypatch.setenv("WANDB_API_KEY", API_KEY)
+        monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+        monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
         yield server
         server.down = False
         wandb.teardown()
@@ -90,14 +115,16 @@ def server(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def fit(ringvox, options):
-    return lambda *extra: ringvox("fit", *options["seg"], "--run_dir=run", *extra)
+def fit(fit_seg):
+    """A function that trains two epochs of two steps in the directory `run`."""
+    short = ["--trainer.max_steps=4", "--data.epoch_size=4", VALIDATE_ONE_FRAME]
+    return lambda *extra: fit_seg(*short, *extra)
 
 
-def sync(server, printed):
-    """Run the last command that was printed, and return it."""
+def run_suggested_sync(server, printed):
+    """Bring the server up, run the last `wandb sync` command that was printed, and return it."""
     server.down = False
-    *_, command = re.findall("To upload the run: (.*)", printed)
+    command = re.findall("To upload the run: (.*)", printed)[-1]
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
     subprocess.run(
         [sys.executable, "-m", *shlex.split(command)], env=environment, check=True, timeout=120
@@ -105,65 +132,100 @@ def sync(server, printed):
     return command
 
 
-def logged_steps(server):
-    rows = [json.loads(line) for line in server.history]
-    assert [row["_step"] for row in rows] == list(range(len(rows)))
-    return [row["trainer/global_step"] for row in rows if "train/loss" in row]
+@pytest.mark.parametrize(
+    ("environment", "netrc_host", "expected"),
+    [
+        ({}, None, "offline"),
+        ({"WANDB_MODE": "online"}, None, "offline"),
+        ({"WANDB_API_KEY": API_KEY}, None, "online"),
+        ({}, "{server}", "online"),
+        ({}, "other.example", "offline"),
+        ({"WANDB_API_KEY": API_KEY, "WANDB_MODE": "offline"}, None, "offline"),
+        ({"WANDB_API_KEY": API_KEY, "WANDB_MODE": "disabled"}, None, "disabled"),
+        ({"WANDB_API_KEY": "too short"}, None, "offline"),
+    ],
+)
+def test_a_run_is_online_only_if_the_user_is_logged_in(
+    environment, netrc_host, expected, server, fit, monkeypatch
+):
+    monkeypatch.delenv("WANDB_API_KEY")
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    if netrc_host:
+        host = netrc_host.format(server=server.address)
+        Path("netrc").write_text(f"machine {host} login user password {API_KEY}")
+    fit("--trainer.max_steps=1", NO_VALIDATION)
+    assert bool(server.history) == (expected == "online")
+    assert bool(wandb_ids("run")) == (expected == "offline")
 
 
-def test_offline_parts_are_one_history_in_the_user_s_own_project(server, fit, capsys):
-    own = ["--trainer.logger=WandbLogger", "--trainer.logger.project=mine"]
-    own.append("--trainer.logger.offline=true")
-    fit(*own, f"--trainer.callbacks={STOP_IN_R}")
-    fit(*own)
-    assert not server.history and sync(server, capsys.readouterr().out).count("offline-run") == 2
-    assert logged_steps(server) == list(range(10))
+def test_a_resumed_offline_run_syncs_as_one_history_to_the_user_s_own_project(server, fit, capsys):
+    logger = [*OFFLINE_LOGGER, "--trainer.logger.project=mine"]
+    fit(*logger, STOP_AFTER_TWO_STEPS)
+    fit(*logger)
+    assert not server.history
+    command = run_suggested_sync(server, capsys.readouterr().out)
+    assert command.count("offline-run") == 2
+    assert server.logged_steps() == [0, 1, 2, 3]
     assert server.projects - {None, PROJECT["name"]} == {"mine"}
 
 
-def test_a_run_resumed_out_of_the_server_s_reach_is_joined_later(server, fit, capsys, monkeypatch):
-    fit(f"--trainer.callbacks={STOP_IN_R}")
-    assert logged_steps(server) == list(range(4)) and "wandb sync" not in capsys.readouterr().out
+def test_a_run_resumed_while_the_server_is_down_joins_its_history_on_syncing(
+    server, fit, capsys, monkeypatch
+):
+    fit(STOP_AFTER_TWO_STEPS)
+    assert server.logged_steps() == [0, 1]
+    assert "wandb sync" not in capsys.readouterr().out
+
     server.down = True
-    monkeypatch.setattr(tracking, "_START_PATIENCE", 1.0)
-    fit()
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_INIT_TIMEOUT", "1")
+        fit()
     printed = capsys.readouterr().out
-    assert "cannot be reached" in printed and "not logged" not in printed
-    sync(server, printed)
-    assert logged_steps(server) == list(range(10))
+    assert "cannot be reached" in printed
+    assert "not logged" not in printed
+    run_suggested_sync(server, printed)
+    assert server.logged_steps() == [0, 1, 2, 3]
 
 
-def test_a_run_that_goes_online_names_its_offline_part(server, fit, capsys):
-    offline = "--trainer.logger=WandbLogger", "--trainer.logger.offline=true"
-    fit(*offline, f"--trainer.callbacks={STOP_IN_R}")
+def test_a_run_resumed_online_says_how_to_sync_its_offline_part(server, fit, capsys):
+    fit(*OFFLINE_LOGGER, STOP_AFTER_TWO_STEPS)
     capsys.readouterr()
     fit()
-    sync(server, capsys.readouterr().out)
-    assert sorted(logged_steps(server)) == list(range(10))
+    run_suggested_sync(server, capsys.readouterr().out)
+    assert sorted(server.logged_steps()) == [0, 1, 2, 3]
 
 
-def test_a_run_ends_though_the_network_has_gone_down(server, fit, capsys, monkeypatch):
-    monkeypatch.setattr(tracking, "_FINISH_PATIENCE", 1.0)
-    monkeypatch.setattr(Task, "on_train_start", lambda _: setattr(server, "down", True))
-    fit()
+def test_a_run_ends_and_can_be_synced_if_the_server_goes_down_during_it(
+    server, fit, capsys, monkeypatch
+):
+    def take_the_server_down(task):
+        server.down = True
+
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_FINISH_TIMEOUT", "1")
+        patch.setattr(Task, "on_train_start", take_the_server_down)
+        fit()
     assert not server.history
-    sync(server, capsys.readouterr().out)
-    assert logged_steps(server) == list(range(10))
+    run_suggested_sync(server, capsys.readouterr().out)
+    assert server.logged_steps() == [0, 1, 2, 3]
 
 
-def test_a_run_at_slurm_s_time_limit_is_pre_empted(server, fit, monkeypatch):
+def test_a_run_stopped_by_slurm_s_time_limit_is_marked_as_pre_empted(server, fit, monkeypatch):
     monkeypatch.setattr(Task, "on_train_epoch_end", lambda _: signal.raise_signal(signal.SIGUSR1))
     with pytest.raises(SystemExit, match="143"):
         fit()
-    assert server.fate["preempting"] and server.fate["exitcode"]
+    assert server.ending["preempting"]
+    assert server.ending["exitcode"]
 
 
-def test_the_dashboard_is_updated_and_not_duplicated(server, monkeypatch):
+def test_running_the_dashboard_script_again_updates_its_workspaces(server, monkeypatch):
     pytest.importorskip("wandb_workspaces")
     monkeypatch.setattr(sys, "argv", ["dashboard.py", "e"])
-    script = str(Path(__file__).parents[2] / "scripts/dashboard.py")
+    script = str(CHECKOUT / "scripts/dashboard.py")
     runpy.run_path(script, run_name="__main__")
     view = server.views["0"]
     view["spec"] = view["spec"].replace("val/miou", "val/outdated")
     runpy.run_path(script, run_name="__main__")
-    assert len(server.views) == 3 and "val/miou" in server.views["0"]["spec"]
+    assert len(server.views) == 3
+    assert "val/miou" in server.views["0"]["spec"]
