@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from run_helpers import CHECKOUT, RELEASED
 
@@ -17,14 +18,21 @@ def test_trust_checkpoint_works_bare_or_with_a_value(
     command, trust, ringvox, kitti_root, without_wandb, monkeypatch
 ):
     monkeypatch.syspath_prepend(CHECKOUT / "examples")
+    scan = kitti_root / "sequences/08/velodyne/000000.bin"
     if command == "label":
-        arguments = [CHECKPOINT, kitti_root / "sequences/08/velodyne/000000.bin", "--out=out"]
+        arguments = [CHECKPOINT, scan, "--out=out"]
+        output = Path("out/000000.bin.pcd")
     else:
-        arguments = ["--ckpt_path", CHECKPOINT, f"--data.root={kitti_root}", "--run_dir=out"]
+        points = np.fromfile(scan, np.float32).reshape(-1, 4)
+        ones = np.ones(len(points), int)
+        Path("root/val").mkdir(parents=True)
+        np.savez("root/val/a.npz", points=points, rings=ones, labels=ones)
+        arguments = ["--ckpt_path", CHECKPOINT, "--data.root=root", "--run_dir=out"]
+        output = Path("out/metrics.json")
     with pytest.raises(SystemExit, match=f"add {TRUST}"):
         ringvox(command, TRUST, "false", *arguments)
     ringvox(command, *trust, *arguments)
-    assert Path("out").is_dir()
+    assert output.exists()
 
 
 @pytest.mark.parametrize(
