@@ -23,18 +23,18 @@ model:
         occ:
           class_path: ringvox.models.PVP
           init_args:
+            polar_shape: [256, 320, 32]
             point_widths: []
             point_pooling: mean
             downsampling: tiled
-            grp_blocks: 1
-            drop_path: 0.0
-            polar_shape: [256, 320, 32]
             z_strides: [1, 1, 4]  # fine levels keep the label grid's layers
             lidar_widths: [12, 16, 24, 48]
             dense_widths: [32, 48, 64]
             blocks: 1
             block_depth: 1
+            grp_blocks: 1
             grp_window: [4, 4, 1]
+            drop_path: 0
             head_width: 64
             trained_blocks: 0.5
             trained_voxels: 32768
@@ -60,7 +60,4 @@ data:
       yaw: 30
       slide: 2
       sector_mix: 0.5
-trainer:
-  accelerator: cpu
-  max_epochs: 4
-  gradient_clip_val: 10
+trainer: {accelerator: cpu, max_epochs: 4, gradient_clip_val: 10}

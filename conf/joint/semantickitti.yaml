@@ -7,30 +7,17 @@ model:
       init_args:
         seg:
           class_path: ringvox.models.RapidSeg
-          init_args:
-            variant: ring
-            voxel_size: 0.05
-            descriptor: {k: [10, 7, 5]}
-            autoencoder: {share: 0.04}
+          init_args: {variant: ring}
         occ:
           class_path: ringvox.models.PVP
-          init_args:
-            polar_shape: [512, 512, 64]
-            point_widths: [32, 64]
-            point_pooling: max
-            downsampling: spreading
-            dense_widths: [64, 128, 256, 512]
-            grp_blocks: 2
-            drop_path: 0.1
-            trained_voxels: 196608
+          init_args: {polar_shape: [512, 512, 64]}
         occ_weight: 0.25
     optimiser:
       learning_rate: 0.008
       weight_decay: 0.01
       warmup: 0.02
       moving_average: 0.999
-      groups:  # PVP's own peak rate is 0.0003
-        - {match: "occ.*", rate: 0.0375}
+      groups: [{match: "occ.*", rate: 0.0375}]  # PVP's own peak learning rate is 0.0003
 data:
   class_path: ringvox.training.SemanticKittiData
   init_args:
@@ -38,7 +25,4 @@ data:
     device_batch_size: 8  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
     augment: {laser_mix: 0.5, polar_mix: 0.5}
-trainer:
-  max_epochs: 50
-  precision: bf16-mixed
-  gradient_clip_val: 10
+trainer: {max_epochs: 50, precision: bf16-mixed, gradient_clip_val: 10}

@@ -15,6 +15,4 @@ data:
     epoch_size: 200
     val_frames: 32
     augment: {yaw: 30, slide: 2, shift: 0.3, gain: 0.1}
-trainer:
-  max_epochs: 2
-  gradient_clip_val: 35
+trainer: {max_epochs: 2, gradient_clip_val: 35}

@@ -1,17 +1,8 @@
-# LiDAR PVP at paper size on OpenOccupancy, for GPUs.
+# LiDAR PVP at paper size on OpenOccupancy, for GPUs. The network's defaults are this size.
 model:
   class_path: ringvox.training.OccupancyTask
   init_args:
-    network:
-      class_path: ringvox.models.PVP
-      init_args:
-        point_widths: [32, 64]
-        point_pooling: max
-        downsampling: spreading
-        dense_widths: [64, 128, 256, 512]
-        grp_blocks: 2
-        drop_path: 0.1
-        trained_voxels: 196608
+    network: {class_path: ringvox.models.PVP}
     optimiser:
       learning_rate: 0.0003
       weight_decay: 0.01
@@ -25,7 +16,4 @@ data:
     batch_size: 8
     device_batch_size: 8  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
-trainer:
-  max_epochs: 24
-  precision: bf16-mixed
-  gradient_clip_val: 35
+trainer: {max_epochs: 24, precision: bf16-mixed, gradient_clip_val: 35}

@@ -5,18 +5,18 @@ model:
     network:
       class_path: ringvox.models.PVP
       init_args:
+        polar_shape: [256, 384, 40]
         point_widths: []
         point_pooling: mean
         downsampling: tiled
-        grp_blocks: 1
-        drop_path: 0.0
-        polar_shape: [256, 384, 40]
         z_strides: [1, 1, 8]
         lidar_widths: [12, 16, 24, 32]
         dense_widths: [16, 32]
         blocks: 1
         block_depth: 1
+        grp_blocks: 1
         grp_window: [4, 4, 1]
+        drop_path: 0
         head_width: 48
         trained_blocks: 0.1
         trained_voxels: 12288
@@ -29,7 +29,4 @@ data:
     random_sweeps: true
     batch_size: 4
     epoch_size: 200
-trainer:
-  accelerator: cpu
-  max_epochs: 2
-  gradient_clip_val: 35
+trainer: {accelerator: cpu, max_epochs: 2, gradient_clip_val: 35}

@@ -1,30 +1,11 @@
 # LiDAR PVP on SemanticKITTI's scene completion, for GPUs: the paper-size network on the front half.
+base: occ/openoccupancy
 model:
-  class_path: ringvox.training.OccupancyTask
-  init_args:
-    network:
-      class_path: ringvox.models.PVP
-      init_args:
-        polar_shape: [512, 512, 64]
-        point_widths: [32, 64]
-        point_pooling: max
-        downsampling: spreading
-        dense_widths: [64, 128, 256, 512]
-        grp_blocks: 2
-        drop_path: 0.1
-        trained_voxels: 196608
-    optimiser:
-      learning_rate: 0.0003
-      weight_decay: 0.01
-      warmup: 0.02  # about 500 steps
-      moving_average: 0.999
+  network:
+    polar_shape: [512, 512, 64]
+  optimiser: {warmup: 0.02}  # about 500 steps
 data:
   class_path: ringvox.training.SemanticKittiData
-  init_args:
-    batch_size: 8
-    device_batch_size: 8  # for a 40 GB GPU; lower it for a smaller one
-    num_workers: 4
-trainer:
-  max_epochs: 48
-  precision: bf16-mixed
-  gradient_clip_val: 35
+  sweeps: 0
+  random_sweeps: false
+trainer: {max_epochs: 48}

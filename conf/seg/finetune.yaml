@@ -13,6 +13,4 @@ data:
     batch_size: 2
     epoch_size: 200
     augment: {sector: 120, laser_mix: 0.3, polar_mix: 0.3}
-trainer:
-  max_epochs: 4
-  gradient_clip_val: 10
+trainer: {max_epochs: 4, gradient_clip_val: 10}

@@ -1,30 +1,12 @@
 # A small RAPiD-Seg on nuScenes-lidarseg, for a CPU. It trains on sectors of scans.
+base: seg/semantickitti-cpu
 model:
-  class_path: ringvox.training.SegmentationTask
-  init_args:
-    network:
-      class_path: ringvox.models.RapidSeg
-      init_args:
-        voxel_size: 0.15
-        point_width: 16
-        class_balance: 0.5
-        descriptor: {k: [8, 6, 3]}
-        autoencoder: {slots: 4, widths: [32, 24, 12], anchors: 512, decoded_points: 8192}
-        unet:
-          stem: 24
-          down: [32, 48, 64, 96]
-          down_blocks: [1, 1, 1, 1]
-          up: [64, 48, 32, 24]
-          up_blocks: [1, 1, 1, 1]
-    optimiser: {learning_rate: 0.008, weight_decay: 0.05, frozen_norm: 0.1}
+  network:
+    voxel_size: 0.15
+    descriptor: {k: [8, 6, 3]}
+    autoencoder: {share: 0.05}
 data:
   class_path: ringvox.training.NuScenesData
-  init_args:
-    batch_size: 2
-    epoch_size: 400
-    val_frames: 32
-    augment: {sector: 120, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.2, polar_mix: 0.6}
-trainer:
-  accelerator: cpu
-  max_epochs: 4
-  gradient_clip_val: 10
+  epoch_size: 400
+  augment: {sector: 120}
+trainer: {max_epochs: 4}

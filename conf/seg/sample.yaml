@@ -9,7 +9,7 @@ model:
         point_width: 16
         class_balance: 0.5
         class_share: 0.3
-        autoencoder: {slots: 4, widths: [32, 16, 8], anchors: 256, decoded_points: 4096}
+        autoencoder: {slots: 4, widths: [32, 16, 8], share: 0.05, anchors: 256, decoded_points: 4096}
         unet:
           {stem: 16, down: [24, 32, 48], down_blocks: [1, 1, 1], up: [32, 24, 16], up_blocks: [1, 1, 1]}
     optimiser: {learning_rate: 0.01}
@@ -20,7 +20,4 @@ data:
     batch_size: 4
     epoch_size: 400
     augment: {sector: 60}
-trainer:
-  accelerator: cpu
-  max_epochs: 4
-  gradient_clip_val: 10
+trainer: {accelerator: cpu, max_epochs: 4, gradient_clip_val: 10}

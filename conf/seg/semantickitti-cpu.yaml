@@ -8,6 +8,7 @@ model:
         voxel_size: 0.125
         point_width: 16
         class_balance: 0.5
+        class_share: 0.2
         autoencoder:
           {slots: 4, widths: [32, 24, 12], share: 0.03, anchors: 512, decoded_points: 8192}
         unet:
@@ -24,7 +25,4 @@ data:
     epoch_size: 1120
     val_frames: 32
     augment: {sector: 90, scale: 0.1, shift: 0.15, gain: 0.2, laser_mix: 0.2, polar_mix: 0.6}
-trainer:
-  accelerator: cpu
-  max_epochs: 5
-  gradient_clip_val: 10
+trainer: {accelerator: cpu, max_epochs: 5, gradient_clip_val: 10}

@@ -7,12 +7,13 @@ model:
     network:
       class_path: ringvox.models.RapidSeg
       init_args:
+        autoencoder: {share: 0.05}
         class_share: 0.3
         class_rate: 0.5
     optimiser:
       learning_rate: 0.005
       moving_average: 0.999
-      groups:  # what is trained already learns slowly
+      groups:  # the imported weights learn slowly
         - {match: "*.backbone.*", rate: 0.1}
         - {match: "*.head.*", rate: 0.1}
 data:
@@ -22,7 +23,4 @@ data:
     device_batch_size: 4  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
     augment: {laser_mix: 0.5, polar_mix: 0.5}
-trainer:
-  max_epochs: 6
-  precision: bf16-mixed
-  gradient_clip_val: 10
+trainer: {max_epochs: 6, precision: bf16-mixed, gradient_clip_val: 10}

@@ -1,4 +1,4 @@
-# RAPiD-Seg at paper size on SemanticKITTI, for GPUs. The network's defaults are the paper's sizes.
+# RAPiD-Seg at paper size on SemanticKITTI, for GPUs. These are the network's defaults too.
 model:
   class_path: ringvox.training.SegmentationTask
   init_args:
@@ -19,7 +19,4 @@ data:
     device_batch_size: 16  # for a 40 GB GPU; lower it for a smaller one
     num_workers: 4
     augment: {laser_mix: 0.5, polar_mix: 0.5}
-trainer:
-  max_epochs: 50
-  precision: bf16-mixed
-  gradient_clip_val: 10
+trainer: {max_epochs: 50, precision: bf16-mixed, gradient_clip_val: 10}

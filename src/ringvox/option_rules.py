@@ -1,20 +1,19 @@
-"""What each option needs in order to take effect, and the values that it may have.
+"""Rules that say when an option takes effect, and which values it may have.
 
 A class lists its rules as `option_rules`. Its constructor refuses arguments that break them. The
 command line applies the same rules itself, since it knows which options the user gave and which
 were stored with a run; a stored option is never refused.
 """
 
-import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringvox.errors import ConfigError
-from ringvox.options import Config, Configurable, flatten, plain
+from ringvox.options import Config, Configurable, as_list, constructor_parameters, flatten, plain
 
 _BOUNDS = {
     "least": (operator.ge, "at least"),
@@ -33,7 +32,7 @@ class Rule:
         self.patterns = patterns
 
     def fault(self, value: Any, options: Config) -> str | None:
-        """What is wrong with `value`, with a remedy, as words to follow the option's name.
+        """Say what is wrong with `value` and how to mend it, in words that follow its name.
 
         `options` has all of the class's options by name, and the run's `command` and `task`.
         """
@@ -41,7 +40,7 @@ class Rule:
 
 
 class Needs(Rule):
-    """The options do nothing unless `holds(options)`. Switching one off is always accepted."""
+    """A rule that the options are set only if `holds(options)`. Switching one off is accepted."""
 
     def __init__(self, what: str, holds: Callable[[Config], object], *patterns: str) -> None:
         super().__init__(*patterns)
@@ -55,7 +54,7 @@ class Needs(Rule):
 
 
 class OnlyIn(Rule):
-    """The options do nothing in any other than these `commands`, such as "fit or test"."""
+    """A rule that the options are given only to these `commands`, such as "fit or test"."""
 
     def __init__(self, commands: str, *patterns: str) -> None:
         super().__init__(*patterns)
@@ -68,37 +67,45 @@ class OnlyIn(Rule):
 
 
 class Within(Rule):
-    """The options' numbers are within the `bounds`: `least` or `above`, and `most` or `below`."""
+    """A rule that the options' numbers keep to `bounds`: `least`, `above`, `most` or `below`."""
 
     def __init__(self, *patterns: str, **bounds: float) -> None:
         super().__init__(*patterns)
         self.bounds = [(*_BOUNDS[name], bound) for name, bound in bounds.items()]
 
     def fault(self, value: Any, options: Config) -> str | None:
-        numbers = [each for each in _listed(value) if isinstance(each, int | float)]
+        numbers = [each for each in as_list(value) if isinstance(each, int | float)]
         if all(holds(each, bound) for each in numbers for holds, _, bound in self.bounds):
             return None
         wanted = " and ".join(f"{words} {bound:g}" for _, words, bound in self.bounds)
         return f"is {value}. Make it {wanted}"
 
 
+class Fault(NamedTuple):
+    """The first rule that an option breaks, and the message that follows the option's name."""
+
+    rule: Rule
+    message: str
+
+
 def rules_of(owner: type) -> list[Rule]:
+    """Collect the `option_rules` of a class, after those of its bases."""
     return [rule for base in owner.__mro__[::-1] for rule in vars(base).get("option_rules", ())]
 
 
-def faults(rules: Iterable[Rule], options: Config) -> dict[str, tuple[Rule, str]]:
-    """For each option that breaks a rule: the first such rule, and its message."""
-    found: dict[str, tuple[Rule, str]] = {}
+def find_faults(rules: Iterable[Rule], options: Config) -> dict[str, Fault]:
+    """Check options against rules, and give the fault of each option that breaks one."""
+    found: dict[str, Fault] = {}
     for rule in rules:
         for name, value in options.items():
             matches = any(fnmatchcase(name, pattern) for pattern in rule.patterns)
-            if matches and (fault := rule.fault(value, options)):
-                found.setdefault(name, (rule, fault))
+            if matches and (message := rule.fault(value, options)):
+                found.setdefault(name, Fault(rule, message))
     return found
 
 
 def by_name(config: Config) -> Config:
-    """Options by their names on the command line. A class's path is under the option's own name."""
+    """Key options by their names on the command line. A class's path takes its option's name."""
     return {
         name.replace(".init_args", "").removesuffix(".class_path"): value
         for name, value in flatten(config).items()
@@ -106,13 +113,9 @@ def by_name(config: Config) -> Config:
 
 
 def defaults_of(owner: type) -> Config:
-    """By name, the defaults of the class's constructor and of its bases'."""
-    defaults: Config = {}
-    for base in reversed(owner.__mro__):
-        if inspect.isfunction(constructor := vars(base).get("__init__")):
-            parameters = inspect.signature(constructor).parameters.values()
-            defaults |= {p.name: plain(p.default) for p in parameters if p.default is not p.empty}
-    return by_name(defaults)
+    """Give the defaults of a class's constructor and of its bases', by their dotted names."""
+    parameters = constructor_parameters(owner)
+    return by_name({p.name: plain(p.default) for p in parameters if p.default is not p.empty})
 
 
 def require_effect(built: Configurable, **resolved: Any) -> None:
@@ -124,20 +127,16 @@ def require_effect(built: Configurable, **resolved: Any) -> None:
     # A user's constructor may hand its base other values than the defaults.
     known = defaults if owner.__init__.__module__.startswith("ringvox.") else {}
     options = known | given | resolved | {"command": "fit"}
-    for name, (_, fault) in faults(rules_of(owner), options).items():
+    for name, fault in find_faults(rules_of(owner), options).items():
         if options[name] != defaults.get(name):
-            raise ConfigError(f"{name} {fault}.")
+            raise ConfigError(f"{name} {fault.message}.")
 
 
 @contextmanager
 def already_vetted() -> Iterator[None]:
-    """Constructors take their arguments as they are: stored ones, or those of a command line."""
+    """Let constructors skip the rules, for arguments that were stored or already checked."""
     token = _constructors_refuse.set(False)
     try:
         yield
     finally:
         _constructors_refuse.reset(token)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

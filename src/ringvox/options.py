@@ -1,8 +1,8 @@
-"""Constructors' arguments as plain data, in the form that recipes and checkpoints hold."""
+"""Converts constructors' arguments to the plain data that recipes and checkpoints hold."""
 
 import inspect
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from pathlib import PurePath
@@ -11,20 +11,20 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import numpy as np
 
 Config = dict[str, Any]
-"""Options by name; for a class, `class_path` and `init_args`."""
+"""Options by name. A class is given as its `class_path` and its `init_args`."""
 
 _Value = TypeVar("_Value")
 Free = Annotated[_Value, "free"]
 """Marks an option that does not change what is learnt, so that it may change on resuming."""
 
-UNSTORED = "<not storable>"  # stands for an argument that is no plain data, such as a lambda
+UNSTORED = "<not storable>"  # stands for an argument that is not plain data, such as a lambda
 
 
 class Configurable:
-    """Records the call that built it, so that a checkpoint can build it again."""
+    """A base class that records its constructor's arguments, so a checkpoint can rebuild it."""
 
     recorded_config: Config
-    leading_arguments: ClassVar[int] = 0  # are handed to it, and are not options
+    leading_arguments: ClassVar[int] = 0  # such as the label space, which are not options
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -51,7 +51,7 @@ def class_path(owner: type) -> str:
 
 
 def plain(value: Any) -> Any:
-    """As lists, dicts, strings and numbers."""
+    """Convert a value to lists, dicts, strings and numbers. Anything else becomes `UNSTORED`."""
     if isinstance(value, Configurable):
         return value.recorded_config
     if isinstance(value, type):
@@ -71,36 +71,40 @@ def plain(value: Any) -> Any:
     return value if type(value) in (str, int, float, bool, type(None)) else UNSTORED
 
 
-def option_types(owner: type) -> dict[str, Any]:
-    """The annotation of each argument of the class's constructor, and of its bases'."""
-    types: dict[str, Any] = {}
+def constructor_parameters(owner: type) -> Iterator[inspect.Parameter]:
+    """Yield the parameters of a class's constructor, after those of its bases'."""
     for base in reversed(owner.__mro__):
         if inspect.isfunction(constructor := vars(base).get("__init__")):
             _, *parameters = inspect.signature(constructor).parameters.values()
-            types |= {p.name: p.annotation for p in parameters if p.kind < p.VAR_KEYWORD}
-    return types
+            yield from (each for each in parameters if each.kind != each.VAR_KEYWORD)
+
+
+def option_types(owner: type) -> dict[str, Any]:
+    """Map each argument of a class's constructor, and of its bases', to its annotation."""
+    return {each.name: each.annotation for each in constructor_parameters(owner)}
 
 
 def free_options(owner: type) -> set[str]:
+    """Name the options of a class that are annotated `Free`."""
     hints = option_types(owner).items()
     return {name for name, hint in hints if getattr(hint, "__metadata__", ()) == ("free",)}
 
 
 def with_args(config: Config, without: Collection[str] = (), **changes: Any) -> Config:
-    """A class's config, with some of its arguments left out or replaced."""
+    """Copy a class's config, with some of its `init_args` left out or replaced."""
     kept = {name: v for name, v in config.get("init_args", {}).items() if name not in without}
     return config | {"init_args": kept | changes}
 
 
 def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
-    """Each option that differs, by its dotted name, with both values. A missing one is None."""
+    """Map each option that differs to its old and new values. A missing option counts as None."""
     old, new = flatten(before), flatten(now)
     pairs = {name: (old.get(name), new.get(name)) for name in old | new}
     return {name: (was, value) for name, (was, value) in pairs.items() if was != value}
 
 
 def flatten(options: Config, prefix: str = "") -> Config:
-    """By the dotted names that the command line takes."""
+    """Key nested options by the dotted names that the command line takes."""
     flat: Config = {}
     for key, value in options.items():
         if isinstance(value, dict):
@@ -111,7 +115,14 @@ def flatten(options: Config, prefix: str = "") -> Config:
 
 
 def with_tuples(value: Any) -> Any:
-    """`plain` makes lists of them."""
+    """Turn every nested list back into a tuple, which undoes that step of `plain`."""
     if isinstance(value, dict):
         return {key: with_tuples(part) for key, part in value.items()}
     return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+
+def as_list(value: Any) -> list[Any]:
+    """List the values of an option that takes None, one value or a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list) else [value]

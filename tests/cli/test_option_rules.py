@@ -1,4 +1,4 @@
-"""An option that is accepted takes effect."""
+"""Tests that every accepted option takes effect, and that any other is refused."""
 
 import shlex
 import shutil
@@ -12,11 +12,11 @@ from helpers import SMALL_OCCUPANCY, Pointwise
 
 import ringvox as package
 from ringvox import training
-from ringvox.cli.recipes import find_recipe
 from ringvox.errors import ConfigError
 from ringvox.models import PVP, Joint, RapidSeg
 from ringvox.models.backbones.unet import UNetOptions
 from ringvox.option_rules import defaults_of, rules_of
+from ringvox.recipes import find_recipe
 from ringvox.training import OpenOccupancyData, Optimiser, SegmentationTask, SemanticKittiData
 from ringvox.training.run.run import Run
 
@@ -26,7 +26,7 @@ POINTS = SemanticKittiData.readers["seg"].label_space
 
 @pytest.fixture
 def fit(ringvox, options, monkeypatch):
-    """It stops once the run is built."""
+    """Builds a training's run from extra command-line words, and does not execute it."""
     monkeypatch.setattr(Run, "execute", lambda _: None)
 
     def build(task, words):
@@ -74,7 +74,7 @@ def test_an_option_that_cannot_take_effect_is_refused(task, words, name, fit):
         "--data.augment.backwards 50",
     ],
 )
-def test_so_is_a_number_outside_its_range(words, fit):
+def test_a_number_outside_its_range_is_refused(words, fit):
     with pytest.raises(SystemExit, match=r"--\S+ is .*Make it (at least|above)"):
         fit("occ", words)
 
@@ -117,14 +117,14 @@ def test_a_recipe_that_contradicts_itself_is_refused_unless_a_later_source_mends
     [
         (lambda: RapidSeg(POINTS, variant="ring", class_share=0.3), "class_share"),
         (lambda: RapidSeg(POINTS, backbone=Pointwise, unet=UNetOptions(width=2)), "unet.width"),
-        (lambda: PVP(SMALL_OCCUPANCY, grp_blocks=0, drop_path=0.1), "drop_path"),
+        (lambda: PVP(SMALL_OCCUPANCY, grp_blocks=0, drop_path=0.2), "drop_path"),
         (lambda: PVP(SMALL_OCCUPANCY, occupied_threshold=20), "occupied_threshold"),
         (lambda: SemanticKittiData("root", random_sweeps=True), "random_sweeps"),
         (lambda: OpenOccupancyData("root", task="seg", cameras=("CAM_FRONT",)), "cameras"),
         (lambda: SegmentationTask(RapidSeg, Optimiser(per_epoch=True), 1, POINTS), "per_epoch"),
     ],
 )
-def test_constructors_refuse_the_same(build, name):
+def test_a_constructor_refuses_an_argument_that_cannot_take_effect(build, name):
     with pytest.raises(ConfigError, match=f"{name} is "):
         build()
 
@@ -153,7 +153,7 @@ def test_a_model_that_never_had_sweeps_is_not_given_any(ringvox):
     assert len(package.load(checkpoint)(np.random.default_rng(0).random((9, 4)), sweeps=0)) == 9
 
 
-def test_an_edited_config_and_a_resumed_run_keep_to_the_ranges(ringvox, fit):
+def test_a_number_out_of_range_is_refused_in_an_edited_config_and_on_resuming(ringvox, fit):
     shutil.copytree(RELEASED / "occ", "run")
     edited = Path("run/config.yaml").read_text().replace("threshold: 0.3", "threshold: 20")
     Path("mine.yaml").write_text(edited)

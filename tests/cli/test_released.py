@@ -1,8 +1,9 @@
-"""Runs that each release trained on generated data, with what that release predicted from them."""
+"""Tests that the runs in tests/released, one set from each release, still predict and resume."""
 
 import json
 import shutil
 import sys
+from os.path import getmtime
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from ringvox.datasets import (
 )
 from ringvox.datasets.own.densified import DensifiedReader
 from ringvox.errors import DataError
+from ringvox.options import differences
 from ringvox.training import OccupancyTask, SegmentationTask, SemanticKittiData
 
 TESTS = Path(__file__).parents[1]
@@ -59,10 +61,10 @@ def predicted(ringvox, root, reader, folder="run/predictions"):
     return (labels if isinstance(labels, torch.Tensor) else labels.dense()).numpy()
 
 
-def assert_as_stored(labels, key="labels", share=0.002):  # near-ties may round apart
+def assert_as_stored(labels, key="labels", tolerance=0.002):  # near-ties may round apart
     expected = np.load("run/expected.npz")[key]
     assert len(np.unique(expected)) > 1
-    assert (labels != expected).sum() < share * (expected > 0).sum()
+    assert (labels != expected).sum() < tolerance * (expected > 0).sum()
 
 
 def edit(change):
@@ -72,7 +74,7 @@ def edit(change):
 
 
 @pytest.mark.parametrize("name", SEGMENTATION + OCCUPANCY)
-def test_a_checkpoint_predicts_what_it_did(name, released, ringvox):
+def test_a_released_checkpoint_predicts_its_stored_labels(name, released, ringvox):
     assert_as_stored(predicted(ringvox, *released(name)))
     task = (OccupancyTask if name in OCCUPANCY else SegmentationTask).load_from_checkpoint(LAST)
     torch.testing.assert_close(task.network.state_dict(), package.load(LAST).network.state_dict())
@@ -171,7 +173,7 @@ def test_the_run_that_stopped_half_way_ends_as_it_would_have(name, released, rin
     ringvox("fit", "-c", "run/config.yaml", "--run_dir=run", root)
     assert (read_checkpoint(LAST).step, package.load(LAST).network.stage) == (40, "class")
     # Another CPU rounds the 17 steps a little differently.
-    assert_as_stored(predicted(ringvox, root, reader), "finished", share=0.05)
+    assert_as_stored(predicted(ringvox, root, reader), "finished", tolerance=0.05)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +201,7 @@ def test_an_option_that_the_checkpoint_lacks_cannot_change_on_resuming(released,
             ringvox(*fit, option)
 
 
-def test_its_predictions_may_be_added_to(released, ringvox, nuscenes_root):
+def test_an_old_folder_of_predictions_may_be_added_to(released, ringvox, nuscenes_root):
     root, reader = released("0.2.0/occ")
     record = Path("run/predictions.json")
     record.write_text(record.read_text().replace("/data/nuscenes", str(nuscenes_root)))
@@ -223,7 +225,7 @@ def test_options_that_were_recorded_and_ignored_do_not_stop_a_rerun(
     assert read_checkpoint("again/checkpoints/last.ckpt").spec.inputs.sweeps == 0
 
 
-def test_a_stage_that_was_averaged_is_put_right(released):
+def test_a_stage_index_that_weight_averaging_changed_is_restored(released):
     released("0.2.0/seg")
 
     def average(checkpoint):
@@ -234,7 +236,7 @@ def test_a_stage_that_was_averaged_is_put_right(released):
     assert package.load(LAST).network.stage == "class"
 
 
-def test_the_command_that_began_a_run_still_resumes_it(released, ringvox):
+def test_an_old_run_resumes_with_a_recipe_that_lacks_the_newer_options(released, ringvox):
     root, _ = released("0.2.0/halfway")
     recipe = yaml.safe_load(Path("run/config.yaml").read_text())
     del recipe["weights_only"]  # now it is a recipe, silent on every newer option
@@ -299,3 +301,33 @@ def test_a_refused_load_does_not_change_what_a_trusted_one_gives(released, monke
     with pytest.raises(DataError, match="trust=True"):
         package.load(LAST)
     assert package.load(LAST, trust=True).label_space.benchmark == "npz"
+
+
+@pytest.mark.parametrize("name", ["0.2.0/occ", "0.3.0/occ", "0.3.0/joint", "0.3.0/seg"])
+def test_an_old_run_resumes_with_a_recipe_that_relies_on_the_old_defaults(name, released, ringvox):
+    root, _ = released(name)
+    Path("run/metrics.json").unlink(missing_ok=True)
+    network = read_checkpoint(LAST).spec.network
+    changed = {"point_widths", "point_pooling", "downsampling", "grp_blocks", "drop_path"}
+    changed |= {"class_share", "share", "weights_only", "format"}
+
+    def without_changed(options):
+        if not isinstance(options, dict):
+            return options
+        return {key: without_changed(part) for key, part in options.items() if key not in changed}
+
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    Path("recipe.yaml").write_text(yaml.safe_dump(without_changed(config)))
+    ringvox("fit", "-c", "recipe.yaml", "--run_dir=run", root, "--data.val_frames=1")
+    assert Path("run/metrics.json").exists()
+    resolved = yaml.safe_load(max(Path("run").glob("*.yaml"), key=getmtime).read_text())
+    assert not differences(network, resolved["model"]["init_args"]["network"])
+
+
+def test_a_stock_trainer_s_class_paths_are_made_public(released):
+    released("0.3.0/stock")
+    assert "ringvox.training.data.SemanticKittiData" in str(torch.load(LAST)["ringvox"])
+    saved = read_checkpoint(LAST)
+    assert saved.config["data"]["class_path"] == "ringvox.training.SemanticKittiData"
+    assert saved.spec.network["class_path"] == "ringvox.models.RapidSeg"
+    assert SemanticKittiData().recorded_config["class_path"] == "ringvox.training.SemanticKittiData"

@@ -1,1 +1,1 @@
-"""A checkpoint is a `ModelSpec` and weights, plus what resuming needs."""
+"""Reads, upgrades and imports checkpoints, each of which is a `ModelSpec` and its weights."""

@@ -1,4 +1,4 @@
-"""Opening a checkpoint safely. What ringvox adds to Lightning's is plain data under "ringvox"."""
+"""Opens checkpoints safely. ringvox adds plain data to Lightning's, under the key "ringvox"."""
 
 import pickle
 import zipfile
@@ -32,17 +32,20 @@ _UNREADABLE = (RuntimeError, OSError, EOFError, ValueError, pickle.PickleError, 
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedModel:
+    """The contents of a checkpoint file, upgraded to today's format."""
+
     path: Path
     spec: ModelSpec
-    weights: dict[str, Tensor]  # the LightningModule's, whose network is `network`
+    weights: dict[str, Tensor]  # the task's state dict; the network's keys start with `network.`
     step: int
     config: Config  # `model` without its network, and `data` if a data module of ours was used
-    run: Config | None  # what `ringvox fit` needs to resume it
-    callbacks: dict[str, Any]  # their states
+    run: Config  # what `ringvox fit` needs to resume it; empty for any other Trainer's
+    callbacks: dict[str, Any]  # each callback's state, by its key
     imported: bool  # from another toolbox, and not trained since
 
     def require_storable(self) -> None:
+        """Refuse a checkpoint whose network had an argument that could not be stored."""
         options = flatten({"": self.spec.network})
         if unstored := [name[1:] for name in options if UNSTORED in str(options[name])]:
             raise DataError(
@@ -51,7 +54,7 @@ class Checkpoint:
             )
 
     def new_network(self, trusted: bool) -> Network:
-        """As it was before training. `trusted` lets it import classes that are not ringvox's."""
+        """Build the network with new weights. `trusted` lets it import a user's classes."""
         self.require_storable()
         if not trusted:
             require_known(self.path, self.spec.network, NETWORKS)
@@ -63,9 +66,10 @@ class Checkpoint:
             advice = explain_missing_module(error) or f"{cause}. Use {name} as it was in training."
             raise DataError(f"The network of {self.path} cannot be built. {advice}") from None
 
-    def part(self, task: TaskName) -> "Checkpoint":
-        """A joint checkpoint's network for one task, to start from; any other's own."""
-        options, prefix = self.spec.network.get("init_args", {}), f"network.{task}."
+    def part(self, task: TaskName) -> "SavedModel":
+        """Extract one task's network from a joint checkpoint. Any other is returned as it is."""
+        options = self.spec.network.get("init_args", {})
+        prefix = f"network.{task}."
         if len(self.spec.label_spaces) == 1 or task not in options:
             return self
         own = {n: w for n, w in self.weights.items() if n.startswith(prefix)}
@@ -77,6 +81,7 @@ class Checkpoint:
         )
 
     def require_tasks(self, tasks: Collection[TaskName]) -> None:
+        """Refuse a checkpoint that was not trained for exactly these tasks."""
         if self.spec.label_spaces.keys() != set(tasks):
             raise DataError(
                 f"{self.path} is for the task '{choice_of(self.spec.label_spaces)}', not "
@@ -84,6 +89,7 @@ class Checkpoint:
             )
 
     def require_classes(self, label_spaces: Mapping[TaskName, LabelSpace]) -> None:
+        """Refuse a checkpoint that was trained on other classes or another grid."""
         self.require_tasks(label_spaces)
         for task, space in label_spaces.items():
             if not space.predicts_like(self.spec.label_spaces[task]):
@@ -92,15 +98,21 @@ class Checkpoint:
                     f"{space.benchmark}'s. Use it with the dataset that it was trained for."
                 )
 
-    def load_into(self, module: nn.Module, prefix: str = "", fresh: tuple[str, ...] = ()) -> None:
-        """All of the weights under `prefix`, or none. Names that start with `fresh` stay,
-        and a network that starts afresh may add weights of its own."""
+    def load_into(
+        self, module: nn.Module, prefix: str = "", reinitialised: tuple[str, ...] = ()
+    ) -> None:
+        """Load all the weights under `prefix` into `module`, or none if any does not fit.
+
+        For a warm start, the module keeps its own weights whose names start with one of
+        `reinitialised`, and a network may adapt the others to its shape.
+        """
         own = module.state_dict()
         saved = {n.removeprefix(prefix): w for n, w in self.weights.items() if n.startswith(prefix)}
-        saved |= {name: weight for name, weight in own.items() if name.startswith(fresh)}
-        if fresh and isinstance(module, Network):
+        saved |= {name: weight for name, weight in own.items() if name.startswith(reinitialised)}
+        if reinitialised and isinstance(module, Network):
             saved = dict(module.adapt_state_dict(saved))
-        ours, theirs = ({name: w.shape for name, w in each.items()} for each in (own, saved))
+        ours = {name: weight.shape for name, weight in own.items()}
+        theirs = {name: weight.shape for name, weight in saved.items()}
         if different := sorted(name for name, _ in ours.items() ^ theirs.items()):
             name = min(different, key=lambda name: (name not in saved, name not in own))
             raise DataError(
@@ -110,10 +122,10 @@ class Checkpoint:
         module.load_state_dict(saved)
 
 
-def read_checkpoint(path: str | Path, trusted: bool = False) -> Checkpoint:
-    """In today's format, without running code from it. Its tensors are mapped, not read.
+def read_checkpoint(path: str | Path, trusted: bool = False) -> SavedModel:
+    """Open a checkpoint in today's format, without running code from it.
 
-    A published model's name stands for its file.
+    Its tensors are memory-mapped. `path` may be a published model's name.
     """
     path = cached_model(str(path)) if is_published(path) else Path(path).expanduser()
     if not path.is_file():
@@ -126,10 +138,17 @@ def read_checkpoint(path: str | Path, trusted: bool = False) -> Checkpoint:
     try:
         contents = contents | {"ringvox": deepcopy(contents["ringvox"])}  # the cache keeps its own
         upgrade(contents, path, trusted)
-        ours, weights, step = contents["ringvox"], contents["state_dict"], contents["global_step"]
-        spec, callbacks = ModelSpec.from_plain(ours["model"]), contents.get("callbacks", {})
-        stored = ours["config"], ours.get("run"), callbacks, "imported" in ours
-        return Checkpoint(path, spec, weights, step, *stored)
+        ours = contents["ringvox"]
+        return SavedModel(
+            path=path,
+            spec=ModelSpec.from_plain(ours["model"]),
+            weights=contents["state_dict"],
+            step=contents["global_step"],
+            config=ours["config"],
+            run=ours.get("run") or {},
+            callbacks=contents.get("callbacks", {}),
+            imported="imported" in ours,
+        )
     except (LookupError, TypeError, AttributeError):
         raise DataError(
             f"{path} is not a ringvox checkpoint. If it is another toolbox's, {_IMPORT}"
@@ -138,6 +157,7 @@ def read_checkpoint(path: str | Path, trusted: bool = False) -> Checkpoint:
 
 @lru_cache(maxsize=1)
 def _read(path: Path, stamp: tuple[int, ...]) -> dict[str, Any]:
+    """Load the file once its checksums hold. `stamp` renews the cache when the file changes."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch reads past a wrong checksum

@@ -1,7 +1,7 @@
-"""All that it takes to build a model again and to feed it, without its data or its run."""
+"""The description of a model that a checkpoint stores beside its weights."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,19 +16,23 @@ from ringvox.structures import LabelSpace, TaskName
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(Provenance):
-    """With the sensor, inputs and conventions of the frames that it was trained on."""
+    """Everything needed to rebuild a network and feed it, without its dataset or its run.
+
+    It inherits the sensor, input options and file conventions of the training data.
+    """
 
     network: Config  # its class and every option
     label_spaces: dict[TaskName, LabelSpace]
 
     @classmethod
     def of(cls, network: Network, frames: Provenance) -> Self:
+        """Describe a network that was trained on frames of this provenance."""
         own: Config = {"network": network.recorded_config, "label_spaces": network.label_spaces}
         return cls(**vars(frames) | own)
 
     @classmethod
     def from_plain(cls, stored: Config) -> Self:
-        """The inverse of `options.plain`."""
+        """Rebuild a spec from the plain data that `options.plain` made of it."""
         parts = with_tuples(stored)
         return cls(
             network=stored["network"],
@@ -39,20 +43,21 @@ class ModelSpec(Provenance):
             sweep_period=stored.get("sweep_period"),
         )
 
+    def predicts_like(self, label_spaces: Mapping[TaskName, LabelSpace]) -> bool:
+        """Tell whether the model has the same classes and grid for each of these tasks."""
+        own = self.label_spaces
+        return all(t in own and space.predicts_like(own[t]) for t, space in label_spaces.items())
+
     def differences(self, network: Network) -> list[str]:
-        """The options that both record and that differ, and any label space that does."""
-        ours, theirs = (
-            flatten(each.get("init_args", {})) for each in (self.network, network.recorded_config)
-        )
+        """Name the options in which `network` differs from this spec, of those that both record."""
+        ours = flatten(self.network.get("init_args", {}))
+        theirs = flatten(network.recorded_config.get("init_args", {}))
         shared = (name for name in ours if name in theirs and not name.endswith("class_path"))
-        spaces = zip(self.label_spaces.values(), network.label_spaces.values(), strict=False)
-        alike = all(saved.predicts_like(own) for saved, own in spaces)
-        return [name for name in shared if ours[name] != theirs[name]] + ["label_space"] * (
-            not alike
-        )
+        names = [name for name in shared if ours[name] != theirs[name]]
+        return names if self.predicts_like(network.label_spaces) else [*names, "label_space"]
 
     def with_every_option(self) -> Self:
-        """Today's defaults written out, so that it stays the same model when they change."""
+        """Write out today's defaults, so that the model stays the same when they change."""
         parser = _network_parser()
         dumped = parser.dump(
             parser.parse_object({"network": self.network}), "json", skip_unset=False
@@ -60,7 +65,7 @@ class ModelSpec(Provenance):
         return replace(self, network=json.loads(dumped)["network"])
 
     def build(self) -> Network:
-        """With new weights. It imports each class that it names."""
+        """Build the network with new weights. This imports each class that the spec names."""
         parser = _network_parser()
         construct = parser.instantiate(parser.parse_object({"network": self.network})).network
         first, *others = self.label_spaces.values()

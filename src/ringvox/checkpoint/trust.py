@@ -1,4 +1,4 @@
-"""Parsing options imports the classes that they name, so a checkpoint's are vetted first."""
+"""Vets the classes that a checkpoint names, since parsing its options would import them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass
@@ -27,7 +27,10 @@ def require_known(path: Path, config: Any, known: Iterable[type]) -> None:
 
 
 def _unknown(value: Any, hint: Any, known: dict[str, type]) -> Iterator[Any]:
-    """Only where the annotation admits a class can a value name one; elsewhere it is data."""
+    """Yield each class path in `value` that is not `known`.
+
+    A value can name a class only where its annotation `hint` admits one; elsewhere it is data.
+    """
     kinds = list(_leaves(hint))
     is_plain = all(kind in _PLAIN or isinstance(kind, str) for kind in kinds)
     if is_plain or value in kinds or not isinstance(value, str | list | tuple | dict):
@@ -47,6 +50,7 @@ def _unknown(value: Any, hint: Any, known: dict[str, type]) -> Iterator[Any]:
 
 
 def _unknown_arguments(arguments: Any, owner: Any, known: dict[str, type]) -> Iterator[Any]:
+    """Yield each unknown class path among the constructor arguments of the class `owner`."""
     if not isinstance(arguments, dict):
         yield arguments
     elif not owner.__module__.startswith("ringvox."):  # a torch optimiser's are only handed on
@@ -58,7 +62,7 @@ def _unknown_arguments(arguments: Any, owner: Any, known: dict[str, type]) -> It
 
 
 def _leaves(hint: Any) -> Iterator[Any]:
-    """The types, and the literal strings, that an annotation is made of."""
+    """Yield the types and the literal strings that an annotation is made of."""
     parts = get_args(hint)
     if get_origin(hint) is Literal or not parts:
         yield from parts or [hint]

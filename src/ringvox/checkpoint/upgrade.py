@@ -1,4 +1,4 @@
-"""Takes what an earlier release stored to today's format. Nothing else knows an older one."""
+"""Upgrades what earlier releases stored to today's format. No other file knows an older one."""
 
 import re
 import sys
@@ -15,8 +15,8 @@ from ringvox.structures import LabelSpace
 
 FORMAT = 4
 
-# What format 1 meant by an option that it lacks. These stay as they are when a default changes.
-_NETWORKS = {
+# The values that format 1 meant by the options that it lacks. They stay when a default changes.
+_FORMAT_1_NETWORKS = {
     "RapidSeg": {"voxel_offset": 0.0, "interpolate": False},
     "PVP": {
         "cells": "polar", "refine": True, "occupied_threshold": "argmax", "return_spreads": [],
@@ -26,21 +26,21 @@ _NETWORKS = {
         },
     },
 }  # fmt: skip
-_INPUTS = {
+_FORMAT_1_INPUTS = {
     "sweeps": 0, "min_distance": 0.0, "cameras": [], "image_size": [896, 1600],
     "blank_images": False,
 }  # fmt: skip
-_ONLY_FOR = {
+_FORMAT_1_AUGMENTATIONS = {
     "seg": {"scale": 0.05, "gain": 0.0, "laser_mix": 0.5, "polar_mix": 0.5, "sector": 360.0},
     "occ": {"backwards": 0.0, "image_scale": 0.1, "image_turn": 5.4, "camera_dropout": 0.0},
 }
-_BENCHMARKS = {
+_FORMAT_1_BENCHMARKS = {
     "SemanticKittiData": {"seg": "semantickitti", "occ": "semantickitti-completion"},
     "NuScenesData": {"seg": "nuscenes"},
     "OpenOccupancyData": {"seg": "nuscenes", "occ": "openoccupancy"},
 }
 
-# For each later format, the options that it added, with what the format before meant without them.
+# The options that each later format added, with the values that earlier formats meant.
 _ADDED: dict[int, dict[str, Config]] = {
     3: {
         "PVP": {
@@ -52,29 +52,16 @@ _ADDED: dict[int, dict[str, Config]] = {
     },
     4: {"RapidSeg": {"time_lag": False}, "augment": {"points_only": 0.0, "crop_to_grid": False}},
 }  # fmt: skip
-# By which a user's subclass is known to hand its options on.
-_OWN_OPTIONS = {"PVP": {"polar_shape", "return_spreads"}, "RapidSeg": {"predict_with_ring", "unet"}}
-
-# Older recipes need not mention these, and their defaults have changed. A run keeps its own.
-KEPT_ON_RESUMING = {
-    "SegmentationTask": ("model.network.interpolate", "data.augment.paste_cars"),
-    "OccupancyTask": tuple(
-        f"model.network.{name}"
-        for name in (
-            "downsampling",
-            "block_size",
-            "line_of_travel",
-            "point_pooling",
-            "grp_blocks",
-            "drop_path",
-        )
-    ),
+# A user's subclass that records these options hands them on to that network.
+_TELLTALE_OPTIONS = {
+    "PVP": {"polar_shape", "return_spreads"},
+    "RapidSeg": {"predict_with_ring", "unet"},
 }
 
 
 def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -> None:
-    """In place. If `trusted`, it may import a user's data module for its label space."""
-    if (number := _known(checkpoint["ringvox"]["format"], source)) < 2:
+    """Upgrade a checkpoint in place. `trusted` lets it import a user's data module for its grid."""
+    if (number := _require_known_format(checkpoint["ringvox"]["format"], source)) < 2:
         _checkpoint_to_2(checkpoint, source, trusted)
     ours = checkpoint["ringvox"] = _with_public_paths(checkpoint["ringvox"])
     for later in (each for each in _ADDED if each > number):
@@ -83,17 +70,17 @@ def upgrade(checkpoint: dict[str, Any], source: object, trusted: bool = False) -
 
 
 def upgrade_config(config: Config, source: object) -> Config:
-    """A run's config.yaml. A recipe, which no run saved, has no format and is left as it is."""
+    """Upgrade a run's config.yaml. A recipe that no run saved is left as it is."""
     saved = {"weights_only", "seed_everything", "trainer", "model", "data"} <= config.keys()
-    if (number := _known(config.get("format", 1 if saved else FORMAT), source)) < 2:
+    if (number := _require_known_format(config.get("format", 1 if saved else FORMAT), source)) < 2:
         dropped = ("weights_only", "verbose", "return_predictions")
         config = _options_to_2({name: v for name, v in config.items() if name not in dropped})
     return _with_added_options(config, number)
 
 
 def upgrade_predictions(record: Config, source: object) -> Config:
-    """A predictions.json."""
-    if (number := _known(record.get("format", 1), source)) < 2:
+    """Upgrade the contents of a predictions.json."""
+    if (number := _require_known_format(record.get("format", 1), source)) < 2:
         given = {name: value for name, value in record["data"].items() if value is not None}
         data = {"init_args": {"occupancy_root": None} | given}
         config = _options_to_2({"model": record["model"], "data": data})
@@ -118,27 +105,30 @@ def _with_public_paths(value: Any) -> Any:
     return value
 
 
-def _known(number: int, source: object) -> int:
+def _require_known_format(number: int, source: object) -> int:
     if number not in range(1, FORMAT + 1):
         raise DataError(f"{source} has a newer format than this ringvox reads. Upgrade ringvox.")
     return number
 
 
 def _with_added_options(config: Config, number: int) -> Config:
+    """Add to a config of format `number` the options of every later format."""
     for later in (each for each in _ADDED if each > number):
         config = _options_to(later, config) | {"format": later}
     return config
 
 
 def _network_to(number: int, network: Config) -> Config:
+    """Add to a network's config the options that format `number` introduced."""
     options = network.get("init_args", {})
-    for name, own in _OWN_OPTIONS.items():
-        if _ours(network) == name or own <= options.keys():
+    for name, own in _TELLTALE_OPTIONS.items():
+        if _own_class_name(network) == name or own <= options.keys():
             return with_args(network, **_ADDED[number].get(name, {}) | options)
     return network
 
 
 def _options_to(number: int, config: Config) -> Config:
+    """Add to a run's `model` and `data` the options that format `number` introduced."""
     config = deepcopy(config)
     model, data = (config.get(part, {}).get("init_args", {}) for part in ("model", "data"))
     if "network" in model:
@@ -149,9 +139,11 @@ def _options_to(number: int, config: Config) -> Config:
 
 
 def _checkpoint_to_2(checkpoint: dict[str, Any], source: object, trusted: bool) -> None:
+    """Rewrite a checkpoint of format 1 in place, with a `ModelSpec` and today's weight names."""
     old = checkpoint["ringvox"]
     config = _options_to_2(old["config"])
-    network, data = config["model"]["init_args"].pop("network"), config["data"]["init_args"]
+    network = config["model"]["init_args"].pop("network")
+    data = config["data"]["init_args"]
     label_space = _label_space(old, source, trusted)
     seed = {"seed_everything": old["seed"]} if "seed" in old else {}
     spec = {
@@ -159,11 +151,11 @@ def _checkpoint_to_2(checkpoint: dict[str, Any], source: object, trusted: bool) 
         "label_spaces": {old["task"]: label_space},
         "sensor": old["sensor"],
         "inputs": _inputs(config["data"]),
-        "conventions": data.get("conventions", {}) if _ours(config["data"]) else {},
+        "conventions": data.get("conventions", {}) if _own_class_name(config["data"]) else {},
     }
     run = {"options": {"trainer": old["length"]} | seed, "frames": old.get("frames", {})}
     for key in checkpoint.keys() & {"state_dict", "current_model_state"}:
-        checkpoint[key] = _renamed(checkpoint[key])
+        checkpoint[key] = _rename_unet_weights(checkpoint[key])
     if current := checkpoint.get("current_model_state"):  # weight averaging had averaged it
         checkpoint["state_dict"]["network.stage_index"] = current["network.stage_index"]
     checkpoint["ringvox"] = {
@@ -175,27 +167,30 @@ def _checkpoint_to_2(checkpoint: dict[str, Any], source: object, trusted: bool) 
     }
 
 
-def _ours(config: Config) -> str | None:
+def _own_class_name(config: Config) -> str | None:
+    """Give the name of the class that a config names, or None if it is not ringvox's."""
     package, _, name = config["class_path"].rpartition(".")
     return name if package.startswith("ringvox.") else None
 
 
 def _options_to_2(config: Config) -> Config:
-    """With the options that it lacked, and without those that were recorded but ignored."""
+    """Add the options that format 1 lacked, and drop those that it recorded but ignored."""
     config = deepcopy(config)
     model, data = config["model"]["init_args"], config["data"]["init_args"]
-    name, network = _ours(model["network"]), model["network"].setdefault("init_args", {})
-    name = "RapidSeg" if _OWN_OPTIONS["RapidSeg"] <= network.keys() else name
-    network |= _NETWORKS.get(str(name), {}) | network
+    name = _own_class_name(model["network"])
+    network = model["network"].setdefault("init_args", {})
+    name = "RapidSeg" if _TELLTALE_OPTIONS["RapidSeg"] <= network.keys() else name
+    network |= _FORMAT_1_NETWORKS.get(str(name), {}) | network
     if "unet" in network:
         network["unet"] |= {"head_strides": None, "trim_edges": False}
     segmenting = "tta" in model
     if "augment" in data:
-        unused = _ONLY_FOR["occ" if segmenting else "seg"]
+        unused = _FORMAT_1_AUGMENTATIONS["occ" if segmenting else "seg"]
         added = {"paste_cars": not segmenting, "scene_mix": 0.0}  # occupancy has no use for them
-        data["augment"] = _ONLY_FOR["occ"] | data["augment"] | unused | added
+        data["augment"] = _FORMAT_1_AUGMENTATIONS["occ"] | data["augment"] | unused | added
     if {"classes", "conventions"} <= data.keys():  # FolderData and its subclasses
-        data["sensor"], conventions = plain(SemanticKittiReader.sensor), data["conventions"]
+        data["sensor"] = plain(SemanticKittiReader.sensor)
+        conventions = data["conventions"]
         conventions["origin"] = conventions["origin"] if any(conventions["origin"]) else None
     if "optimiser" in model:
         model["optimiser"] |= {
@@ -205,24 +200,25 @@ def _options_to_2(config: Config) -> Config:
             "moving_average": 0.0,
         }
     if segmenting and "occupancy_root" in data:  # our data modules and their subclasses
-        for option in (
-            (*_INPUTS, "occupancy_root") if "min_distance" in data else ["occupancy_root"]
-        ):
-            data.pop(option, None)
+        del data["occupancy_root"]
+        if "min_distance" in data:
+            for option in _FORMAT_1_INPUTS:
+                data.pop(option, None)
     if name == "PVP" and network["camera"]["backbone"].lower() == "none" and "cameras" in data:
         data["cameras"] = []
     return config
 
 
 def _inputs(data: Config) -> Config:
+    """Gather a format 1 data module's options into the fields of `Inputs`."""
     given = data["init_args"] if "min_distance" in data["init_args"] else {}
-    return {name: given.get(name, value) for name, value in _INPUTS.items()}
+    return {name: given.get(name, value) for name, value in _FORMAT_1_INPUTS.items()}
 
 
 def _label_space(old: Config, source: object, trusted: bool) -> LabelSpace:
-    """Format 1 kept only the names; the rest is its data module's."""
+    """Recover the whole label space from the data module, since format 1 kept only the names."""
     task, data, names = old["task"], old["config"]["data"], old["classes"]
-    if benchmarks := _BENCHMARKS.get(str(_ours(data))):
+    if benchmarks := _FORMAT_1_BENCHMARKS.get(str(_own_class_name(data))):
         return READERS[benchmarks[task]].label_space
     options = data["init_args"]
     if task == "seg" and {"classes", "ignored"} <= options.keys():
@@ -241,8 +237,8 @@ def _label_space(old: Config, source: object, trusted: bool) -> LabelSpace:
     )
 
 
-def _renamed(weights: dict[str, Any]) -> dict[str, Any]:
-    """RAPiD-Seg's U-Net became a backbone, and a head with a layer for each stride."""
+def _rename_unet_weights(weights: dict[str, Any]) -> dict[str, Any]:
+    """Rename format 1's U-Net weights to those of a backbone and a head with a layer a stride."""
     stages = {found[1] for name in weights if (found := re.search(r"r\.unet\.up\.(\d+)", name))}
     strides = {"bottleneck": 2 ** len(stages), "middle": 2 ** len(stages) // 4, "last": 1}
 

@@ -1,4 +1,4 @@
-"""`--trust_checkpoint`, which is taken both bare and with `true` or `false`."""
+"""Parses `--trust_checkpoint`, which is accepted both bare and with `true` or `false`."""
 
 TRUST = "--trust_checkpoint"
 
@@ -6,7 +6,7 @@ _ANSWERS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def take_trust(args: list[str]) -> tuple[bool | None, list[str]]:
-    """The option's value, or None if it is not given; and the other words."""
+    """Split a command line into this option's value (None if absent) and the other words."""
     trusted, others = None, []
     for previous, word in zip(["", *args], args, strict=False):
         name, _, value = word.partition("=")

@@ -1,4 +1,4 @@
-"""All the Lightning code: the tasks, the data modules, and a run's life."""
+"""All the Lightning code: the tasks, the data modules, and in `run/`, the commands."""
 
 from ringvox.training.data import (
     LidarData,

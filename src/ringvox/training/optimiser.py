@@ -1,4 +1,4 @@
-"""The optimiser, its parameter groups and its scheduler."""
+"""The optimiser, its parameter groups, and the schedule of its learning rate."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -37,22 +37,26 @@ _BY_NAME: dict[str, Callable[..., optim.Optimizer]] = {
 
 
 class MovingAverage(WeightAveraging):
+    """Keeps an exponential moving average of the weights, whose decay rises to `decay`."""
+
     def __init__(self, decay: float) -> None:
-        super().__init__(multi_avg_fn=partial(_average, decay))
+        super().__init__(multi_avg_fn=partial(_update_average, decay))
 
 
-def _average(decay: float, averaged: list[Tensor], current: list[Tensor], steps: Tensor) -> None:
+def _update_average(
+    decay: float, averaged: list[Tensor], current: list[Tensor], steps: Tensor
+) -> None:
     get_ema_multi_avg_fn(min(decay, float((1 + steps) / (10 + steps))))(averaged, current, steps)
 
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """Weights with settings of their own.
+    """A set of weights with their own learning rate and weight decay.
 
     Args:
         match: A pattern for their names in the network, such as `*.backbone.*` or `*.bias`.
-        rate: Their share of the learning rate.
-        weight_decay: By default the optimiser's.
+        rate: Multiplies their learning rate.
+        weight_decay: Their weight decay; by default the optimiser's.
     """
 
     match: str
@@ -66,23 +70,24 @@ class ParameterGroup:
 
 @dataclass(frozen=True)
 class Optimiser:
-    """By default each stage warms up linearly to the peak rate, then follows a cosine to zero.
+    """The optimiser and its schedule: by default a linear warm-up and a cosine in each stage.
 
     Args:
         kind: `adamw`; `sgd` with Nesterov momentum 0.9; or any optimiser's `class_path`, perhaps
-            with `init_args`, which beat the next two.
-        learning_rate: The peak rate.
+            with `init_args`, which override `learning_rate` and `weight_decay`.
+        learning_rate: The peak learning rate.
         weight_decay: Applied to every weight.
-        warmup: The share of a stage's steps spent warming up.
-        frozen_norm: The share of the run, at its end, in which batch norm uses its running
+        warmup: The fraction of a stage's steps spent warming up.
+        frozen_norm: The last fraction of the run, in which batch norm uses its running
             statistics. A network that trains on one frame at a time otherwise comes to rely on
             that frame's own, which evaluation does not give it.
         scheduler: Any scheduler's `class_path`, for the whole run, in place of each stage's
-            warm-up and cosine. It is told the run's length and the peak rate if it takes them.
+            warm-up and cosine. It is told the run's length and the peak learning rate, if it
+            takes them.
         per_epoch: Step that scheduler after each epoch, and not after each optimiser step.
-        groups: Each weight joins the first that it matches.
-        moving_average: Validate and save a moving average of the weights, which keeps this share
-            at each step, such as 0.999; less at first, so that it forgets the random start.
+        groups: Weights with settings of their own. Each joins the first group that it matches.
+        moving_average: Validate and save a moving average of the weights, with this decay,
+            such as 0.999. The decay is lower at first, so that it forgets the random start.
     """
 
     kind: Literal["adamw", "sgd"] | OptimizerChoice = "adamw"
@@ -102,8 +107,8 @@ class Optimiser:
         if self.scheduler is not None:
             _constructor(self.scheduler, LRScheduler)
 
-    def averaging(self, callbacks: Iterable[Callback]) -> list[Callback]:
-        """The callback for `moving_average`, unless it is among the `callbacks` already."""
+    def averaging_callbacks(self, callbacks: Iterable[Callback]) -> list[Callback]:
+        """Give the callback for `moving_average`, unless `callbacks` has it already."""
         present = [each for each in callbacks if isinstance(each, WeightAveraging)]
         if self.moving_average and not all(isinstance(each, MovingAverage) for each in present):
             raise ConfigError("Give moving_average or a WeightAveraging callback, and not both.")
@@ -112,30 +117,31 @@ class Optimiser:
     def build(
         self, network: Network, added: dict[str, nn.Parameter] | None = None
     ) -> optim.Optimizer:
-        """For the network's weights, and any that were `added` beside it, by name."""
+        """Build the optimiser for the network's weights, and for any that a task has `added`."""
         construct = _constructor(self.kind, optim.Optimizer)
         offered = {"lr": self.learning_rate, "weight_decay": self.weight_decay}
         groups = self._groups(network, dict(network.named_parameters()) | (added or {}))
-        optimiser = _call(construct, [options for options, _ in groups], offered)
-        for group, (_, share) in zip(optimiser.param_groups, groups, strict=True):
-            group["lr"] *= share
+        optimiser = _construct(construct, [options for options, _ in groups], offered)
+        for group, (_, factor) in zip(optimiser.param_groups, groups, strict=True):
+            group["lr"] *= factor
         return optimiser
 
     def build_scheduler(
         self, optimiser: optim.Optimizer, steps: int, steps_in_epoch: int
     ) -> LRSchedulerConfigType:
+        """Build the user's `scheduler` for a run of `steps`, in the form that Lightning takes."""
         construct = _constructor(self.scheduler, LRScheduler)
         plateau = construct.func is ReduceLROnPlateau
         length = -(-steps // steps_in_epoch) if self.per_epoch else steps
         peaks = [group["lr"] for group in optimiser.param_groups]
         if isinstance(peak := construct.keywords.get("max_lr"), int | float):
-            shares = (rate / optimiser.defaults["lr"] for rate in peaks)
-            construct = partial(construct, max_lr=[peak * share for share in shares])
+            factors = (rate / optimiser.defaults["lr"] for rate in peaks)
+            construct = partial(construct, max_lr=[peak * factor for factor in factors])
         if parts := construct.keywords.get("schedulers"):  # as in SequentialLR
-            built = [_call(_constructor(part, LRScheduler), optimiser, {}) for part in parts]
+            built = [_construct(_constructor(part, LRScheduler), optimiser, {}) for part in parts]
             construct = partial(construct, schedulers=built)
         offered = dict.fromkeys(("total_steps", "total_iters", "T_max"), length)
-        scheduler = _call(
+        scheduler = _construct(
             construct, optimiser, offered | {"max_lr": peaks} | ({"mode": "max"} if plateau else {})
         )
         if isinstance(scheduler, ReduceLROnPlateau):
@@ -145,11 +151,12 @@ class Optimiser:
     def _groups(
         self, network: Network, weights: dict[str, nn.Parameter]
     ) -> list[tuple[dict[str, Any], float]]:
-        """Each group's weights and options, and its share of the rate. The plain group is first."""
-        parts = enumerate(network.slow_parts().items(), 1)
-        slow = {weight: (n, share) for n, (part, share) in parts for weight in part.parameters()}
+        """List each parameter group with the factor on its learning rate, the default one first."""
+        slow: dict[nn.Parameter, tuple[int, float]] = {}
+        for index, (part, factor) in enumerate(network.slow_parts().items(), 1):
+            slow |= dict.fromkeys(part.parameters(), (index, factor))
         named = [ParameterGroup("*"), *self.groups]
-        members: dict[tuple[int, int, float], list[nn.Parameter]] = {}
+        members: dict[tuple[int, int, float], list[nn.Parameter]] = {}  # by group and slow part
         for name, weight in weights.items():
             matches = (n for n, group in enumerate(named) if n and fnmatchcase(name, group.match))
             members.setdefault((next(matches, 0), *slow.get(weight, (0, 1.0))), []).append(weight)
@@ -159,18 +166,20 @@ class Optimiser:
                 f"names like {next(iter(weights))}."
             )
         groups = []
-        for (number, _, share), own in sorted(members.items()):
+        for (number, _, factor), own in sorted(members.items()):
             decay = named[number].weight_decay
             options = {"params": own} | ({} if decay is None else {"weight_decay": decay})
-            groups.append((options, named[number].rate * share))
+            groups.append((options, named[number].rate * factor))
         return groups
 
 
 def _constructor(given: Any, base: type) -> partial:
+    """Turn a name, a `class_path` config or a callable into a constructor of a `base`."""
     if callable(given):
         return partial(given)
     named: Any = {"class_path": given} if isinstance(given, str) else given
-    path, options = named.get("class_path"), dict(named.get("init_args") or {})
+    path = named.get("class_path")
+    options = dict(named.get("init_args") or {})
     # The parser leaves a typed `kind.init_args.lr 0.1` as a dotted key and a string.
     for key in named.keys() - {"class_path", "init_args"}:
         options[key.removeprefix("init_args.")] = get_loader("yaml")(str(named[key]))
@@ -190,8 +199,8 @@ def _constructor(given: Any, base: type) -> partial:
     return construct
 
 
-def _call(construct: partial, first: Any, offered: dict[str, Any]) -> Any:
-    """With each of the `offered` arguments that it takes, and has not been given."""
+def _construct(construct: partial, first: Any, offered: dict[str, Any]) -> Any:
+    """Call a constructor with those of the `offered` arguments that it takes and lacks."""
     wanted = inspect.signature(construct).parameters.keys() - construct.keywords.keys()
     try:
         return construct(first, **{name: offered[name] for name in offered.keys() & wanted})

@@ -1,4 +1,4 @@
-"""The LightningModule, and its three named cases."""
+"""The LightningModules: `Task`, and its subclasses for segmentation, occupancy and both."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,12 +34,12 @@ from ringvox.sparse.norm import Norm
 from ringvox.structures import Batch, LabelSpace
 from ringvox.task_names import TaskChoice, TaskName, tasks_of
 from ringvox.training import lightning_internals as internals
+from ringvox.training.callbacks import OddFrames
 from ringvox.training.data import LidarData
+from ringvox.training.lightning_internals import IdleWeights
 from ringvox.training.loading import run_seed
-from ringvox.training.odd_frames import OddFrames
 from ringvox.training.optimiser import TORCH_CLASSES, Optimiser
 from ringvox.training.schedule import Schedule
-from ringvox.training.staged_ddp import IdleWeights
 
 
 class Task(LightningModule, Configurable):
@@ -51,7 +51,7 @@ class Task(LightningModule, Configurable):
         label_space: The classes. The command line takes them from the data module.
     """
 
-    task: ClassVar[TaskChoice]  # whose labels the command line reads for a named case
+    task: ClassVar[TaskChoice]  # tells the command line which labels to read
     tta: int | None = None
     option_rules: ClassVar = (
         OnlyIn("fit", "optimiser.*"),
@@ -92,9 +92,11 @@ class Task(LightningModule, Configurable):
             network = network(label_space)
         self.network: Network = network
         self.optimiser = optimiser if isinstance(optimiser, Optimiser) else Optimiser(optimiser)
-        self.provenance, self._seed, self._command = Provenance(), torch.initial_seed(), ""
-        self.confusions = self._confusions(network.label_spaces)
-        self._frozen: list[nn.Module] = []
+        self.provenance = Provenance()  # of the frames that it was trained on
+        self._seed = torch.initial_seed()
+        self._command = ""  # the Trainer's method that is running
+        self.confusions = self._new_confusions(network.label_spaces)
+        self._frozen_norms: list[nn.Module] = []
         self._idle = IdleWeights()
         self._loaded_step: int | None = None  # the checkpoint's, until training goes on
         self._logged_terms: set[str] = set()
@@ -104,27 +106,29 @@ class Task(LightningModule, Configurable):
         return self.network(batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """The terms that are summed and logged. Override it to add one."""
+        """Compute the loss terms that are summed and logged. Override it to add one."""
         return self.network.losses(batch)
 
     def predict(self, batch: Batch) -> Predictions:
-        """For an unlabelled batch."""
+        """Predict the labels of each frame of a batch, by task."""
         return self.network.predictions(batch)
 
     @cached_property
     def schedule(self) -> Schedule:
-        """Of the `fit` in progress."""
+        """The stages and learning rates of the `fit` in progress."""
         steps = self.trainer.estimated_stepping_batches
         return Schedule(self.network.stages, steps, self.optimiser.warmup)
 
     def setup(self, stage: str) -> None:
+        """Check that the data module's classes are the network's, and adopt its scoring rules."""
         self._command = stage
         self._idle.restore()  # after a `fit` that failed
         vars(self).pop("schedule", None)
         if (data := self._data) is None:
             return
         spaces = data.label_space if data.task == "joint" else [data.label_space]
-        given, own = {space.task: space for space in spaces}, self.network.label_spaces
+        given = {space.task: space for space in spaces}
+        own = self.network.label_spaces
         for task, space in given.items():
             if task not in own or not space.predicts_like(own[task]):
                 raise ConfigError(
@@ -135,18 +139,21 @@ class Task(LightningModule, Configurable):
         if self.network.parts().keys() - given.keys():
             raise ConfigError('The network has both tasks. Give the data module task="joint".')
         data.needs_voxels = "seg" in self.network.frozen_tasks()
-        self.confusions = self._confusions(own | given)  # the benchmarks' own rules
+        self.confusions = self._new_confusions(own | given)  # the benchmarks' own rules
 
     def configure_callbacks(self) -> list[Callback]:
-        present = self.trainer.callbacks  # type: ignore[attr-defined]
-        added = self.optimiser.averaging(present) if self.trainer.state.fn == "fit" else []
+        present = internals.callbacks_of(self.trainer)
+        added = (
+            self.optimiser.averaging_callbacks(present) if self.trainer.state.fn == "fit" else []
+        )
         if not any(isinstance(callback, OddFrames) for callback in present):
             added.append(OddFrames())
         return added
 
     def configure_optimizers(self) -> Any:
         added = {n: w for n, w in self.named_parameters() if not n.startswith("network.")}
-        optimiser, schedule = self.optimiser.build(self.network, added), self.schedule
+        optimiser = self.optimiser.build(self.network, added)
+        schedule = self.schedule
         if self.optimiser.scheduler is not None:
             in_epoch = internals.steps_in_epoch(self.trainer)
             own = self.optimiser.build_scheduler(optimiser, schedule.steps, in_epoch)
@@ -164,11 +171,15 @@ class Task(LightningModule, Configurable):
                 "An argument of the network is not plain data, so `ringvox.load` will not open "
                 "its checkpoints. Give classes or `functools.partial`, not lambdas or objects."
             )
-        for logger in self.loggers if self.trainer.enable_autolog_hparams else []:
-            logger.log_hyperparams(self._config())
+        if self.trainer.enable_autolog_hparams:
+            for logger in self.loggers:
+                logger.log_hyperparams(self._config())
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        step, network, self.provenance = self.global_step, self.network, batch.provenance
+        """Seed the step, begin its stage if that is new, and freeze the norms late in the run."""
+        step = self.global_step
+        network = self.network
+        self.provenance = batch.provenance
         self._loaded_step = None
         # Random draws depend on the step alone, so a resumed run makes those that it would have.
         place = run_seed(self._seed), step, batch_idx, self.global_rank
@@ -176,7 +187,7 @@ class Task(LightningModule, Configurable):
         if self.automatic_optimization:
             internals.log_at_step(self.trainer, step)
         stage = self.schedule.stage_at(step)
-        # Never back, and never twice: beginning a stage may replace its weights.
+        # A stage begins only once, since beginning it may replace its weights.
         if step == 0 or list(network.stages).index(stage) > network.stage_index:
             for task in (self, *internals.averaged_copies(self.trainer)):
                 task.network.begin_stage(stage)
@@ -185,10 +196,10 @@ class Task(LightningModule, Configurable):
             self._idle.leave_out(network.idle_parts(), self.trainer)
         if step / self.schedule.steps >= 1 - self.optimiser.frozen_norm:
             norms = (each for each in network.modules() if isinstance(each, Norm))
-            self._frozen += [norm.eval() for norm in norms if norm.training]
+            self._frozen_norms += [norm.eval() for norm in norms if norm.training]
         else:
-            while self._frozen:  # by an earlier `fit`
-                self._frozen.pop().train()
+            while self._frozen_norms:  # by an earlier `fit`
+                self._frozen_norms.pop().train()
         rate = self.trainer.optimizers[0].param_groups[0]["lr"]
         values = {"train/lr": rate, "train/stage": float(network.stage_index)}
         self.log_dict(values, batch_size=len(batch))
@@ -203,7 +214,7 @@ class Task(LightningModule, Configurable):
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
-        predictions = self._of_key_frames(batch)
+        predictions = self._predict_key_frames(batch)
         for index, frame in enumerate(batch.frames()):
             scored = frame.scan.key_frame() if "seg" in predictions else frame.scan
             labels = replace(frame, scan=scored).labels
@@ -215,7 +226,7 @@ class Task(LightningModule, Configurable):
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Predictions:
-        return self._of_key_frames(batch)
+        return self._predict_key_frames(batch)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -225,12 +236,12 @@ class Task(LightningModule, Configurable):
 
     @property
     def miou(self) -> float:
-        """Of the latest evaluation: the mean over the tasks."""
+        """The mIoU of the latest evaluation, averaged over the tasks."""
         return mean(scores.summary["miou"] or 0.0 for scores in self.scores.values())
 
     @property
     def trained_steps(self) -> int:
-        """The optimiser steps behind these weights. An evaluation's Trainer does not know them."""
+        """The number of optimiser steps behind these weights, also in an evaluation."""
         return self.global_step if self._loaded_step is None else self._loaded_step
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -265,7 +276,7 @@ class Task(LightningModule, Configurable):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, *args: Any, trust: bool = False, **kwargs: Any
     ) -> Self:
-        """As Lightning's. `trust` lets the checkpoint import classes that are not ringvox's."""
+        """Rebuild a task from a checkpoint. `trust` lets it import classes from outside ringvox."""
         saved = read_checkpoint(checkpoint_path, trust)
         if hasattr(cls, "task"):
             saved.require_tasks(tasks_of(cls.task))
@@ -290,8 +301,8 @@ class Task(LightningModule, Configurable):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         return data if isinstance(data, LidarData) else None
 
-    def _of_key_frames(self, batch: Batch) -> Predictions:
-        """The points of sweeps are only context."""
+    def _predict_key_frames(self, batch: Batch) -> Predictions:
+        """Predict a batch without its labels, and drop the predictions for the sweeps' points."""
         predictions = self.predict(batch.without_labels())
         if "seg" not in predictions or batch.points.origin is None:
             return predictions
@@ -299,12 +310,13 @@ class Task(LightningModule, Configurable):
         return predictions | {"seg": [cast(Tensor, labels)[lag == 0] for labels, lag in each]}
 
     def _config(self) -> Config:
+        """Give the options of the task and of its data module as plain data."""
         model = with_args(self.recorded_config, ["label_space"], network=plain(self.network))
         if self._data is None:
             return {"model": model}
         return {"model": model, "data": with_args(self._data.recorded_config, without=["task"])}
 
-    def _confusions(self, label_spaces: dict[TaskName, LabelSpace]) -> Any:
+    def _new_confusions(self, label_spaces: dict[TaskName, LabelSpace]) -> Any:
         return nn.ModuleDict(
             {task: BenchmarkConfusion(each) for task, each in label_spaces.items()}
         )
@@ -324,7 +336,7 @@ class Task(LightningModule, Configurable):
         for task, confusion in self.confusions.items():
             self.scores[task] = confusion.scores()
             confusion.reset()
-            group = f"{task}/" * (len(self.confusions) > 1)
+            group = f"{task}/" if len(self.confusions) > 1 else ""
             values |= {group + name: value for name, value in self.scores[task].by_key().items()}
         for name, value in (values | {"miou": self.miou}).items():
             # Every rank holds the same total already; "max" leaves it exact.
@@ -333,7 +345,7 @@ class Task(LightningModule, Configurable):
 
 
 class SegmentationTask(Task):
-    """Labels every point.
+    """The task that labels every point of a scan.
 
     Args:
         network: A network, or what builds one for `label_space`.
@@ -353,14 +365,18 @@ class SegmentationTask(Task):
         label_space: LabelSpace | None = None,
     ) -> None:
         super().__init__(network, optimiser, label_space)
-        self.tta = _views(tta)
+        self.tta = _require_views(tta)
 
     def predict(self, batch: Batch) -> Predictions:
-        return super().predict(batch) if self.tta == 1 else _voted(self.network, batch, self.tta)
+        return (
+            super().predict(batch)
+            if self.tta == 1
+            else _vote_over_views(self.network, batch, self.tta)
+        )
 
 
 class OccupancyTask(Task):
-    """Labels every voxel around the vehicle.
+    """The task that labels every voxel around the vehicle.
 
     Args:
         network: A network, or what builds one for `label_space`.
@@ -380,7 +396,7 @@ class OccupancyTask(Task):
 
 
 class JointTask(Task):
-    """Labels every point and every voxel. Its `val/miou` is the mean of the two.
+    """The task that labels every point and every voxel. Its `val/miou` is the mean of the two.
 
     Args:
         network: A network, or what builds one for `label_space`.
@@ -401,23 +417,25 @@ class JointTask(Task):
         label_space: Any = None,
     ) -> None:
         super().__init__(cast(Any, network), optimiser, label_space)
-        self.tta = _views(tta)
+        self.tta = _require_views(tta)
 
     def predict(self, batch: Batch) -> Predictions:
         if self.tta == 1:
             return super().predict(batch)
-        points = _voted(self.network.seg, self.network.around_lidar(batch), self.tta)
+        points = _vote_over_views(self.network.seg, self.network.around_lidar(batch), self.tta)
         return points if "occ" in batch.skipped else super().predict(batch) | points
 
 
-def _views(tta: int) -> int:
+def _require_views(tta: int) -> int:
     if tta < 1:
         raise ConfigError(f"tta is {tta}. Give a number of views; 1 switches it off.")
     return tta
 
 
-def _voted(network: Network, batch: Batch, views: int) -> Predictions:
-    points, yaws = batch.points, math.ceil(views / 2)
+def _vote_over_views(network: Network, batch: Batch, views: int) -> Predictions:
+    """Label the points by their summed probabilities over rotated and flipped views."""
+    points = batch.points
+    yaws = math.ceil(views / 2)
     votes = points.xyz.new_zeros(len(points), network.label_space.num_classes)
     for view in range(views):
         xyz = rotate_z(points.xyz, view // 2 * math.tau / yaws, flip=view % 2 == 1)

@@ -1,1 +1,1 @@
-"""A run's life: its directory, checkpoints, guard, reports and W&B."""
+"""Everything around the Trainer in a command: options, directory, checkpoints, reports and W&B."""

@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""The folder of one run, and the rules that keep its files from being overwritten."""
 
 import json
 import os
@@ -27,11 +27,13 @@ _PATIENCE = 7  # seconds; a killed run's loader processes hold its lock for up t
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """The folder that holds a run's config, checkpoints, scores and predictions."""
+
     path: Path
 
     @classmethod
     def fresh(cls, parent: Path, name: str) -> Self:
-        """A path that no other run has, not yet created."""
+        """Choose a path under `parent` that no other run has. It is not yet created."""
         usual = parent / f"{datetime.now():%Y%m%d-%H%M%S}-{name}-{os.getpid()}"
         # One process may start two runs within a second, and the second must not resume the first.
         paths = chain([usual], (Path(f"{usual}-{number}") for number in count(2)))
@@ -39,18 +41,20 @@ class RunDirectory:
 
     @classmethod
     def of(cls, checkpoint: str | Path | None) -> Self | None:
-        """The run that a checkpoint lies in, if any."""
+        """Find the run whose `checkpoints` folder holds this file, if there is one."""
         folder = Path(checkpoint or "").parent
         return cls(folder.parent) if folder.name == "checkpoints" else None
 
     @classmethod
     def choose(cls, given: str | None, command: str, task: str, checkpoint: str | None) -> Self:
-        """By default a resumed fit and predictions join the checkpoint's run. New scores replace
-        only those of the same command, and go beside any others."""
+        """Choose a command's folder: the `given` one, else the checkpoint's run, else a new one.
+
+        New scores replace only those of the same command. Otherwise they go under `evaluations/`.
+        """
         run = cls(Path(given).expanduser()) if given else cls.of(checkpoint)
         if run is None:
             return cls.fresh(Path("runs"), task if command == "fit" else command)
-        if command in ("validate", "test") and not run._open_to(command):
+        if command in ("validate", "test") and not run._accepts_scores(command):
             return cls.fresh(run.path / "evaluations", command)
         return run
 
@@ -71,16 +75,17 @@ class RunDirectory:
         return self.path / "odd_frames.txt"
 
     def holds(self, checkpoint: str | None) -> bool:
+        """Tell whether a checkpoint is one of this run's own."""
         return bool(checkpoint and Path(checkpoint).parent.resolve() == self.last.parent.resolve())
 
     def metrics(self) -> dict[TaskName, Metrics]:
-        """Empty if there are none of ours."""
+        """Read metrics.json, by task. The result is empty if ringvox wrote no such file."""
         with suppress(DataError):
             return read_metrics(self.path)
         return {}
 
     def has_scores_of(self, step: int) -> bool:
-        """Whether metrics.json is of last.ckpt, which is at `step`."""
+        """Tell whether metrics.json has the scores of last.ckpt, which is at `step`."""
         metrics = next(iter(self.metrics().values()), {})
         if "step" in metrics or not (metrics and self.last.exists()):
             return metrics.get("step") == step
@@ -91,7 +96,7 @@ class RunDirectory:
         write_file(self.path / "metrics.json", text + "\n")
 
     def saved_config(self) -> Config | None:
-        """config.yaml, if a training wrote it."""
+        """Read config.yaml, if a training wrote it."""
         with suppress(ConfigError, AttributeError):
             config = read_yaml(self.path / "config.yaml")
             if config.keys() & {"format", "weights_only"} and "ckpt_path" not in config:
@@ -118,18 +123,21 @@ class RunDirectory:
             yield
 
     def write_config(self, command: str, config: Config) -> None:
-        """As config.yaml; or under the command's name, where that is another's or was edited."""
+        """Write config.yaml, or `COMMAND.yaml` if that file is edited or is another command's."""
         usual = ["config"] if command == "fit" or not self.last.parent.exists() else []
         for name in chain(usual, [command], (f"{command}-{number}" for number in count(2))):
             path = self.path / f"{name}.yaml"
-            if not path.exists() or _is_signed(command, path):
+            if not path.exists() or _is_unedited(command, path):
                 text = yaml.safe_dump(config, sort_keys=False)
-                return write_file(path, _signed(command, text.encode()))
+                return write_file(path, _with_checksum(command, text.encode()))
 
     def claim_predictions(self, source: Config, seen_in_training: dict[str, bool | None]) -> None:
-        """Record what makes them, unless the folder has some that were made otherwise; and for
-        `score`, whether the model was trained on each split that is predicted."""
-        path, source = self.path / "predictions.json", {"format": FORMAT} | source
+        """Write predictions.json, or refuse if the folder has predictions from another `source`.
+
+        `seen_in_training` tells `score` whether the model was trained on each predicted split.
+        """
+        path = self.path / "predictions.json"
+        source = {"format": FORMAT} | source
         recorded = None
         with suppress(OSError, ValueError, LookupError, AttributeError):
             recorded = upgrade_predictions(read_json(path), path)
@@ -146,11 +154,15 @@ class RunDirectory:
         record = source | {"seen_in_training": earlier | seen_in_training}
         write_file(path, json.dumps(record, indent=2) + "\n")
 
-    def _open_to(self, command: str) -> bool:
-        own = any(_is_signed(command, path) for path in self.path.glob("*.yaml") if path.is_file())
+    def _accepts_scores(self, command: str) -> bool:
+        """Tell whether `command` may write metrics.json here without replacing another's."""
+        own = any(
+            _is_unedited(command, path) for path in self.path.glob("*.yaml") if path.is_file()
+        )
         return not self.last.parent.is_dir() and (own or not (self.path / "metrics.json").exists())
 
     def _claim_checkpoints(self, checkpoint: str | None) -> None:
+        """Refuse to train here if the folder holds a run other than the one being resumed."""
         foreign = (self.path / "metrics.json").exists() and not self.metrics()
         if (foreign or any(self.last.parent.glob("[!.]*.ckpt"))) and not self.holds(checkpoint):
             raise ConfigError(f"{self.path} already holds a run. Choose another --run_dir.")
@@ -159,14 +171,15 @@ class RunDirectory:
 
 
 def is_unedited_config(path: Path) -> bool:
-    return any(_is_signed(command, path) for command in ("fit", "validate", "test", "predict"))
+    """Tell whether a YAML file is exactly as some command of ringvox saved it."""
+    return any(_is_unedited(command, path) for command in ("fit", "validate", "test", "predict"))
 
 
-def _is_signed(command: str, path: Path) -> bool:
+def _is_unedited(command: str, path: Path) -> bool:
     text = path.read_bytes()
-    return text == _signed(command, text.partition(b"\n")[2])
+    return text == _with_checksum(command, text.partition(b"\n")[2])
 
 
-def _signed(command: str, text: bytes) -> bytes:
-    """The checksum tells a file that may be written again from one that was edited since."""
+def _with_checksum(command: str, text: bytes) -> bytes:
+    """Prefix a config with a comment that holds its checksum, so that any edit shows."""
     return f"# Saved by ringvox {command} ({zlib.crc32(text):08x})\n".encode() + text

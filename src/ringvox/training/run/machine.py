@@ -1,4 +1,4 @@
-"""Trainer settings that must suit the machine."""
+"""Adapts the Trainer's settings to the machine and to its launcher."""
 
 import os
 from typing import Any
@@ -17,13 +17,17 @@ from torch import nn
 
 from ringvox.devices import gpu_emulates_bf16, keep_freed_memory, require_usable_gpu
 from ringvox.errors import ConfigError
+from ringvox.options import as_list
 from ringvox.sparse.norm import SummedNorm
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script and the interactive shell
 
 
 class PlainNormsOnly(TorchSyncBatchNorm):
-    """A subclass of batch norm may do more, as timm's that hold an activation do, so it stays."""
+    """Synchronises torch's own batch norms across ranks, and leaves their subclasses alone.
+
+    A subclass may do more than normalise, as timm's do, which include an activation.
+    """
 
     def apply(self, model: nn.Module) -> nn.Module:
         for parent in list(model.modules()):
@@ -40,7 +44,7 @@ class PlainNormsOnly(TorchSyncBatchNorm):
 
 
 def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
-    """The Trainer arguments to use in place of the user's `options`."""
+    """Give the Trainer arguments that must replace the user's `options` on this machine."""
     if str(options["precision"]) in ("16-true", "bf16-true"):
         raise ConfigError(
             f"Precision {options['precision']} would round the points' coordinates. "
@@ -59,8 +63,7 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = {"accelerator": accelerator}
     if options["max_steps"] >= 0:
         changes["max_epochs"] = -1  # else the recipe's epochs could end the run first
-    given = options["plugins"] or []
-    plugins = changes["plugins"] = list(given) if isinstance(given, list) else [given]
+    plugins = changes["plugins"] = as_list(options["plugins"])
     wants_bf16 = options["precision"] in ("bf16-mixed", "bf16")
     if wants_bf16 and accelerator in ("cuda", "gpu") and gpu_emulates_bf16():
         rank_zero_info("This GPU only emulates bf16, so the run uses 16-mixed, which it has.")
@@ -75,8 +78,8 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
         plugins.append(PlainNormsOnly())
     own = [*plugins, getattr(options["strategy"], "cluster_environment", None)]
     if not any(isinstance(each, ClusterEnvironment) for each in own):
-        plugins += filter(None, [_cluster()])
-    changes |= _launched_by_others()
+        plugins += filter(None, [_slurm_environment()])
+    changes |= _launcher_layout()
     devices, nodes = (changes.get(name, options[name]) for name in ("devices", "num_nodes"))
     several = nodes > 1 or not (devices in (1, "1") or (accelerator, devices) == ("cpu", "auto"))
     if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
@@ -85,31 +88,34 @@ def suit_machine(options: dict[str, Any]) -> dict[str, Any]:
     return changes
 
 
-def _cluster() -> ClusterEnvironment | None:
+def _slurm_environment() -> ClusterEnvironment | None:
+    """Choose Lightning's cluster environment inside a Slurm job; None anywhere else."""
     if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
         return None
-    ranks, nodes = _job_step()
+    ranks, nodes = _srun_tasks_and_nodes()
     if ranks == 1:
         return LightningEnvironment()  # one task starts the other processes itself
     os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(ranks // nodes))  # Lightning demands it
     return SLURMEnvironment(auto_requeue=False)  # which would save outside the run directory
 
 
-def _job_step() -> tuple[int, int]:
-    """The tasks and nodes that `srun` has started. A batch script or the shell of `salloc` has
-    the job's counts too, but is one process."""
+def _srun_tasks_and_nodes() -> tuple[int, int]:
+    """Count the tasks and nodes that `srun` has started.
+
+    A batch script or the shell of `salloc` has the job's counts too, but is only one process.
+    """
     if not 0 <= int(os.environ.get("SLURM_STEP_ID", -1)) < _FIRST_SPECIAL_STEP:
         return 1, 1
     return int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
 
 
-def _launched_by_others() -> dict[str, int]:
-    """The processes that torchrun or Slurm has started, which are not the Trainer's to choose."""
+def _launcher_layout() -> dict[str, int]:
+    """Give the `devices` and `num_nodes` that torchrun or Slurm has already started, if any."""
     if TorchElasticEnvironment.detect():
         ranks = int(os.environ["WORLD_SIZE"])
         nodes = ranks // int(os.environ["LOCAL_WORLD_SIZE"])
     elif SLURMEnvironment.detect():
-        ranks, nodes = _job_step()
+        ranks, nodes = _srun_tasks_and_nodes()
     else:
         return {}
     return {"devices": ranks // nodes, "num_nodes": nodes} if ranks > 1 else {}

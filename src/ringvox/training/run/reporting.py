@@ -1,16 +1,20 @@
-"""What a run leaves besides checkpoints: scores, charts, pictures and prediction files."""
+"""A run's outputs besides checkpoints: scores, charts, prediction files and closing advice."""
 
+import shlex
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 
-from ringvox.datasets import Reader
+from ringvox.datasets import READERS, Reader
 from ringvox.metrics import Report
+from ringvox.models import Network
 from ringvox.options import Config
 from ringvox.structures import Batch
 from ringvox.task_names import TaskName, subfolder
+from ringvox.training.lightning_internals import validate_and_stop
 from ringvox.training.loading import PADDING
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.tracking import Tracker
@@ -20,10 +24,10 @@ from ringvox.viz.scene import heading_of, labelled_scene
 
 
 class Reporter(Callback):
-    """Writes metrics.json and charts after each evaluation; logs them, and its first frame.
+    """Prints the stages, writes metrics.json and charts after each evaluation, and logs pictures.
 
     The `checkpoint`'s path and the `data` module's options go into metrics.json. Without a `run`,
-    the reports are only kept.
+    nothing is written, and the scores are only kept in `reports`.
     """
 
     def __init__(
@@ -33,13 +37,16 @@ class Reporter(Callback):
         self.seen_in_training: bool | None = None
         self.tracker: Tracker | None = None
         self.reports: dict[TaskName, Report] = {}
-        self.drawn: set[TaskName] = set()  # in this evaluation
+        self.drawn: set[TaskName] = set()  # the tasks whose first frame this evaluation has drawn
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        spans = reversed(cast(Task, pl_module).schedule.spans.items())
+        plan = (f"{name} (steps {s.start + 1:,}-{s.stop:,})" for name, s in spans if s)
+        trainer.print(f"Stages: {', '.join(plan)}", flush=True)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        # Validate after the last step, wherever it falls, so the report is that of last.ckpt.
         if trainer.global_step >= trainer.estimated_stepping_batches:
-            trainer.check_val_every_n_epoch = 1
-            trainer.should_stop = True
+            validate_and_stop(trainer)  # so that the report is that of last.ckpt
 
     def on_validation_batch_end(
         self,
@@ -53,11 +60,12 @@ class Reporter(Callback):
         benchmarks = self.reader.benchmarks
         if trainer.sanity_checking or self.tracker is None or len(self.drawn) == len(benchmarks):
             return
-        frame, step = batch.frames()[0], cast(Task, pl_module).trained_steps
+        step = cast(Task, pl_module).trained_steps
+        frame = batch.frames()[0]
         frame = replace(frame, scan=frame.scan.key_frame())
         for task in sorted(frame.labels.keys() - self.drawn):
             labels = outputs["predictions"][task][0], frame.labels[task]
-            caption = frame.id + " (synthetic)" * self.reader.synthetic
+            caption = f"{frame.id} (synthetic)" if self.reader.synthetic else frame.id
             space = benchmarks[task].label_space
             heading = heading_of(space, self.reader.sensor)
             scene = labelled_scene(caption, frame.scan.xyz, *labels, space, heading)
@@ -70,8 +78,10 @@ class Reporter(Callback):
         if not trainer.is_global_zero or trainer.sanity_checking:
             return
         module = cast(Task, pl_module)
-        step, self.drawn = module.trained_steps, set()
-        network, inputs = module.network, self.reader.inputs
+        step = module.trained_steps
+        network = module.network
+        inputs = self.reader.inputs
+        self.drawn = set()
         for task, reader in self.reader.benchmarks.items():
             self.reports[task] = reader.report(
                 module.scores[task],
@@ -118,3 +128,53 @@ class PredictionWriter(BasePredictionWriter):
             for frame_id, labels in zip(batch.frame_ids, predictions[task], strict=True):
                 if frame_id != PADDING:
                     benchmarks[task].write_prediction(folder, frame_id, labels)
+
+
+def describe_model(network: Network) -> str:
+    """Give one line with the network's class, its parameter count and its classes."""
+    count = sum(weight.numel() for weight in network.parameters())
+    size = f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"
+    classes = (
+        f"the {s.num_classes} classes of {s.benchmark}" for s in network.label_spaces.values()
+    )
+    return f"Model: {type(network).__name__} with {size} parameters, for {' and '.join(classes)}"
+
+
+def after_fit(run: RunDirectory, network: Network, reader: Reader, trust: bool) -> list[str]:
+    """Give the lines that end a training: its checkpoint, and the commands to run next."""
+    lines = []
+    if left := list(network.stages)[network.stage_index + 1 :]:
+        lines.append(f"The run stopped in the stage `{network.stage}`, before `{left[0]}`.")
+    if not run.last.exists():
+        return lines
+    best = f" (the best: {run.best})" if run.best.exists() else ""
+    lines.append(f"Checkpoint: {run.last}{best}")
+    trusting = ["--trust_checkpoint"] if trust else []
+    if reader.subset:
+        whole = _command("validate", "--ckpt_path", run.last, *trusting)
+        lines.append(f"Next, to score the whole split: {whole}")
+    own = _command("label", run.last, "SCANS", "--out", "labelled", *trusting)
+    if (inputs := reader.provenance.inputs).cameras:
+        return [*lines, f"Next, to label your scans, which lack its other inputs: {own} --sweeps 0"]
+    if inputs.exceed_one_scan:
+        return [*lines, f"Next, to label a drive of yours, in a bag or a folder: {own}"]
+    return [*lines, f"Next, to label your scans: {own}"]
+
+
+def after_predict(run: RunDirectory, reader: Reader, root: str, labels: str | None) -> list[str]:
+    """Give the lines that end `predict`: its folder, and how to score or submit that."""
+    lines = [f"Predictions for the split {reader.split} are in {run.predictions}"]
+    for task, own in reader.benchmarks.items():
+        if (benchmark := own.label_space.benchmark) not in READERS:
+            continue
+        places = benchmark, root, run.predictions / subfolder(task, reader.benchmarks)
+        if own.split != "test":
+            voxels = ["--occupancy_root", labels] if labels and task == "occ" else []
+            lines.append(f"Next: {_command('score', *places, '--split', own.split, *voxels)}")
+        elif own.has_leaderboard and not own.leaderboard_caveat:
+            lines.append(f"Next: {_command('submit', *places, '--out', f'{benchmark}.zip')}")
+    return lines
+
+
+def _command(*words: str | Path) -> str:
+    return shlex.join(["ringvox", *map(str, words)])

@@ -1,4 +1,4 @@
-"""What a checkpoint records of its run, and whether another run may go on from it."""
+"""Records what defines a training, and refuses to resume it with anything else."""
 
 import hashlib
 import sys
@@ -8,17 +8,17 @@ from pathlib import Path
 
 from lightning.pytorch.callbacks import WeightAveraging
 
-from ringvox.checkpoint.file import Checkpoint
+from ringvox.checkpoint.file import SavedModel
 from ringvox.datasets import Reader
 from ringvox.errors import ConfigError
 from ringvox.io.files import file_digest
-from ringvox.options import Config, differences, flatten, free_options, plain, with_args
+from ringvox.options import Config, as_list, differences, flatten, free_options, plain, with_args
 from ringvox.scans.plausibility import collecting_oddities
 from ringvox.sensors import Inputs
 from ringvox.structures import Occupancy
 from ringvox.training.data import LidarData
 from ringvox.training.run.held_out import ids_digest
-from ringvox.training.run.starting import listed
+from ringvox.training.run.sources import Sources
 from ringvox.training.tasks import Task
 
 # The Trainer's options that change what is learnt.
@@ -26,16 +26,18 @@ _TRAINER_OPTIONS = (
     "max_epochs", "max_steps", "limit_train_batches", "overfit_batches", "fast_dev_run",
     "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm",
 )  # fmt: skip
-# How much of a split is read to know it again. Stored digests depend on these two.
+# How much of a split is read to recognise it. Stored digests depend on these two.
 _SAMPLED_BYTES, _SAMPLED_FRAMES = 2**28, 64
 
 
-def run_record(config: Config, data: LidarData) -> Config:
+def run_record(config: Config, data: LidarData, sources: Sources) -> Config:
+    """Describe a training for its checkpoints, so that resuming can tell whether it is the same."""
     readers = {"fit": data.reader("fit"), "validate": data.reader("monitor")}
-    sources = [Path(name) for name in listed(config["init_from"])]
-    digests = sorted(map(file_digest, sources)) if all(map(Path.is_file, sources)) else []
+    initial = [Path(name) for name in as_list(config["init_from"]) if name]
+    digests = sorted(map(file_digest, initial)) if all(map(Path.is_file, initial)) else []
     return {
         "options": _run_options(config),
+        "stated": sorted(sources.stated_options()),
         "init_digest": " ".join(digests) or None,
         "frames": {key: ids_digest(reader) for key, reader in readers.items()},
         "contents": {key: _contents_digest(reader) for key, reader in readers.items()},
@@ -43,17 +45,19 @@ def run_record(config: Config, data: LidarData) -> Config:
 
 
 def same_frames(before: Config, now: Config, split: str) -> bool:
-    """By their ids and contents, as far as the earlier record has those."""
+    """Compare two records' digests of a split, as far as the earlier record has them."""
     kinds = [kind for kind in ("frames", "contents") if before.get(kind)]
     return all(before[kind][split] == now[kind][split] for kind in kinds)
 
 
 def require_same_run(
-    saved: Checkpoint, saved_config: Config | None, record: Config, task: Task, data: LidarData
+    saved: SavedModel, saved_config: Config | None, record: Config, task: Task, data: LidarData
 ) -> None:
-    """Refuse to resume with anything that would change what is learnt. `saved_config` is the
-    run's config.yaml, which may tell of options that its checkpoint lacks."""
-    if saved.run is None:
+    """Refuse to resume with anything that would change what is learnt.
+
+    `saved_config` is the run's config.yaml, which may have options that an old checkpoint lacks.
+    """
+    if not saved.run:
         raise ConfigError(
             f"{saved.path} was not trained by `ringvox fit`. Resume it with the Trainer that "
             "wrote it, or start a new run from it with --init_from."
@@ -64,8 +68,8 @@ def require_same_run(
     if record["init_digest"] and record["init_digest"] == saved.run.get("init_digest"):
         now["init_from"] = before["init_from"]  # it has only moved
 
-    def learnt_from(model: Config, options: Config, inputs: Inputs) -> Config:
-        """The inputs count as they were resolved."""
+    def fixed_options(model: Config, options: Config, inputs: Inputs) -> Config:
+        """Keep the options that may not change, with the inputs as the reader resolved them."""
         free = free_options(type(data)) | {field.name for field in fields(Inputs)}
         return {
             "model": with_args(model, without=free_options(type(task))),
@@ -73,9 +77,9 @@ def require_same_run(
         }
 
     model = with_args(saved.config["model"], network=saved.spec.network)
-    before |= learnt_from(model, saved.config["data"], saved.spec.inputs)
+    before |= fixed_options(model, saved.config["data"], saved.spec.inputs)
     inputs = data.reader("fit").provenance.inputs
-    now |= learnt_from(task.recorded_config, data.recorded_config, inputs)
+    now |= fixed_options(task.recorded_config, data.recorded_config, inputs)
     changed = [
         f"{n} was {old} and is now {new}" for n, (old, new) in differences(before, now).items()
     ]
@@ -94,9 +98,9 @@ def require_same_run(
 
 
 def _run_options(config: Config) -> Config:
-    callbacks = config["trainer"]["callbacks"] or []
-    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-    averaging = [each for each in callbacks if _averages(each["class_path"])]
+    """Take the options outside the model and the data that change what is learnt."""
+    callbacks = as_list(config["trainer"]["callbacks"])
+    averaging = [each for each in callbacks if _is_weight_averaging(each["class_path"])]
     trainer = {name: config["trainer"][name] for name in _TRAINER_OPTIONS}
     return {
         "seed_everything": config["seed_everything"],
@@ -105,13 +109,13 @@ def _run_options(config: Config) -> Config:
     }
 
 
-def _averages(class_path: str) -> bool:
+def _is_weight_averaging(class_path: str) -> bool:
     module, _, name = class_path.rpartition(".")
     return issubclass(getattr(sys.modules.get(module), name, object), WeightAveraging)
 
 
 def _contents_digest(reader: Reader) -> str:
-    """Of the files of as many frames as fit `_SAMPLED_BYTES`, taken from all over the split."""
+    """Hash the files of as many frames as fit `_SAMPLED_BYTES`, from all over the split."""
     size = sum(path.stat().st_size for path in reader.check_files(reader.frame_ids[0], True) or ())
     frame_ids = reader.spread(_SAMPLED_BYTES // size + 1 if size else _SAMPLED_FRAMES).frame_ids
     digest = hashlib.sha256()
@@ -123,6 +127,7 @@ def _contents_digest(reader: Reader) -> str:
 
 
 def _contents(reader: Reader, frame_id: str) -> Iterator[bytes]:
+    """Yield the bytes of a frame's files, or of its tensors if the reader names no files."""
     if paths := reader.check_files(frame_id, True):
         yield from (path.read_bytes() for path in paths)
         return

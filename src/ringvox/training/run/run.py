@@ -1,4 +1,4 @@
-"""One `fit`, `validate`, `test` or `predict`, from its checks to its last words."""
+"""Carries out one `fit`, `validate`, `test` or `predict`, from its checks to its closing advice."""
 
 import signal
 import sys
@@ -16,38 +16,37 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from ringvox.checkpoint.file import read_checkpoint
+from ringvox.checkpoint.file import SavedModel, read_checkpoint
 from ringvox.datasets.predictions import split_key
 from ringvox.errors import ConfigError
 from ringvox.io.files import file_digest
-from ringvox.options import Config, plain, with_args
+from ringvox.options import Config, as_list, plain, with_args
 from ringvox.sparse import Backend, use_backend
-from ringvox.training.callbacks import ProgressLines, StageProgressBar, Throughput
+from ringvox.training.callbacks import OddFrames, ProgressLines, StageProgressBar, Throughput
 from ringvox.training.data import LidarData
-from ringvox.training.odd_frames import OddFrames
-from ringvox.training.run import held_out, messages, resuming, starting, tracking
-from ringvox.training.run.checkpoints import Checkpoints, WholeFiles
+from ringvox.training.run import held_out, reporting, resuming, tracking
 from ringvox.training.run.directory import RunDirectory
-from ringvox.training.run.failure import RankWatchdog
-from ringvox.training.run.guard import Diverged, Guard, Terminated
+from ringvox.training.run.failure import Diverged, Guard, RankWatchdog, Terminated
 from ringvox.training.run.machine import suit_machine
-from ringvox.training.run.reporting import PredictionWriter, Reporter
+from ringvox.training.run.saving import AtomicCheckpointIO, CheckpointSaver
+from ringvox.training.run.sources import Sources
+from ringvox.training.run.warm_start import warm_start
 from ringvox.training.tasks import Task
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The run.
+    """The options that belong to the run, and not to the model, the data or the Trainer.
 
     Args:
         ckpt_path: The checkpoint to evaluate, or to resume.
-        run_dir: Where the run's files go.
+        run_dir: The folder for the run's files.
         trust_checkpoint: Let the checkpoint name classes that are not ringvox's, which imports
             them.
         sparse_backend: The kernels for sparse convolution. A checkpoint works with any of them.
         save_minutes: Also write last.ckpt this often within an epoch.
-        init_from: Start training from this checkpoint's network; with a new head if the classes
-            are other ones. A joint network takes one for either task or, given twice, for both.
+        init_from: Start training from this checkpoint's network, with a new head if the classes
+            differ. A joint network takes one checkpoint for either task, or one for each.
     """
 
     ckpt_path: str | None = None
@@ -59,11 +58,14 @@ class RunOptions:
 
 
 class Run:
-    """`config` has every option as plain data, and `trainer_options` the Trainer's as objects."""
+    """One command's task, data module and Trainer, with the directory that they write to.
+
+    `config` has every option as plain data, and `trainer_options` has the Trainer's as objects.
+    """
 
     def __init__(
         self,
-        command: str,
+        sources: Sources,
         task: Task,
         data: LidarData,
         options: RunOptions,
@@ -72,26 +74,46 @@ class Run:
     ) -> None:
         use_backend(options.sparse_backend)
         trainer_options = trainer_options | suit_machine(trainer_options)
-        self.command, self.task, self.data, self.options = command, task, data, options
-        self.config, self.fitting = config, command == "fit"
-        self.trial = bool(trainer_options["fast_dev_run"])  # which neither resumes nor saves
+        self.command = command = sources.command
+        self.task, self.data, self.options, self.config = task, data, options, config
+        self.fitting = command == "fit"
+        self.dry_run = bool(trainer_options["fast_dev_run"])  # which neither resumes nor saves
         self.directory = RunDirectory.choose(options.run_dir, command, data.task, options.ckpt_path)
-        self.record = resuming.run_record(config, data) if self.fitting else {}
-        self._take_weights()
+        self.record = resuming.run_record(config, data, sources) if self.fitting else {}
+
+        self.checkpoint = options.ckpt_path  # to resume or to evaluate
+        if self.fitting and self.dry_run:
+            self.checkpoint = None
+        elif self.fitting and not self.checkpoint and self.directory.last.exists():
+            self.checkpoint = str(self.directory.last)
+        self.evaluated: SavedModel | None = None
+        self.new_classes = False  # whether the network has yet to be trained on these classes
+        self.notes: list[str] = []  # for the user: where the weights came from
+        self.checked_splits: list[str] = []  # whose files an earlier part of the run checked
+        if self.checkpoint:
+            self._load_checkpoint(read_checkpoint(self.checkpoint, options.trust_checkpoint))
+        else:
+            self._load_initial_weights()
+        self.record["earlier_splits"] = plain(self.earlier_splits)
+
         self.reader = data.reader("monitor" if self.fitting else command)
         self._build_trainer(trainer_options)
 
     def execute(self) -> None:
-        trainer, arguments = self.trainer, {"datamodule": self.data, "weights_only": True}
-        quiet = {"predict": {"return_predictions": False}, "fit": {}}
-        arguments |= quiet.get(self.command, {"verbose": False})  # the callbacks do the rest
+        """Run the Trainer. After a stop signal, save and exit with status 143."""
+        trainer = self.trainer
+        arguments = {"datamodule": self.data, "ckpt_path": self.checkpoint, "weights_only": True}
+        if self.command == "predict":
+            arguments["return_predictions"] = False  # a callback writes them
+        elif not self.fitting:
+            arguments["verbose"] = False  # a callback prints the scores
         frames = self.data.frames_at_once(trainer.world_size) if self.fitting else 1
-        recorded = self._recorded() if trainer.is_global_zero else nullcontext()
+        duties = self._first_rank_duties() if trainer.is_global_zero else nullcontext()
         try:
-            with self.lifeline.held(frames), recorded:
-                getattr(trainer, self.command)(self.task, ckpt_path=self.checkpoint, **arguments)
-                if self.fitting and not self.trial:
-                    self._score_last()
+            with self.watchdog.watch(frames), duties:
+                getattr(trainer, self.command)(self.task, **arguments)
+                if self.fitting and not self.dry_run:
+                    self._validate_if_unscored()
         except MisconfigurationException as error:
             raise ConfigError(str(error)) from None
         except (Terminated, SIGTERMException, Diverged) as stop:
@@ -100,135 +122,126 @@ class Run:
                 return
             if isinstance(stop, Diverged):
                 raise
-            print(
-                f"Stopped by {self.guard.signal_name}. The run so far is in {self.directory.path}"
-            )
+            name = self.guard.signal_name
+            print(f"Stopped by {name}. The run so far is in {self.directory.path}")
             raise SystemExit(128 + signal.SIGTERM) from None
 
-    def _take_weights(self) -> None:
-        """Choose the checkpoint, and refuse one that does not suit."""
-        options, task, last = self.options, self.task, self.directory.last
-        self.checkpoint = options.ckpt_path
-        self.scored_checkpoint = str(last.absolute() if self.fitting else self.checkpoint)
-        self.evaluated = None  # the checkpoint, unless this is a training
-        if self.fitting and self.trial:
-            self.checkpoint = None
-        elif self.fitting and not self.checkpoint and last.exists():
-            self.checkpoint = str(last)
-        self.new_classes = not self.checkpoint
-        self.beginnings: list[str] = []  # where the weights came from, for the user
-        self.checked: list[str] = []  # the splits whose files an earlier part of the run looked at
-        if self.checkpoint:
-            saved = read_checkpoint(self.checkpoint, options.trust_checkpoint)
-            self.earlier_splits = held_out.earlier_splits(saved)
-            if not self.fitting:
-                self.evaluated = saved
-                self.checkpoint = str(saved.path)  # for a published model's name
-            else:
-                home = RunDirectory.of(self.checkpoint)
-                before = home.saved_config() if home else None
-                resuming.require_same_run(saved, before, self.record, task, self.data)
-                same = resuming.same_frames(saved.run or {}, self.record, "validate")
-                self.checked = ["fit", *["monitor"] * same]
-                kept = ["init_digest", *["wandb_id"] * self.directory.holds(self.checkpoint)]
-                self.record |= {name: (saved.run or {}).get(name) for name in kept}
-            saved.require_classes(task.network.label_spaces)
-            saved.load_into(task)
-            task.strict_loading = False  # typed options may change it on purpose
+    def _load_checkpoint(self, saved: SavedModel) -> None:
+        """Load the checkpoint to resume or evaluate, and refuse one that does not suit the run."""
+        self.earlier_splits = held_out.earlier_splits(saved)
+        if self.fitting:
+            home = RunDirectory.of(self.checkpoint)
+            saved_config = home.saved_config() if home else None
+            resuming.require_same_run(saved, saved_config, self.record, self.task, self.data)
+            self.checked_splits.append("fit")
+            if resuming.same_frames(saved.run, self.record, "validate"):
+                self.checked_splits.append("monitor")
+            self.record["init_digest"] = saved.run.get("init_digest")
+            self.record["stated"] = saved.run.get("stated", [])
+            if self.directory.holds(self.checkpoint):
+                self.record["wandb_id"] = saved.run.get("wandb_id")
         else:
-            names = starting.listed(options.init_from)
-            sources = [read_checkpoint(name, options.trust_checkpoint) for name in names]
-            inputs = self.data.reader("fit").provenance.inputs
-            self.new_classes, self.beginnings = starting.start_from(sources, task.network, inputs)
-            self.earlier_splits = [
-                split
-                for source in sources
-                for split in filter(
-                    None, [held_out.own_split(source), *held_out.earlier_splits(source)]
-                )
-            ]
-        self.record["earlier_splits"] = plain(self.earlier_splits)
+            self.evaluated = saved
+            self.checkpoint = str(saved.path)  # in place of a published model's name
+        saved.require_classes(self.task.network.label_spaces)
+        saved.load_into(self.task)
+        self.task.strict_loading = False  # the command line may change an option on purpose
+
+    def _load_initial_weights(self) -> None:
+        """Load the weights of `--init_from`, if it is given."""
+        names = filter(None, as_list(self.options.init_from))
+        initial = [read_checkpoint(name, self.options.trust_checkpoint) for name in names]
+        inputs = self.data.reader("fit").provenance.inputs
+        self.new_classes, self.notes = warm_start(self.task.network, initial, inputs)
+        self.earlier_splits = [split for each in initial for split in held_out.all_splits(each)]
 
     def _build_trainer(self, options: dict[str, Any]) -> None:
-        given = options["callbacks"] or []
-        callbacks: list[Callback] = list(given) if isinstance(given, list) else [given]
-        if _any(callbacks, StochasticWeightAveraging):
+        """Build the Trainer, with the run's callbacks after the user's."""
+        callbacks: list[Callback] = as_list(options["callbacks"])
+        if _has_instance(callbacks, StochasticWeightAveraging):
             raise ConfigError(
                 "StochasticWeightAveraging changes the weights after the last checkpoint. "
                 "Use WeightAveraging or EMAWeightAveraging."
             )
-        if self.fitting:  # before ours, so that a checkpoint has the step's average
-            callbacks += self.task.optimiser.averaging(callbacks)
-        directory = None if self.trial else self.directory
-        data = self.data.recorded_config
-        self.reporter = Reporter(directory, self.reader, self.scored_checkpoint, data)
-        self.odd_frames = OddFrames(directory.odd_frames if directory else None)
-        self.saving = None
+        if self.fitting:  # before the saver, so that a checkpoint has the step's average
+            callbacks += self.task.optimiser.averaging_callbacks(callbacks)
+
+        directory = None if self.dry_run else self.directory
+        self.saver = None
         if directory and self.fitting and options["enable_checkpointing"] is not False:
-            self.saving = Checkpoints(directory, self.record)
-            callbacks.append(self.saving)
+            self.saver = CheckpointSaver(directory, self.record)
+            callbacks.append(self.saver)
         if directory and self.command == "predict":
-            callbacks.append(PredictionWriter(directory, self.reader))
-        self.guard = Guard(self.saving, self.options.save_minutes)
-        callbacks += [self.guard, self.reporter, self.odd_frames]
-        self.lifeline = RankWatchdog()
-        callbacks += [Throughput(), messages.StagePlan(), self.lifeline]
-        if options["enable_progress_bar"] is not False and not _any(callbacks, ProgressBar):
+            callbacks.append(reporting.PredictionWriter(directory, self.reader))
+        scored = str(self.directory.last.absolute() if self.fitting else self.checkpoint)
+        self.guard = Guard(self.saver, self.options.save_minutes)
+        self.reporter = reporting.Reporter(directory, self.reader, scored, self.config["data"])
+        self.odd_frames = OddFrames(directory.odd_frames if directory else None)
+        self.watchdog = RankWatchdog()
+        callbacks += [self.guard, self.reporter, self.odd_frames, Throughput(), self.watchdog]
+        wants_progress = options["enable_progress_bar"] is not False
+        if wants_progress and not _has_instance(callbacks, ProgressBar):
             callbacks.append(StageProgressBar() if sys.stdout.isatty() else ProgressLines())
-        own: Config = {"callbacks": callbacks, "enable_checkpointing": _any(callbacks, Checkpoint)}
+
+        options["callbacks"] = callbacks
+        options["enable_checkpointing"] = _has_instance(callbacks, Checkpoint)
         try:
-            self.trainer = Trainer(**options | own)
+            self.trainer = Trainer(**options)
         except (MisconfigurationException, ValueError) as error:
             raise ConfigError(str(error)) from None
         if type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-            self.trainer.strategy.checkpoint_io = WholeFiles()
-        if self.trial:
+            self.trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        if self.dry_run:
             self.trainer.loggers = [DummyLogger()]  # for callbacks that need one
 
     @contextmanager
-    def _recorded(self) -> Iterator[None]:
-        """What the first rank alone does: check the data, keep the files, and speak."""
+    def _first_rank_duties(self) -> Iterator[None]:
+        """Check the data before the Trainer runs, keep the run's files, and print the results."""
         ranks = self.trainer.world_size
-        oddities = self.data.check(self.command, ranks, self.new_classes, self.checked)
+        oddities = self.data.check(self.command, ranks, self.new_classes, self.checked_splits)
         self.reporter.seen_in_training = held_out.seen_in_training(
             self.reader, self.data, self.evaluated, self.earlier_splits
         )
-        print(messages.describe_model(self.task.network), *self.beginnings, sep="\n")
+        print(reporting.describe_model(self.task.network), *self.notes, sep="\n")
         self.odd_frames.note(oddities)
-        with nullcontext() if self.trial else self._kept():
+        with nullcontext() if self.dry_run else self._directory_and_wandb():
             yield
             for report in self.reporter.reports.values():
                 report.print()
             if self.fitting and not self.reporter.reports:
                 print("Nothing was validated: the run had already finished, or validation is off.")
-        odd = [] if self.trial else self.odd_frames.summary()
-        print(*odd, *self._last_words(), sep="\n")
+        if self.dry_run:
+            print("This was a fast_dev_run, so nothing was saved.")
+        else:
+            print(*self.odd_frames.summary(), *self._closing_lines(), sep="\n")
 
     @contextmanager
-    def _kept(self) -> Iterator[None]:
-        """In the directory, and in W&B."""
-        command, directory, loggers = self.command, self.directory, self.trainer.loggers
-        own = next((logger for logger in loggers if isinstance(logger, WandbLogger)), None)
+    def _directory_and_wandb(self) -> Iterator[None]:
+        """Hold the run's directory, write its config there, and keep a W&B run open."""
+        command, directory = self.command, self.directory
         seen = self.reporter.seen_in_training
         marks = [mark for mark in tracking.MARKS if getattr(self.reader, mark, False)]
         if seen:
             marks.append("seen_in_training")
-        config, resumed = self.config | {"task": self.data.task}, self.record.get("wandb_id")
+        loggers = self.trainer.loggers
+        users_wandb = next((each for each in loggers if isinstance(each, WandbLogger)), None)
+        config = self.config | {"task": self.data.task}
         with directory.claimed(command, self.checkpoint):
             if command == "predict":
                 splits = {split_key(each): seen for each in self.reader.benchmarks.values()}
                 directory.claim_predictions(self._prediction_source(), splits)
             directory.write_config(command, self.config)
             with tracking.wandb_run(
-                directory.path, command, config, marks, resumed, own
+                directory.path, command, config, marks, self.record.get("wandb_id"), users_wandb
             ) as tracker:
                 print(f"Run directory: {directory.path}")
                 if self.fitting and self.checkpoint:
                     print(f"Resuming from {self.checkpoint}")
-                self.trainer.loggers = [logger for logger in loggers if logger is not own]
+                self.trainer.loggers = [each for each in loggers if each is not users_wandb]
                 if tracker is not None:
                     self.trainer.loggers.insert(0, tracker.logger)
-                    self.reporter.tracker, self.record["wandb_id"] = tracker, tracker.run.id
+                    self.reporter.tracker = tracker
+                    self.record["wandb_id"] = tracker.run.id
                 try:
                     yield
                 except (Terminated, SIGTERMException):
@@ -237,35 +250,34 @@ class Run:
                     raise
 
     def _prediction_source(self) -> Config:
+        """Describe the weights and options that decide the predictions, for predictions.json."""
         return {
             "sha256": file_digest(Path(str(self.checkpoint))),
             "model": with_args(self.config["model"], without=["optimiser"]),
             "data": plain(self.reader.provenance.inputs) | {"root": self.data.root},
         }
 
-    def _score_last(self) -> None:
-        """For a run that was stopped after its last step, but before its scores or best.ckpt."""
-        trainer, metrics = self.trainer, self.directory.metrics().values()
-        mious = [each.get("miou") or 0.0 for each in metrics]
-        score = self.task.network.stage_index, mean(mious or [0.0])
-        pending = not self.directory.has_scores_of(trainer.global_step)
-        pending |= self.saving is not None and score > self.saving.best
-        if trainer.strategy.broadcast(pending) and trainer.limit_val_batches:
+    def _validate_if_unscored(self) -> None:
+        """Validate a run that was stopped after its last step, before its scores or best.ckpt."""
+        trainer = self.trainer
+        mious = [each.get("miou") or 0.0 for each in self.directory.metrics().values()]
+        score = (self.task.network.stage_index, mean(mious or [0.0]))
+        unscored = not self.directory.has_scores_of(trainer.global_step)
+        unsaved = self.saver is not None and score > self.saver.best
+        if trainer.strategy.broadcast(unscored or unsaved) and trainer.limit_val_batches:
             trainer.validate(self.task, self.data.evaluation_loader("monitor"), verbose=False)
 
-    def _last_words(self) -> list[str]:
-        run, data = self.directory, self.data
-        if self.trial:
-            return ["This was a fast_dev_run, so nothing was saved."]
+    def _closing_lines(self) -> list[str]:
+        """Say where the results are, and which command to run next."""
         if self.command == "predict":
-            labels = data.reader_options.get("occupancy_root")
-            return messages.after_predict(run, self.reader, str(data.root), labels)
+            labels = self.data.reader_options.get("occupancy_root")
+            return reporting.after_predict(self.directory, self.reader, str(self.data.root), labels)
         if not self.fitting:
-            return [f"The scores are in {run.path / 'metrics.json'}"]
-        parts = self.task, self.task.network, data
-        foreign = not all(type(part).__module__.startswith("ringvox.") for part in parts)
-        return messages.after_fit(run, self.task.network, self.reader, foreign)
+            return [f"The scores are in {self.directory.path / 'metrics.json'}"]
+        parts = (self.task, self.task.network, self.data)
+        needs_trust = not all(type(part).__module__.startswith("ringvox.") for part in parts)
+        return reporting.after_fit(self.directory, self.task.network, self.reader, needs_trust)
 
 
-def _any(callbacks: list[Callback], kind: type) -> bool:
+def _has_instance(callbacks: list[Callback], kind: type) -> bool:
     return any(isinstance(callback, kind) for callback in callbacks)

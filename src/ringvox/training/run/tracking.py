@@ -1,4 +1,4 @@
-"""Weights & Biases: online when logged in, else offline, and never a prompt."""
+"""Logs a run to Weights & Biases: online when logged in, else offline, and never with a prompt."""
 
 import os
 import shlex
@@ -24,11 +24,11 @@ _VIEW_POINTS = 50_000  # W&B stores them as JSON
 _START_PATIENCE, _FINISH_PATIENCE = 8.0, 30.0  # seconds for which a run waits for the server
 
 MARKS = ("synthetic", "densified", "subset", "model_labelled", "same_place", "seen_in_training")
-"""What sets a run's scores apart from a benchmark's. Each is a tag, and a flag in the config."""
+"""The reasons why a run's scores may not be a benchmark's. Each is a tag and a config flag."""
 
 
 def choose_mode() -> Literal["online", "offline", "disabled"]:
-    """Decide from the environment and the stored credentials."""
+    """Choose W&B's mode from the environment and the stored credentials."""
     settings = wandb.setup().settings
     if settings.mode in ("offline", "dryrun", "disabled"):
         return "disabled" if settings.mode == "disabled" else "offline"
@@ -40,7 +40,7 @@ def choose_mode() -> Literal["online", "offline", "disabled"]:
 
 
 def git_commit() -> str | None:
-    """The commit of the checkout that this code lies in, with `-dirty` if it has been edited."""
+    """Give the commit of the checkout that holds this code, with `-dirty` if it has been edited."""
     checkout = Path(__file__).parents[4]
     if not (checkout / ".git").exists():
         return None  # installed from a wheel, perhaps inside some other repository
@@ -53,13 +53,14 @@ def git_commit() -> str | None:
 
 
 class Tracker:
-    """A W&B run. After its first failure it logs no more, and the work goes on."""
+    """A W&B run that cannot stop the work: after its first failure, it logs nothing more."""
 
     def __init__(self, run: wandb.Run, logger: WandbLogger) -> None:
-        self.run, self.logger, self.failed = run, logger, False
+        self.run, self.logger = run, logger
+        self.failed = False
         log = run.log
 
-        @self.forgiving()
+        @self.ignoring_failures()
         def log_unless_failed(*args: Any, **kwargs: Any) -> None:
             if not self.failed:
                 log(*args, **kwargs)
@@ -67,7 +68,7 @@ class Tracker:
         run.log = log_unless_failed  # type: ignore[method-assign]
 
     @contextmanager
-    def forgiving(self) -> Iterator[None]:
+    def ignoring_failures(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -76,29 +77,30 @@ class Tracker:
             self.failed = True
 
     def mark_preempted(self) -> None:
-        """So that W&B shows a run that a scheduler stopped as pre-empted, and not as failed."""
-        with self.forgiving():
+        """Make W&B show a run that a scheduler stopped as pre-empted, and not as failed."""
+        with self.ignoring_failures():
             self.run.mark_preempting()
 
     def finish(self, exit_code: int) -> bool:
-        """Whether the server has all of the run."""
-        uploaded, online = False, not self.run.offline
-        with self.forgiving(), suppress(TimeoutError):
+        """End the W&B run, and tell whether the server has all of it."""
+        online = not self.run.offline
+        uploaded = False
+        with self.ignoring_failures(), suppress(TimeoutError):
             self.run.finish(exit_code)
             uploaded = online
         return uploaded
 
     def log_charts(self, prefix: str, charts: Mapping[str, Path], step: int | None = None) -> None:
-        with self.forgiving():
+        with self.ignoring_failures():
             for name, path in charts.items():
                 self.logger.log_image(f"{prefix}/{name}", [str(path)], step)
 
     def log_scene(self, prefix: str, scene: Scene, step: int) -> None:
-        """As a picture, and its first panel as points that can be rotated."""
+        """Log a scene as a picture, and its first panel as points that can be rotated."""
         picture.write(scene, png := BytesIO())
         panel = scene.panels[0]
         points = np.column_stack([panel.xyz.astype(float).round(2), scene.colours(panel)])
-        with self.forgiving():
+        with self.ignoring_failures():
             images, captions = [Image.open(png)], [scene.title]
             self.logger.log_image(f"{prefix}/prediction", images, step, caption=captions)
             if len(points):
@@ -115,7 +117,10 @@ def wandb_run(
     resumed_id: str | None = None,
     logger: WandbLogger | None = None,
 ) -> Iterator[Tracker | None]:
-    """None if W&B cannot start even offline. A user's own `logger` has its say, and is kept."""
+    """Keep a W&B run open, or yield None if it cannot start even offline.
+
+    A user's own `logger` is kept, and its arguments override ringvox's.
+    """
     config = config | {"git_commit": git_commit(), "version": __version__}
     config |= {mark: mark in marks for mark in MARKS}
     try:
@@ -128,7 +133,9 @@ def wandb_run(
         yield None
         return
     tracker = Tracker(run, logger or WandbLogger(experiment=run, save_dir=folder))
-    this_part, run_id, exit_code = Path(run.dir).parent, run.id, 1
+    this_part = Path(run.dir).parent
+    run_id = run.id
+    exit_code = 1
     try:
         with warnings.catch_warnings(action="ignore"):
             _ = tracker.logger.experiment  # a user's logger joins the run in progress
@@ -159,7 +166,7 @@ def _advise_sync(this_part: Path, run_id: str, offline: bool, uploaded: bool) ->
 def _start(
     folder: Path, command: str, config: dict[str, Any], marks: Collection[str], given: dict
 ) -> wandb.Run:
-    """The `given` arguments, or else the WANDB_* variables, choose the project and the names."""
+    """Start a W&B run, named by the `given` arguments or else by the WANDB_* variables."""
     settings = wandb.setup().settings
     options: dict[str, Any] = {
         "dir": folder,

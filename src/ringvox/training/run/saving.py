@@ -1,4 +1,4 @@
-"""When a run's checkpoints are written."""
+"""Decides when a run's checkpoints are written, and writes them safely."""
 
 import math
 from pathlib import Path
@@ -19,8 +19,11 @@ from ringvox.training.run.resuming import same_frames
 from ringvox.training.tasks import Task
 
 
-class WholeFiles(TorchCheckpointIO):
-    """Lightning's own writer may copy across file systems, which a kill can leave half done."""
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes a checkpoint whole or not at all, and never one whose weights are not finite.
+
+    Lightning's own writer may copy across file systems, which a kill can leave half done.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
         if not all(weight.isfinite().all() for weight in checkpoint["state_dict"].values()):
@@ -35,20 +38,24 @@ class WholeFiles(TorchCheckpointIO):
                 raise error.__context__ or error from None
 
 
-class Checkpoints(Checkpoint):
-    """`last.ckpt` before each validation and after each epoch; `best.ckpt` at the highest mIoU of
-    the latest stage."""
+class CheckpointSaver(Checkpoint):
+    """Saves `last.ckpt` before each validation and after each epoch, and also `best.ckpt`.
+
+    The best is the one with the highest mIoU in the latest stage. Each holds the run's `record`.
+    """
 
     def __init__(self, run: RunDirectory, record: Config) -> None:
         self.run, self.record = run, record
-        self.best, self.saved_step = (0, -math.inf), 0  # the stage comes first
-        # A score on other frames is not one to beat, so that checkpoint moves to this name.
+        self.best = (0, -math.inf)  # the stage's index, and its best mIoU
+        self.saved_step = 0
+        # A best.ckpt that was scored on other frames is not comparable, so it moves to this name.
         self.outdated: Path | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.run = trainer.strategy.broadcast(self.run)  # rank 0 named it
 
     def save_last(self, trainer: Trainer) -> None:
+        """Save last.ckpt, unless it is up to date or gradients are being accumulated."""
         if trainer.global_step > self.saved_step and not is_accumulating(trainer):
             trainer.save_checkpoint(self.run.last, weights_only=False)
             self.saved_step = trainer.global_step
@@ -71,7 +78,8 @@ class Checkpoints(Checkpoint):
             return
         if self.outdated is not None and trainer.is_global_zero:
             self.run.best.replace(self.outdated)
-        self.best, self.outdated = score, None
+        self.best = score
+        self.outdated = None
         trainer.save_checkpoint(self.run.best, weights_only=False)
 
     def on_save_checkpoint(
@@ -90,5 +98,5 @@ class Checkpoints(Checkpoint):
             best = read_checkpoint(self.run.best)
             stage = int(best.weights["network.stage_index"])
             self.best = stage, best.callbacks[self.state_key]["best"]
-            if not same_frames(best.run or {}, self.record, "validate"):
+            if not same_frames(best.run, self.record, "validate"):
                 self.outdated = self.run.best.with_stem(f"best-step{best.step}")

@@ -1,0 +1,199 @@
+"""Reads the sources of a run's options: its command line, recipes and checkpoints."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, Self
+
+import yaml
+
+from ringvox.checkpoint.file import SavedModel, read_checkpoint
+from ringvox.checkpoint.upgrade import upgrade_config
+from ringvox.errors import ConfigError
+from ringvox.io.documents import parse_yaml, read_yaml
+from ringvox.io.files import readable
+from ringvox.option_rules import by_name
+from ringvox.options import Config, as_list, option_types, with_args
+from ringvox.recipes import RECIPES, find_recipe
+from ringvox.training.run.directory import RunDirectory, is_unedited_config
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """The recipes named with `-c`, and every other word, as LightningCLI's parser takes them."""
+
+    recipes: list[str]
+    words: list[str]
+
+    def __post_init__(self) -> None:
+        for word in self.words:
+            value = word.partition("=")[2] if word.startswith("--") else word
+            require_utf8(value or word)
+            # Refuse YAML that would exhaust the parser. Invalid YAML is only text to it.
+            with suppress(yaml.YAMLError):
+                if "[" in value or "{" in value:
+                    parse_yaml(value, f"{word[:30]}...")
+
+    def values_of(self, option: str) -> list[str]:
+        """List the text given to `--option` each time that it appears."""
+        return take_options(self.words, f"--{option}")[0]
+
+    def option_names(self) -> set[str]:
+        """Name the options that the words set, also inside a value such as `{width: 2}`."""
+        names: set[str] = set()
+        for word, following in zip(self.words, [*self.words[1:], ""], strict=False):
+            if not word.startswith("--"):
+                continue
+            name, _, text = word[2:].partition("=")
+            text = text or following
+            nested = None
+            with suppress(yaml.YAMLError):
+                if text.lstrip().startswith("{"):
+                    nested = parse_yaml(text, word)
+            names.update(by_name({name.removesuffix("+"): nested}))
+        return names
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One YAML file of options, upgraded to today's format."""
+
+    path: Path
+    options: Config  # with those of its `base`
+    verbatim: bool  # whether the file holds exactly these options
+    stored: bool  # whether a run saved it, in an older format or without an edit since
+
+    @property
+    def built_in(self) -> bool:
+        return self.path.parent.parent == RECIPES
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Everything from which a command's options are resolved, already read from disk."""
+
+    command: str  # fit, validate, test or predict
+    command_line: CommandLine
+    recipes: list[Recipe]
+    trusted: bool  # whether a checkpoint may name classes that are not ringvox's
+    checkpoint: SavedModel | None  # that --ckpt_path names
+    resumed: SavedModel | None  # that a training continues: --ckpt_path, or --run_dir's last
+    initial: list[SavedModel]  # that --init_from names; once the run has begun, its own last
+
+    @classmethod
+    def read(cls, command: str, command_line: CommandLine) -> Self:
+        """Open the recipes and checkpoints that the command line names."""
+        fitting = command == "fit"
+        if not command_line.recipes and not command_line.words:
+            needed = "a recipe: -c seg/sample" if fitting else "a checkpoint: --ckpt_path FILE"
+            raise ConfigError(f"{command} needs {needed}.")
+        if command_line.values_of("init_from") and not fitting:
+            raise ConfigError("--init_from is only for fit. Name the weights with --ckpt_path.")
+        recipes = [read_recipe(name) for name in command_line.recipes]
+
+        def last_given(option: str) -> Any:
+            # A saved config has every option, so it needs nothing from a checkpoint that it names.
+            written = [r.options.get(option) for r in recipes if "format" not in r.options]
+            return ["", *filter(None, written), *command_line.values_of(option)][-1]
+
+        trusted = str(last_given("trust_checkpoint")) in ("true", "True")
+        last = RunDirectory(Path(str(last_given("run_dir"))).expanduser()).last
+        checkpoint = resumed = None
+        initial = []
+        if path := last_given("ckpt_path"):
+            checkpoint = read_checkpoint(str(path), trusted)
+            if fitting and not recipes:
+                raise ConfigError("To resume, give the run's config.yaml with -c as well.")
+            resumed = checkpoint if fitting else None
+        elif fitting and last_given("run_dir") and last.exists():
+            resumed = read_checkpoint(last, trusted)
+        if checkpoint is None and (names := _checkpoint_names(last_given("init_from"))):
+            initial = [resumed] if resumed else [read_checkpoint(name, trusted) for name in names]
+        return cls(command, command_line, recipes, trusted, checkpoint, resumed, initial)
+
+    def stated_options(self) -> set[str]:
+        """Name the options that any recipe or the command line sets."""
+        written = {name for recipe in self.recipes for name in by_name(recipe.options)}
+        return written | self.command_line.option_names()
+
+
+def read_recipe(name: str, heirs: tuple[Path, ...] = ()) -> Recipe:
+    """Read a recipe by its name or path, with the options that it inherits from its `base`.
+
+    `heirs` are the recipes that inherit from this one. A base's path starts from its heir's folder.
+    """
+    try:
+        path = find_recipe(name, heirs[-1].parent if heirs else Path())
+    except ConfigError as error:
+        raise ConfigError(f"In {heirs[-1]}, the base {error}" if heirs else error) from None
+    if any(path.samefile(heir) for heir in heirs):
+        raise ConfigError(f"{path} inherits from itself. Change the base of {heirs[-1]}.")
+    document = read_yaml(path)
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} holds no options. Start from a copy of a recipe.")
+    options = upgrade_config({key: document[key] for key in document if key != "base"}, path)
+    if base := document.get("base"):
+        if not isinstance(base, str):
+            raise ConfigError(f"The base of {path} is {base}. Give one recipe's name or path.")
+        inherited = read_recipe(base, (*heirs, path)).options
+        return Recipe(path, _inherit(inherited, options), verbatim=False, stored=False)
+    verbatim = options == document
+    stored = "format" in options and (not verbatim or is_unedited_config(path))
+    return Recipe(path, options, verbatim, stored)
+
+
+def _inherit(base: Any, own: Any) -> Any:
+    """Lay a recipe's options over its base's. Mappings merge, and any other value replaces.
+
+    As on the command line, keys may be dotted, `init_args` may be left out under an inherited
+    class, and another class keeps those of the inherited arguments that it takes.
+    """
+    if not isinstance(base, dict):
+        return own
+    if "class_path" in base and isinstance(own, str):
+        own = {"class_path": own}
+    if not isinstance(own, dict):
+        return own
+    merged = dict(base)
+    if own.get("class_path") not in (None, base.get("class_path")):
+        with suppress(ImportError, AttributeError, ValueError, TypeError):  # the parser says why
+            taken = option_types(resolve_name(own["class_path"]))
+            merged = with_args(merged, without=merged.get("init_args", {}).keys() - taken.keys())
+    for dotted, value in own.items():
+        key, _, rest = str(dotted).partition(".")
+        if "class_path" in base and key not in ("class_path", "init_args"):
+            key, rest = "init_args", dotted
+        merged[key] = _inherit(merged.get(key, {}), {rest: value} if rest else value)
+    return merged
+
+
+def take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
+    """Split a command line into the values given to the named options, and the other words."""
+    values, others = [], []
+    words = iter(args)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name in names:
+            values.append(value if equals else next(words, ""))
+        else:
+            others.append(word)
+    return values, others
+
+
+def require_utf8(text: str) -> None:
+    """Refuse a path or value that YAML cannot store."""
+    if readable(text) != text:
+        raise ConfigError(
+            f"{readable(text)} is not UTF-8, so a run's config cannot hold it. Rename it, or give "
+            "a link to it that has a plain name."
+        )
+
+
+def _checkpoint_names(init_from: str | list[str]) -> list[str]:
+    """List the checkpoints of `init_from`, as a recipe has it or as the command line's JSON."""
+    if isinstance(init_from, str) and init_from.startswith(('["', "null")):
+        with suppress(ValueError):
+            init_from = json.loads(init_from)
+    return [name for name in as_list(init_from) if name]
