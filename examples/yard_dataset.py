@@ -25,7 +25,7 @@ from ringvox.datasets.drive import Drive, DriveReader
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.datasets.reader import DENSIFIED_MARKER, Reader
 from ringvox.io.documents import map_npy
-from ringvox.io.voxel_rows import read_occupancy, write_occupancy
+from ringvox.io.voxels import read_occupancy, write_occupancy
 from ringvox.sensors import Inputs, Sensor
 from ringvox.structures import Grid, Occupancy
 

@@ -9,7 +9,7 @@ from typing import get_args
 import torch
 
 from ringvox.datasets import recognise
-from ringvox.datasets.nuscenes.benchmarks import OCCUPANCY_READERS
+from ringvox.datasets.nuscenes.occupancy import OCCUPANCY_READERS
 from ringvox.datasets.reader import existing_folder
 from ringvox.devices import require_usable_gpu
 from ringvox.errors import ConfigError, RingvoxError

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ringvox.cli.recipes import recipe_names
+from ringvox.recipes import recipe_names
 
 CHECKOUT = Path(__file__).parents[1]
 HELP = "import sys; from ringvox.cli import main; main(['--help']); print('torch' in sys.modules)"

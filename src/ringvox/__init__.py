@@ -10,15 +10,17 @@ if TYPE_CHECKING:
     from ringvox.inference.predictor import load
     from ringvox.inference.show import show
     from ringvox.models.rapid_seg.descriptor import rapid
+    from ringvox.training.run.command import run
 
 __version__ = version("ringvox")
-__all__ = ["densify", "label", "load", "rapid", "show"]
+__all__ = ["densify", "label", "load", "rapid", "run", "show"]
 
 _MODULES = {
     "densify": "ringvox.inference.densify",
     "label": "ringvox.inference.label",
     "load": "ringvox.inference.predictor",
     "rapid": "ringvox.models.rapid_seg.descriptor",
+    "run": "ringvox.training.run.command",
     "show": "ringvox.inference.show",
 }
 

@@ -19,8 +19,8 @@ from run_helpers import (
 )
 
 import ringvox as package
-from ringvox.cli.recipes import recipe_names
 from ringvox.datasets import SemanticKittiReader
+from ringvox.recipes import recipe_names
 from ringvox.training import Task
 
 

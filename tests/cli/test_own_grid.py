@@ -11,9 +11,9 @@ import torch
 import yaml
 
 import ringvox as package
-from ringvox.cli.recipes import find_recipe
 from ringvox.datasets import OpenOccupancyReader
 from ringvox.errors import DataError
+from ringvox.recipes import find_recipe
 from ringvox.structures import Grid, Occupancy
 from ringvox.training import LidarData
 

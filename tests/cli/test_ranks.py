@@ -116,7 +116,7 @@ def test_torchrun_trains_occupancy_with_cameras_through_empty_and_unlabelled_fra
 ):
     reader = OpenOccupancyReader(nuscenes_copy, "train")
     empty, unlabelled = reader.frame_ids[:2]
-    for row in reader.drive.sweep_rows(reader.key_frame(empty).row, 2):
+    for row in reader.drive.sweep_keys(reader.key_frame(empty).row, 2):
         reader.drive.scan_path(row).write_bytes(b"")
     np.save(reader.truth_path(empty), np.zeros((0, 4)))
     np.save(reader.truth_path(unlabelled), np.load(reader.truth_path(unlabelled)) * [1, 1, 1, 0])

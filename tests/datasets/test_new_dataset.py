@@ -10,20 +10,18 @@ import numpy as np
 import pytest
 import yaml
 
-from ringvox import datasets, training
-from ringvox.cli.recipes import find_recipe
+from ringvox import datasets
 from ringvox.errors import ConfigError
-from ringvox.training.data import BenchmarkData
+from ringvox.recipes import find_recipe
+from ringvox.training import BenchmarkData
 
 EXAMPLE = Path(__file__).parents[2] / "examples/yard_dataset.py"
-TRUST = [] if hasattr(training, "BenchmarkData") else ["--trust_checkpoint=true"]  # SHIM
 
 
 @pytest.fixture
 def root(kitti_root, tmp_path, monkeypatch):
     """A root of the example dataset, which is installed as ringvox.datasets.yard for one test."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(training, "BenchmarkData", BenchmarkData, raising=False)  # SHIM
     Path("source/yard").mkdir(parents=True)
     shutil.copy(EXAMPLE, "source/yard/__init__.py")
     monkeypatch.setattr(datasets, "__path__", [*datasets.__path__, str(tmp_path / "source")])
@@ -70,8 +68,8 @@ def test_a_new_dataset_is_trained_on_validated_predicted_and_scored(task, benchm
         ringvox("densify", root, "--out", labels)
         fit += [f"--data.occupancy_root={labels}", "--model.network.polar_shape=[32, 32, 16]"]
     ringvox(*fit)
-    ringvox("validate", "--ckpt_path=run/checkpoints/last.ckpt", "--run_dir=validated", *TRUST)
-    ringvox("predict", "--ckpt_path=run/checkpoints/last.ckpt", *TRUST)
+    ringvox("validate", "--ckpt_path=run/checkpoints/last.ckpt", "--run_dir=validated")
+    ringvox("predict", "--ckpt_path=run/checkpoints/last.ckpt")
     report = datasets.score_predictions(benchmark, root, "run", occupancy_root=labels)
     validated = json.loads(Path("validated/metrics.json").read_text())
     assert report.as_dict()["per_class"] == validated["per_class"]

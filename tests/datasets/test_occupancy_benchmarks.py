@@ -17,7 +17,7 @@ from ringvox.datasets.nuscenes.classes import OCC3D
 from ringvox.datasets.predictions import score, write_submission
 from ringvox.errors import DataError
 from ringvox.geometry import project
-from ringvox.inference.scenes import Showing, first_recording
+from ringvox.inference.show import RecordingScenes, first_recording
 from ringvox.structures import NOISE, Occupancy
 from ringvox.training import Occ3DData, OpenOccupancyData
 from ringvox.transforms import Augmentation
@@ -120,7 +120,7 @@ def test_show_draws_a_surroundocc_file_as_voxels(nuscenes_root):
     reader = SurroundOccReader(nuscenes_root)
     truth = reader.truth(reader.frame_ids[0])
     with first_recording(reader.truth_path(reader.frame_ids[0]), None) as recording:
-        (panel,) = next(Showing(recording).frames())[1].panels
+        (panel,) = next(RecordingScenes(recording).frames())[1].panels
     np.testing.assert_array_equal(
         panel.xyz, truth.grid.centres(truth.voxels[truth.labels != NOISE])
     )

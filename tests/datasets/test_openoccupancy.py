@@ -6,7 +6,7 @@ from PIL import Image
 from ringvox.datasets import NuScenesReader, OpenOccupancyReader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY
 from ringvox.errors import ConfigError, DataError
-from ringvox.io.voxel_rows import read_occupancy, write_occupancy
+from ringvox.io.voxels import read_occupancy, write_occupancy
 from ringvox.structures import NOISE
 
 

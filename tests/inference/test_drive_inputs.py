@@ -45,7 +45,7 @@ def save_scene(reader, rotation):
     frame_id = reader.frame_ids[1]
     drive = reader.drive
     frame = reader.key_frame(frame_id)
-    rows = drive.sweep_rows(frame.row, 99)[::-1]
+    rows = drive.sweep_keys(frame.row, 99)[::-1]
     times = drive.index.timestamps[rows] * 1e-6
     mount = drive.index.ego_from_lidar[frame.number]
     scans = [np.fromfile(drive.scan_path(row), "<f4").reshape(-1, 5) for row in rows]
@@ -77,7 +77,7 @@ def test_a_bag_gives_the_frame_that_the_dataset_does(
     predictor.spec = replace(
         predictor.spec, inputs=replace(predictor.spec.inputs, min_distance=4.0)
     )
-    monkeypatch.setattr("ringvox.cli.label.load", lambda *_: predictor)
+    monkeypatch.setattr("ringvox.inference.label.load", lambda *_: predictor)
     reader = benchmark(nuscenes_root, sweeps=3, min_distance=4.0)
     expected = reader.scan(save_scene(reader, rotation))
     label_with_sweeps("a.bag", "--sweeps=3")

@@ -15,7 +15,7 @@ from scan_files import parse_las, parse_pcd, points_of, save_las, save_pcd, save
 from scipy.spatial.transform import Rotation
 
 from ringvox.datasets.label_spaces import own_classes
-from ringvox.inference.sidecars import class_table, classes_beside
+from ringvox.inference.outputs import class_table, classes_beside
 from ringvox.io.clouds import ply
 
 

@@ -11,7 +11,7 @@ from drive_files import Drive, moved, pose_of, save_folder, save_kitti
 from scipy.spatial.transform import Rotation
 
 from ringvox.datasets import SemanticKittiReader
-from ringvox.datasets.synthetic.street import BOX, Street
+from ringvox.datasets.street import BOX, Street
 from ringvox.drives.drive import DriveOptions, RecordedDrive
 from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError

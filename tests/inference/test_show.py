@@ -23,8 +23,7 @@ from ringvox.inference.outputs import class_table, classes_beside
 from ringvox.inference.show import RecordingScenes, first_recording
 from ringvox.structures import NOISE, Occupancy
 from ringvox.viz import page, picture
-from ringvox.viz.camera import Camera
-from ringvox.viz.raster import FACE_LIGHT, render
+from ringvox.viz.camera import FACE_LIGHT, Camera, render
 from ringvox.viz.scene import VERDICTS, labelled_scene
 
 HOSTILE = "<img src=x onerror=alert(1)></script><b>$\\bad{$"

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringvox.datasets import OpenOccupancyReader
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY_GRID as GRID
-from ringvox.datasets.nuscenes.index import CAMERAS
+from ringvox.datasets.nuscenes.drive import CAMERAS
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import project, unproject
 from ringvox.models.pvp.camera_branch import (
@@ -24,8 +24,7 @@ from ringvox.models.pvp.grids import PolarGrid
 from ringvox.models.pvp.image_encoder import ImageEncoder
 from ringvox.structures import Batch, Cameras
 from ringvox.training.optimiser import Optimiser
-from ringvox.transforms import Augmentation
-from ringvox.transforms.images import warp_images
+from ringvox.transforms import Augmentation, warp_images
 
 timm = pytest.importorskip("timm")
 TINY = CameraOptions("test_resnet", "random", neck_width=4, depth_width=8)

@@ -27,7 +27,7 @@ from ringvox.models.pvp.losses import coarse_labels
 from ringvox.models.pvp.pd_conv import DenseLayer
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
-from ringvox.transforms.voxels import move
+from ringvox.transforms import move
 
 
 def without_free_bias(network):

@@ -69,7 +69,7 @@ def test_rapid_rows_equal_brute_force(host_devices, cloud, cut):
 @given(clouds(), st.sampled_from([2.0, None]))
 @settings(max_examples=25 if torch.cuda.is_available() else 4)
 def test_the_triton_search_equals_brute_force(cloud, cut):
-    fused = pytest.importorskip("ringvox.sparse.fused.neighbours")
+    fused = pytest.importorskip("ringvox.sparse.backends.triton_backend.neighbours")
     use_backend("triton")
     cloud = cloud if torch.cuda.is_available() else [column[:100] for column in cloud]
     with pytest.MonkeyPatch.context() as patch:

@@ -22,9 +22,8 @@ from ringvox.metrics import BenchmarkConfusion
 from ringvox.models import PVP, LitePT, RapidSeg
 from ringvox.models.pvp.camera_branch import CameraOptions
 from ringvox.sparse import norm, use_backend
-from ringvox.sparse.backends.triton_backend import convolution, maps, sampling
+from ringvox.sparse.backends.triton_backend import convolution, maps, neighbours, sampling
 from ringvox.sparse.backends.triton_backend import norm as triton_norm
-from ringvox.sparse.fused import neighbours
 from ringvox.structures import Batch, Cameras
 from ringvox.training.run.machine import PlainNormsOnly
 

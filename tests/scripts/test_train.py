@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ringvox.cli.recipes import recipe_names
 from ringvox.errors import RingvoxError
+from ringvox.recipes import recipe_names
 
 CHECKOUT = Path(__file__).parents[2]
 train = runpy.run_path(str(CHECKOUT / "scripts/train.py"))

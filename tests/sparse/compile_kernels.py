@@ -8,8 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ringvox.sparse import Epilogue, VoxelSet
-from ringvox.sparse.backends.triton_backend import convolution, maps, norm, sampling
-from ringvox.sparse.fused import neighbours
+from ringvox.sparse.backends.triton_backend import convolution, maps, neighbours, norm, sampling
 
 
 def compile_only(kernel, grid, *args, **options):

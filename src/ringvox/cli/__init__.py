@@ -8,8 +8,8 @@ from io import TextIOWrapper
 from types import ModuleType
 
 from ringvox import __version__
-from ringvox.cli.recipes import recipe_names
 from ringvox.errors import RingvoxError
+from ringvox.recipes import recipe_names
 
 # Each command's module and summary.
 COMMANDS = {
@@ -17,12 +17,12 @@ COMMANDS = {
     "validate": ("lightning", "score a checkpoint on the validation split"),
     "test": ("lightning", "score a checkpoint on --data.test_split"),
     "predict": ("lightning", "write a checkpoint's predictions in the benchmark's format"),
-    "score": ("score", "score saved predictions"),
-    "submit": ("submit", "check saved predictions and zip them for a leaderboard"),
+    "score": ("benchmarks", "score saved predictions"),
+    "submit": ("benchmarks", "check saved predictions and zip them for a leaderboard"),
     "label": ("label", "label your scans and drives: ringvox label CKPT INPUT... --out DIR"),
     "import": ("import_", "convert another toolbox's checkpoint: ringvox import FILE --out CKPT"),
     "show": ("show", "draw a scan, a prediction or a grid, as PNG or HTML"),
-    "check": ("check", "read a dataset, and list its faults"),
+    "check": ("benchmarks", "read a dataset, and list its faults"),
     "report": ("report", "tabulate and chart several runs' scores"),
     "densify": ("densify", "make occupancy labels from labelled scans and poses"),
 }

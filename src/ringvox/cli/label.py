@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from ringvox.checkpoint.published.downloads import MODELS
 from ringvox.cli.trust import TRUST, take_trust
@@ -19,14 +19,11 @@ from ringvox.sensors import UNITS, Axis
 
 _INTERRUPTED = 130  # the shell's exit code for Ctrl-C
 
-load: Any = None  # SHIM
-
 
 def run(command: str, args: list[str]) -> None:
     """Parse the command's arguments, label the inputs, and print the result."""
     trusted, args = take_trust(args)
     options = _parser(command).parse_args(with_axes_joined([TRUST, *args] if trusted else args))
-    options.checkpoint = load() if load else options.checkpoint  # SHIM
     keep_freed_memory()
     with ExitStack() as stack:
         # SIGTERM acts as Ctrl-C, so that temporary files are removed. Only the main thread may ask.

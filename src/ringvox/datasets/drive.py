@@ -17,7 +17,7 @@ from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import apply_pose
 from ringvox.io.binary import UNPACK_SCANS, count_points, read_points, require_file, require_width
 from ringvox.scans.plausibility import (
-    FEW,
+    MIN_POINTS_TO_JUDGE,
     heuristic,
     note_oddity,
     require_intensity,
@@ -99,7 +99,7 @@ class Drive(ABC, Generic[Key]):
         points = torch.from_numpy(rows)
         reflectivity = (points[:, 3] / self.sensor.max_intensity).clamp_(0, 1)
         rings, guessed_from = self.rings(points)
-        if guessed_from and len(points) >= FEW:
+        if guessed_from and len(points) >= MIN_POINTS_TO_JUDGE:
             note_oddity("guessed rings", f"{path} has its rings guessed from {guessed_from}.")
         return Scan.from_sensor(points[:, :3].contiguous(), reflectivity, rings)
 

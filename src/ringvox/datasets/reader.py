@@ -18,7 +18,7 @@ from ringvox.errors import DataError
 from ringvox.geometry import Pose
 from ringvox.io.documents import map_npy
 from ringvox.io.files import npy_bytes, write_file
-from ringvox.io.voxel_rows import Axes, read_occupancy, write_occupancy
+from ringvox.io.voxels import Axes, read_occupancy, write_occupancy
 from ringvox.metrics import Report, Scores
 from ringvox.scans.plausibility import (
     SAMPLED_FRAMES,

@@ -33,7 +33,7 @@ from ringvox.geometry import Pose, moved
 from ringvox.io.binary import read_points
 from ringvox.io.files import draft_of, remove_drafts
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
-from ringvox.io.voxel_arrays import npz_bytes
+from ringvox.io.voxels import npz_bytes
 from ringvox.options import plain
 from ringvox.scans.conventions import AdaptedScan, is_on_road
 from ringvox.sensors import Conventions, Sensor

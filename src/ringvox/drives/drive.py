@@ -148,8 +148,6 @@ class RecordedDrive(Drive[int]):
         clouds = self.recording.clouds(self.mount.conventions.columns, numbers or self.numbers)
         return ((number, partial(self._read, number, read)) for number, read in clouds)
 
-    steps = scan_readers  # SHIM
-
     def sensor_poses(self, keys: Sequence[int], in_world: bool = False) -> Poses:
         """Return the sensor's (N, 4, 4) poses in the first scan's frame, or with `in_world` in the
         frame that the poses came in. A scan without a pose has NaN."""

@@ -32,7 +32,7 @@ from ringvox.io.clouds import SUFFIXES, Cloud, find_clouds, is_bag
 from ringvox.io.clouds.cloud import Columns, has_return
 from ringvox.io.files import replacing
 from ringvox.io.pose_files import POSES, as_matrices, read_rows
-from ringvox.io.voxel_rows import Axes, read_occupancy
+from ringvox.io.voxels import Axes, read_occupancy
 from ringvox.scans.conventions import AXES
 from ringvox.scans.plausibility import (
     USUAL_SPREAD,

@@ -1,7 +1,7 @@
 """The exact k-nearest-neighbour search within regions of a scan, such as its laser rings.
 
 A CPU searches with `kd_tree.py`. A GPU searches with `torch_search.py`, which calls the Triton
-kernel of `sparse/fused/neighbours.py` where Triton is in use.
+kernel of `sparse/backends/triton_backend/neighbours.py` where Triton is in use.
 """
 
 from torch import Tensor

@@ -33,7 +33,7 @@ def nearest_on_gpu(
     # Each region of each scan is a group with a number of its own.
     group = pad(((region.diff() != 0) | (frame[order].diff() != 0)).cumsum(0), (1, 0))
     if uses_triton(group):
-        from ringvox.sparse.fused.neighbours import nearest
+        from ringvox.sparse.backends.triton_backend.neighbours import nearest
 
         return nearest(points, group, order, k, constant([max_distance**2], points))
     points = points * constant([1, 1, 1, _TIE_SCALE], points)

@@ -43,7 +43,7 @@ def linear(rows: Rows, weight: Tensor, epilogue: Epilogue = Epilogue()) -> Tenso
         flat = [part.flatten(0, -2) for part in parts]
         return numba_backend.linear(flat, weight.T, epilogue).unflatten(0, shape)
     joined = torch.cat(list(parts), 1) if len(parts) > 1 else parts[0]
-    if epilogue.gain is None:
+    if epilogue.scale is None:
         return epilogue.after_norm(nn.functional.linear(joined, weight, epilogue.bias))
     return epilogue(nn.functional.linear(joined, weight))
 

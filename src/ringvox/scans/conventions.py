@@ -42,9 +42,6 @@ class AdaptedScan(NamedTuple):
     sensor_from_model: Pose
 
 
-Adapted = AdaptedScan  # SHIM
-
-
 def adapt_scan(
     cloud: Cloud, conventions: Conventions, sensor: Sensor, map_from_sensor: Pose | None = None
 ) -> AdaptedScan:
@@ -94,9 +91,6 @@ def adapt_scan(
     sensor_from_model[:3, 3] = -sensor_from_model[:3, :3] @ lift
     file_from_sensor[:3, :3] /= scale
     return AdaptedScan(scan, notes, file_from_sensor @ sensor_from_model, sensor_from_model)
-
-
-adapt = adapt_scan  # SHIM
 
 
 def sensor_xyz(

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringvox.errors import DataError
+from ringvox.io.binary import in_words
 from ringvox.io.clouds.cloud import Cloud
-from ringvox.io.widths import in_words
 from ringvox.scans.plausibility import (
     MIN_POINTS_TO_JUDGE,
     heuristic,

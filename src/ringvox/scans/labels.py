@@ -28,9 +28,6 @@ class RawLabels(NamedTuple):
     field: str | None  # None for a .label file
 
 
-Truth = RawLabels  # SHIM
-
-
 def label_file(scan: Path, root: Path) -> Path | None:
     """Find a scan's .label file: beside it, or as in SemanticKITTI in a sibling folder labels/."""
     places = [scan.with_suffix(".label")]

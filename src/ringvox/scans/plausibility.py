@@ -22,7 +22,6 @@ SAMPLED_FRAMES = 16
 """How many frames of a split are screened. One in this many may be implausible."""
 
 MIN_POINTS_TO_JUDGE = 100
-FEW = MIN_POINTS_TO_JUDGE  # SHIM
 _SAMPLED_POINTS = 2000
 
 # A scan's spread is the median distance of its points from their middle. All are in metres.

@@ -199,8 +199,7 @@ class _KernelCheck:
             return False
         if name != "triton":  # the others only convolve
             return True
-        from ringvox.sparse.backends.triton_backend import maps, norm, sampling
-        from ringvox.sparse.fused import neighbours
+        from ringvox.sparse.backends.triton_backend import maps, neighbours, norm, sampling
 
         return (
             torch.equal(self._find_around(maps.find_around, (3, 3, 3)), self.window)

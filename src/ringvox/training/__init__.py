@@ -1,6 +1,9 @@
 """All the Lightning code: the tasks, the data modules, and in `run/`, the commands."""
 
 from ringvox.training.data import (
+    BenchmarkData,
+    DriveData,
+    FolderData,
     LidarData,
     NuScenesData,
     Occ3DData,
@@ -8,12 +11,11 @@ from ringvox.training.data import (
     SemanticKittiData,
     SurroundOccData,
 )
-from ringvox.training.drive_data import DriveData
-from ringvox.training.folder_data import FolderData
 from ringvox.training.optimiser import Optimiser, ParameterGroup
 from ringvox.training.tasks import JointTask, OccupancyTask, SegmentationTask, Task
 
 __all__ = [
+    "BenchmarkData",
     "DriveData",
     "FolderData",
     "JointTask",

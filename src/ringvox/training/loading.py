@@ -136,9 +136,6 @@ class FrameDataset(Dataset):
         return _move_points(frame, np.linalg.inv(lidar_from_grid))
 
 
-Draws, Frames = TrainingSampler, FrameDataset  # SHIM
-
-
 def _move_points(frame: Frame, pose: NDArray[np.float64]) -> Frame:
     return replace(frame, scan=frame.scan.moved(partial(apply_pose, pose)))
 

@@ -24,7 +24,7 @@ from ringvox.geometry import TO_PIXEL_CORNERS, pose_matrices
 from ringvox.io.documents import read_json
 from ringvox.io.files import cache_folder, replacing
 from ringvox.io.images import read_image
-from ringvox.scans.plausibility import FEW
+from ringvox.scans.plausibility import MIN_POINTS_TO_JUDGE
 from ringvox.scans.rings import recover_rings
 from ringvox.sensors import Inputs, Sensor
 from ringvox.structures import Cameras
@@ -136,7 +136,9 @@ class NuScenesDrive(Drive[int]):
     def rings(self, points: Tensor) -> tuple[Tensor, str | None]:
         """Take the rings from their column, unless a converter has put zeros or times there."""
         rings = points[:, 4].byte()
-        if len(rings) < FEW or ((rings == points[:, 4]).all() and (rings != rings[0]).any()):
+        if len(rings) < MIN_POINTS_TO_JUDGE or (
+            (rings == points[:, 4]).all() and (rings != rings[0]).any()
+        ):
             return rings.long(), None
         return recover_rings(points[:, :3], self.sensor.beams)
 
@@ -159,8 +161,6 @@ class NuScenesDrive(Drive[int]):
             self.require_sweep(row)
             keys.append(row)
         return keys
-
-    sweep_rows = sweep_keys  # SHIM
 
     def require_sweep(self, key: int) -> None:
         """Raise if a sweep's file is missing or truncated."""

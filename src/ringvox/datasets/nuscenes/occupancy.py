@@ -21,8 +21,7 @@ from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import apply_pose
 from ringvox.io.files import write_file
 from ringvox.io.images import require_image
-from ringvox.io.voxel_arrays import npz_bytes, read_grids
-from ringvox.io.voxel_rows import read_occupancy, write_occupancy
+from ringvox.io.voxels import npz_bytes, read_grids, read_occupancy, write_occupancy
 from ringvox.scans.plausibility import heuristic
 from ringvox.sensors import Inputs
 from ringvox.structures import NOISE, Cameras, Grid, Labels, LabelSpace, Occupancy, RayTruth, Scan

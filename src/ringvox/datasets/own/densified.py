@@ -23,7 +23,7 @@ from ringvox.geometry import apply_pose
 from ringvox.io.binary import read_points, require_file
 from ringvox.io.documents import read_json
 from ringvox.io.pose_files import as_matrices
-from ringvox.io.voxel_arrays import read_grids
+from ringvox.io.voxels import read_grids
 from ringvox.options import with_tuples
 from ringvox.sensors import Conventions, Inputs, Sensor
 from ringvox.structures import NOISE, LabelSpace, Occupancy, Scan

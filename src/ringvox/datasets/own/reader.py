@@ -16,8 +16,8 @@ from ringvox.datasets.semantickitti.readers import SemanticKittiReader
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.binary import require_file
 from ringvox.io.clouds import Cloud, find_clouds, is_bag, left_out_notes, read_cloud
-from ringvox.scans.conventions import Adapted, adapt, options_spelled, with_recorded_mount
-from ringvox.scans.labels import Truth, classes_of, label_file, read_truth, without_labels
+from ringvox.scans.conventions import AdaptedScan, adapt_scan, options_spelled, with_recorded_mount
+from ringvox.scans.labels import RawLabels, classes_of, label_file, read_truth, without_labels
 from ringvox.scans.plausibility import screen
 from ringvox.sensors import Conventions, Sensor
 from ringvox.structures import Frame, Labels, LabelSpace, Oddity, Scan
@@ -149,17 +149,17 @@ class FolderReader(Reader):
         with options_spelled(_OPTION):
             return read_cloud(self.root / frame_id, self.conventions.columns)
 
-    def _truth(self, cloud: Cloud) -> Truth:
+    def _truth(self, cloud: Cloud) -> RawLabels:
         return read_truth(cloud, self.label_field, label_file(Path(cloud.source), self.root))
 
-    def _read(self, frame_id: str, labelled: bool) -> Adapted:
+    def _read(self, frame_id: str, labelled: bool) -> AdaptedScan:
         """Read a file into the sensor's frame, with notes on what was inferred about it."""
         cloud = self._cloud(frame_id)
         truth = self._truth(cloud) if labelled or self.label_field in cloud.columns else None
         with options_spelled(_OPTION):
             inputs = cloud if truth is None else without_labels(cloud, truth, self.conventions)
             conventions = with_recorded_mount(self._stated, cloud)
-            adapted = adapt(inputs, conventions, self.sensor)
+            adapted = adapt_scan(inputs, conventions, self.sensor)
         if conventions != self._stated:
             adapted.notes.append("the mount is the one that `label` used")
         if truth is None or not labelled:
@@ -172,5 +172,5 @@ class FolderReader(Reader):
         return adapted._replace(scan=scan, notes=[origin, *adapted.notes])
 
 
-def _is_uncorrected_prediction(cloud: Cloud, truth: Truth) -> bool:
+def _is_uncorrected_prediction(cloud: Cloud, truth: RawLabels) -> bool:
     return truth.field in cloud.predicted and cloud.is_unedited_copy

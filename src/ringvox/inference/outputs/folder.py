@@ -27,7 +27,7 @@ from ringvox.io.clouds import Cloud
 from ringvox.io.clouds.cloud import copy_name, with_free_names
 from ringvox.io.files import remove_drafts, write_file
 from ringvox.io.manifest import Facts, Manifest, agree, state_of
-from ringvox.io.voxel_rows import occupancy_bytes
+from ringvox.io.voxels import occupancy_bytes
 from ringvox.options import plain
 from ringvox.scans.conventions import mount_text
 from ringvox.sensors import Conventions

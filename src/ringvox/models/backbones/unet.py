@@ -20,7 +20,7 @@ from ringvox.nn.sparse_layers import (
 )
 from ringvox.sparse import SparseTensor
 from ringvox.sparse.norm import folded
-from ringvox.sparse.trimmed import TrimmedVoxels
+from ringvox.sparse.voxels import TrimmedVoxels
 
 
 @dataclass(frozen=True)

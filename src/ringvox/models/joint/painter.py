@@ -11,8 +11,8 @@ from ringvox.devices import constant
 from ringvox.models.backbones import LinearHead
 from ringvox.models.pvp.additions import Painting
 from ringvox.models.rapid_seg.segmenter import Segmented
-from ringvox.nn.linear import Linear
 from ringvox.nn.pooling import group_mean
+from ringvox.nn.sparse_layers import Linear
 from ringvox.sparse import SparseTensor, VoxelSet, sample
 from ringvox.structures import Batch, LabelSpace
 

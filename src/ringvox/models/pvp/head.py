@@ -12,7 +12,7 @@ from ringvox.devices import constant, on_host
 from ringvox.errors import ConfigError
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.grids import CellGrid, sample_dense
-from ringvox.nn.linear import MLP
+from ringvox.nn.sparse_layers import MLP
 from ringvox.sparse import Shape
 from ringvox.structures import FREE, Grid, Occupancy
 

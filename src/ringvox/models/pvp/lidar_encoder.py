@@ -11,9 +11,8 @@ from ringvox.devices import tally, uncompiled
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.grids import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking
-from ringvox.nn.linear import MLP
 from ringvox.nn.pooling import group_max, group_mean
-from ringvox.nn.sparse_layers import ConvNorm, RowNorm, SparseConv, SparseNorm, conv_norm
+from ringvox.nn.sparse_layers import MLP, ConvNorm, RowNorm, SparseConv, SparseNorm, conv_norm
 from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve
 from ringvox.structures import Batch
 

@@ -36,7 +36,7 @@ class AutoencoderOptions:
 
     slots: int = 8
     widths: tuple[int, int, int] = (64, 40, 16)
-    share: float = 0.05
+    share: float = 0.04
     freeze: bool = True
     contrast: float = 0.1
     anchors: int = 4096

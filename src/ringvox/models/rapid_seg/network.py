@@ -78,7 +78,7 @@ class RapidSeg(StagedTraining):
         embedding: bool = True,
         attention: bool = True,
         class_regions: Literal["pseudo", "truth", "mix"] = "pseudo",
-        class_share: float = 0.2,
+        class_share: float = 0.24,
         class_rate: float = 0.25,
         class_balance: float = 0.0,
         predict_with_ring: bool = False,

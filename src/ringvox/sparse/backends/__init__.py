@@ -28,10 +28,6 @@ class Epilogue(NamedTuple):
     residual: Tensor | None = None  # (V, C), contiguous
     relu: bool = False
 
-    @property
-    def gain(self) -> Tensor | None:  # SHIM
-        return self.scale
-
     def __call__(self, rows: Tensor) -> Tensor:
         """Apply all the steps in plain PyTorch, with gradients. `rows` may be changed in place."""
         if self.scale is not None:

@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 
 from ringvox.errors import ConfigError
-from ringvox.models.rapid_seg.rules import FOR_TRAINING
+from ringvox.models.rapid_seg.training import TRAINING_OPTIONS
 from ringvox.option_rules import (
     Fault,
     Needs,
@@ -15,8 +15,7 @@ from ringvox.option_rules import (
     rules_of,
 )
 from ringvox.options import Config, flatten
-from ringvox.training.data_rules import has_sweeps
-from ringvox.training.folder_data import FolderData
+from ringvox.training.data import FolderData, has_sweeps
 from ringvox.training.run.run import RunOptions
 from ringvox.training.run.sources import Sources
 
@@ -46,7 +45,7 @@ _ACROSS_CLASSES = (
     Needs(
         "a backbone that trains, with a backbone_rate above 0",
         lambda options: options["model.network.backbone_rate"],
-        *(f"model.network.seg.{name}" for name in FOR_TRAINING),
+        *(f"model.network.seg.{name}" for name in TRAINING_OPTIONS),
     ),
     OnlyIn("fit", "save_minutes", *(f"trainer.{name}" for name in _FOR_FIT)),
     Within("save_minutes", least=0),

@@ -18,7 +18,7 @@ from ringvox.models.pvp.additions.line_of_travel import LineOfTravel
 from ringvox.models.pvp.additions.returns import DENSITY_LAYERS, NEIGHBOURS, Returns
 from ringvox.models.pvp.grids import sample_dense, sample_sparse
 from ringvox.models.pvp.head import CartesianHead, HeadInputs, occupied_probability
-from ringvox.nn.linear import Linear
+from ringvox.nn.sparse_layers import Linear
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import Batch
 

@@ -1,3 +1,0 @@
-from ringvox.cli.benchmarks import run
-
-__all__ = ["run"]

@@ -1,3 +1,0 @@
-from ringvox.datasets.nuscenes.occupancy import OCCUPANCY_READERS
-
-__all__ = ["OCCUPANCY_READERS"]

@@ -1,3 +1,0 @@
-from ringvox.datasets.nuscenes.drive import CAMERAS, load_index
-
-__all__ = ["CAMERAS", "load_index"]

@@ -1,3 +1,0 @@
-from ringvox.datasets.street import BOX, Street
-
-__all__ = ["BOX", "Street"]

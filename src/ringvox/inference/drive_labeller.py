@@ -1,5 +1,0 @@
-"""Re-exports."""
-
-from ringvox.inference.live import DriveLabeller
-
-__all__ = ["DriveLabeller"]

@@ -1,3 +1,0 @@
-from ringvox.models.rapid_seg.training import TRAINING_OPTIONS as FOR_TRAINING
-
-__all__ = ["FOR_TRAINING"]

@@ -1,3 +1,0 @@
-from ringvox.nn.sparse_layers import MLP, Linear
-
-__all__ = ["MLP", "Linear"]

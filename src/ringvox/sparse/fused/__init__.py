@@ -1,1 +1,0 @@
-"""Holds `neighbours` until it moves to `backends.triton_backend`."""  # SHIM

@@ -1,3 +1,0 @@
-from ringvox.sparse.voxels import TrimmedVoxels  # SHIM
-
-__all__ = ["TrimmedVoxels"]

@@ -1,3 +1,0 @@
-from ringvox.training.data import has_sweeps
-
-__all__ = ["has_sweeps"]

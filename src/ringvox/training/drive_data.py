@@ -1,3 +1,0 @@
-from ringvox.training.data import DriveData
-
-__all__ = ["DriveData"]

@@ -1,3 +1,0 @@
-from ringvox.training.data import FolderData
-
-__all__ = ["FolderData"]

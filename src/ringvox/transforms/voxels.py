@@ -1,3 +1,0 @@
-from ringvox.transforms import move
-
-__all__ = ["move"]
