@@ -1,4 +1,4 @@
-# make install | test | lint
+# make install | test | test-quick | lint
 # make bench [DATA=dir] [ARGS="--only maps"]
 # make train TASK=seg|occ|joint [DATA=dir] [RECIPE=name] [DEVICES=n] [ARGS="--any.cli.option value"]
 
@@ -6,7 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install test lint train bench
+.PHONY: install test test-quick lint train bench
 install: $(READY)
 
 $(READY): pyproject.toml
@@ -16,8 +16,15 @@ $(READY): pyproject.toml
 	touch $@
 
 # On the CPU alone. scripts/check_gpu.sh tests a GPU.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+# The networks, datasets, metrics and options, without whole runs of the commands.
+test-quick: $(READY)
+	$(PYTEST) tests/sparse tests/models tests/datasets tests/densify tests/cli/test_resolve.py \
+		tests/training/test_loading.py tests/test_losses.py tests/test_metrics.py \
+		tests/test_ray_iou.py tests/test_transforms.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from scan_files import save_las, save_pcd, save_ply
 
 import ringvox as package
 from ringvox.datasets import Occ3DReader, OpenOccupancyReader, SemanticKittiReader
-from ringvox.datasets.drive import choose_sweeps
+from ringvox.datasets.drive import choose_sweeps, merge_sweeps
 from ringvox.datasets.label_spaces import own_classes
 from ringvox.datasets.own.reader import FolderReader
 from ringvox.drives.drive import RecordedDrive
@@ -125,7 +125,7 @@ def test_sweeps_never_reach_across_a_break(cause, label_with_sweeps, seen, capsy
         options.append("--poses=p.txt")
     label_with_sweeps("a.bag", *options)
     assert [len(sweeps_in(scan)) for scan in seen] == [0, 1, 2, 0, 1, 2]
-    assert "message 3 of /top/points starts afresh" in capsys.readouterr().out
+    assert "message 3 of /top/points starts a new segment" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,10 @@ def test_a_recorded_drive_merges_sweeps_as_a_dataset_s_drive_does():
     save_kitti("in/poses.txt", drive.poses @ pose_of(yaw=-90))
     recording = Recording(sorted(Path("in").glob("*.bin")), Path("in"))
     recorded = RecordedDrive(recording, SemanticKittiReader.sensor)
-    merged = recorded.merge([4, 1], [0, 0.3], 0, True)
+    keys = [4, 1]
+    merged = merge_sweeps(
+        map(recorded.scan, keys), recorded.relative_poses(keys), [0, 0.3], 0, True
+    )
     earlier = moved(np.linalg.inv(drive.poses[4]) @ drive.poses[1], drive.scans[1])[:, :3]
     np.testing.assert_allclose(
         merged.xyz[merged.lag > 0], moved(pose_of(z=0.77), earlier), atol=0.03

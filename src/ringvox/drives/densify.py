@@ -31,7 +31,7 @@ from ringvox.drives.sweeps import MAX_SCAN_INTERVAL, StampedPose
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, moved
 from ringvox.io.binary import read_points
-from ringvox.io.files import draft_of, remove_drafts
+from ringvox.io.files import draft_of, remove_temporaries
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
 from ringvox.io.voxels import npz_bytes
 from ringvox.options import plain
@@ -201,7 +201,7 @@ class Densifier:
             raise ConfigError(f"{self.out} holds what `label` wrote. Give a new --out.")
         self._earlier_facts = claimed[0] if claimed else None
         for folder in (self.out, self.out / "scans", self.out / "voxels"):
-            remove_drafts(folder)
+            remove_temporaries(folder)
 
     def start_drive(self, conventions: Conventions) -> None:
         """Begin a drive whose sensor is mounted as `conventions` say."""

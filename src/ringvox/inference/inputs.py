@@ -202,7 +202,7 @@ class ScanWalker:
             self.bar.write(f"{recording}: {counted(len(drive.wanted), 'scan')}. {notes}")
         breaks = [(n, stamped) for n, stamped in drive.stamped_poses.items() if stamped.break_cause]
         for number, stamped in breaks[:_MOST_SHOWN]:
-            effect = "stands alone" if stamped.pose is None else "starts afresh"
+            effect = "stands alone" if stamped.pose is None else "starts a new segment"
             self.bar.write(f"{recording.source(number)} {effect}, since {stamped.break_cause}.")
         if len(breaks) > _MOST_SHOWN:
             self.bar.write(f"{recording} breaks {len(breaks):,} times in all.")

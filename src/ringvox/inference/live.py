@@ -187,7 +187,7 @@ class LiveDrive:
         if self._labeller is None:
             result.notes.extend(filter(None, [labeller.mount.description, labeller.description]))
         if stamped.break_cause:
-            result.notes.append(f"the drive starts afresh, since {stamped.break_cause}")
+            result.notes.append(f"the drive starts a new segment, since {stamped.break_cause}")
         self._labeller = labeller
         self.pose = stamped.pose
         self._count += 1

@@ -91,7 +91,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remove_drafts(folder: Path, of: Container[str] | None = None) -> None:
+def remove_temporaries(folder: Path, of: Container[str] | None = None) -> None:
     """Delete the temporary files that a killed process left in `folder`.
 
     `of` limits this to those of the files with these names. None may still be in use.

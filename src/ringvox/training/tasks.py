@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
 from statistics import mean
 from typing import Any, ClassVar, Self, cast
@@ -16,7 +17,6 @@ from lightning.pytorch.utilities import rank_zero_warn
 from numpy.random import SeedSequence
 from torch import Tensor, nn, optim
 
-from ringvox import __version__
 from ringvox.checkpoint.file import read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.checkpoint.trust import require_known
@@ -253,7 +253,7 @@ class Task(LightningModule, Configurable):
         config = self._config()
         checkpoint["ringvox"] = checkpoint.get("ringvox", {}) | {
             "format": FORMAT,
-            "version": __version__,
+            "version": version("ringvox"),
             "model": plain(ModelSpec.of(self.network, self.provenance)),
             "config": config | {"model": with_args(config["model"], without=["network"])},
         }
@@ -422,7 +422,7 @@ class JointTask(Task):
     def predict(self, batch: Batch) -> Predictions:
         if self.tta == 1:
             return super().predict(batch)
-        points = _vote_over_views(self.network.seg, self.network.around_lidar(batch), self.tta)
+        points = _vote_over_views(self.network.seg, self.network.in_lidar_frame(batch), self.tta)
         return points if "occ" in batch.skipped else super().predict(batch) | points
 
 

@@ -73,14 +73,14 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         if min(self.laser_mix, self.polar_mix) < 0 or self.laser_mix + self.polar_mix > 1:
-            raise ConfigError("laser_mix and polar_mix are shares: give two that sum to 1 or less.")
+            raise ConfigError("laser_mix and polar_mix are probabilities. Keep their sum to 1.")
         if not (0 <= self.camera_dropout < 1 and 0 <= self.image_scale < 1):
-            raise ConfigError("Give camera_dropout and image_scale as shares from 0 to below 1.")
+            raise ConfigError("Give camera_dropout and image_scale from 0 to below 1.")
         for name in ("scene_mix", "sector_mix"):
             if not 0 <= getattr(self, name) <= 1:
-                raise ConfigError(f"{name} is {getattr(self, name)}; give a share from 0 to 1.")
+                raise ConfigError(f"{name} is {getattr(self, name)}; give a number from 0 to 1.")
         if not 0 <= self.points_only < 1:
-            raise ConfigError(f"points_only is {self.points_only}; give a share from 0 to below 1.")
+            raise ConfigError(f"points_only is {self.points_only}; give 0 to below 1.")
         if min(self.shift, self.gain, self.yaw, self.slide) < 0:
             raise ConfigError("shift, gain, yaw and slide are greatest changes. Give 0 or more.")
         if not 0 < self.sector <= 360:

@@ -25,7 +25,7 @@ from ringvox.inference.outputs.poses import POSE_FILES, DrivePoses, pose_files_o
 from ringvox.inference.results import PointLabels, VoxelLabels
 from ringvox.io.clouds import Cloud
 from ringvox.io.clouds.cloud import copy_name, with_free_names
-from ringvox.io.files import remove_drafts, write_file
+from ringvox.io.files import remove_temporaries, write_file
 from ringvox.io.manifest import Facts, Manifest, agree, state_of
 from ringvox.io.voxels import occupancy_bytes
 from ringvox.options import plain
@@ -206,7 +206,7 @@ class FolderOutput:
         names = {*POSE_FILES, CLASSES, GRID}
         names |= {path.name for path in paths} | {own_grid_path(path).name for path in paths}
         for folder in {path.parent for path in paths}:
-            remove_drafts(folder, names)
+            remove_temporaries(folder, names)
 
     def _files_for(self, source: Path, name: str) -> dict[TaskName, Path]:
         """Return each task's output file for a scan of `source` whose copy has this `name`."""

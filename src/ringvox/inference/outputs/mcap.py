@@ -19,7 +19,7 @@ from ringvox.inference.results import PointLabels, VoxelLabels
 from ringvox.io.clouds.bags import CLASSES, OCCUPANCY, nanoseconds
 from ringvox.io.clouds.cloud import MessageHeader, with_free_names
 from ringvox.io.clouds.mcap_writer import McapWriter, Transform
-from ringvox.io.files import remove_drafts, writing_to
+from ringvox.io.files import remove_temporaries, writing_to
 from ringvox.io.manifest import Facts, Manifest, require_no_loss
 from ringvox.options import plain
 from ringvox.scans.conventions import position_fields, sensor_xyz
@@ -129,7 +129,7 @@ class McapOutput:
 
     def _open(self) -> McapWriter:
         """Start the temporary file, with the input's transforms if the input is a bag."""
-        remove_drafts(self._out.parent, [self._out.name])
+        remove_temporaries(self._out.parent, [self._out.name])
         self._stack.enter_context(writing_to(self._out))
         temporary = self._manifest.stage(self._out, None, self._job)
         self._file = self._stack.enter_context(temporary.open("wb"))

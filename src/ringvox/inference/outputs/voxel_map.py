@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ringvox.errors import ConfigError
 from ringvox.geometry import Pose, moved
 from ringvox.inference.outputs import OutputManifest, voxel_file
-from ringvox.io.files import remove_drafts
+from ringvox.io.files import remove_temporaries
 from ringvox.io.manifest import Facts, require_no_loss
 from ringvox.scans.conventions import options_spelled
 from ringvox.structures import Grid, LabelSpace
@@ -115,7 +115,7 @@ class MapOutput:
         with self._manifest as manifest:
             for part, path in zip(drive_map.parts, chain([self.path], free), strict=False):
                 content = voxel_file(path, drive_map.label_space, part.voxel_size, *part.voxels())
-                remove_drafts(path.parent, [path.name])
+                remove_temporaries(path.parent, [path.name])
                 manifest.stage(path, content, self._job)
                 written.append(path)
             stale = set(self.earlier).difference(written) if written else ()

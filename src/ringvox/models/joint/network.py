@@ -80,7 +80,7 @@ class Joint(Network):
 
         `occ` is left out if the batch skips that task.
         """
-        segmented = self.seg.segment(self.around_lidar(batch))
+        segmented = self.seg.segment(self.in_lidar_frame(batch))
         outputs: dict[TaskName, Any] = {"seg": segmented.point_logits()}
         if "occ" not in batch.skipped:
             outputs["occ"] = self.occ(batch, self.painter(segmented, segmented.points.voxel, batch))
@@ -98,10 +98,10 @@ class Joint(Network):
         segmented: Segmented | None
         terms_by_task: dict[TaskName, dict[str, Tensor]] = {}
         if self.backbone_rate:
-            segmented, terms_by_task["seg"] = self.seg.training_pass(self.around_lidar(batch))
+            segmented, terms_by_task["seg"] = self.seg.training_pass(self.in_lidar_frame(batch))
         else:
             with torch.no_grad():
-                segmented = self.seg.segment(self.around_lidar(batch))
+                segmented = self.seg.segment(self.in_lidar_frame(batch))
             trains_occ = True  # a step needs a loss, and a frozen `seg` has none
         if segmented is not None and trains_occ:
             terms_by_task["occ"] = self._occupancy_losses(batch, segmented)
@@ -131,7 +131,7 @@ class Joint(Network):
             return {"stand_in": 0 * torch.stack([*terms.values()]).sum()}
         return terms
 
-    def around_lidar(self, batch: Batch) -> Batch:
+    def in_lidar_frame(self, batch: Batch) -> Batch:
         """Move the points from the label grid's frame to the LiDAR's, in which `seg` takes them."""
         lidar_from_grid = self.occ.label_space.lidar_from_grid
         if lidar_from_grid is None:

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from ringvox.checkpoint.upgrade import FORMAT, upgrade_predictions
 from ringvox.errors import ConfigError, DataError
 from ringvox.io.documents import read_json, read_yaml
-from ringvox.io.files import remove_drafts, write_file, writing_to
+from ringvox.io.files import remove_temporaries, write_file, writing_to
 from ringvox.metrics.report import Metrics, metrics_document, read_metrics
 from ringvox.options import Config, differences
 from ringvox.structures import TaskName
@@ -167,7 +167,7 @@ class RunDirectory:
         if (foreign or any(self.last.parent.glob("[!.]*.ckpt"))) and not self.holds(checkpoint):
             raise ConfigError(f"{self.path} already holds a run. Choose another --run_dir.")
         self.last.parent.mkdir(exist_ok=True)
-        remove_drafts(self.last.parent)
+        remove_temporaries(self.last.parent)
 
 
 def is_unedited_config(path: Path) -> bool:

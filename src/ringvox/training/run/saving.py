@@ -44,6 +44,8 @@ class CheckpointSaver(Checkpoint):
     The best is the one with the highest mIoU in the latest stage. Each holds the run's `record`.
     """
 
+    state_key = "Checkpoints"  # under which every stored run has its best score
+
     def __init__(self, run: RunDirectory, record: Config) -> None:
         self.run, self.record = run, record
         self.best = (0, -math.inf)  # the stage's index, and its best mIoU

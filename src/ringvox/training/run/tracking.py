@@ -6,6 +6,7 @@ import subprocess
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +16,6 @@ import wandb
 from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
-from ringvox import __version__
 from ringvox.training.lightning_internals import wandb_arguments
 from ringvox.viz import picture
 from ringvox.viz.scene import Scene
@@ -121,7 +121,7 @@ def wandb_run(
 
     A user's own `logger` is kept, and its arguments override ringvox's.
     """
-    config = config | {"git_commit": git_commit(), "version": __version__}
+    config = config | {"git_commit": git_commit(), "version": version("ringvox")}
     config |= {mark: mark in marks for mark in MARKS}
     try:
         given = wandb_arguments(logger) if logger else {}

@@ -52,7 +52,7 @@ def warm_start(network: Network, sources: Sequence[SavedModel], inputs: Inputs) 
     started = {
         task: _load(by_task[task], part, _PART_NAMES[task])
         if task in by_task
-        else WarmStart(True, [f"The {_PART_NAMES[task]} starts afresh."])
+        else WarmStart(True, [f"The {_PART_NAMES[task]} starts from random weights."])
         for task, part in parts.items()
     }
     for task in network.frozen_tasks():
