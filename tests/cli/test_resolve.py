@@ -11,6 +11,7 @@ import ringvox as package
 from ringvox.cli.lightning import parse
 from ringvox.errors import ConfigError
 from ringvox.option_rules import by_name
+from ringvox.recipes import recipe_names
 from ringvox.training.run.command import RingvoxCLI
 from ringvox.training.run.sources import Sources
 
@@ -61,6 +62,45 @@ def test_a_recipe_may_name_its_options_as_the_command_line_does():
     typed = ["--model.network.camera.backbone=resnet18", "--model.network.blocks=3"]
     typed += ["--data:keep=Occ3DData", "--data.cameras=[CAM_FRONT]"]
     assert resolved("fit", "-c", "mine.yaml") == resolved("fit", "-c", "occ/sample", *typed)
+
+
+@pytest.mark.parametrize(
+    ("base", "text", "name", "value"),
+    [
+        ("seg/sample", "model.network.variant: ring", "model.network.variant", "ring"),
+        ("occ/openoccupancy", "data.sweeps: 0", "data.sweeps", 0),
+        (
+            "occ/openoccupancy-cpu",
+            "data: {class_path: SemanticKittiData, sweeps: 3}",
+            "data.sweeps",
+            3,
+        ),
+        ("seg/finetune", "data: {classes: {a.b: [1], c: [2]}}", "data.classes.a.b", [1]),
+        ("seg/sample", "trainer: short.yaml", "trainer.max_epochs", 7),
+        (
+            "seg/sample",
+            "model.network.backbone: ringvox.models.LitePT\nmodel.network.backbone.drop_path: 0.1",
+            "model.network.backbone.drop_path",
+            0.1,
+        ),
+    ],
+)
+def test_a_recipe_may_change_anything_of_its_base(base, text, name, value):
+    Path("mine").mkdir()
+    Path("mine/short.yaml").write_text("max_epochs: 7")
+    Path("mine/recipe.yaml").write_text(f"base: {base}\n{text}")
+    assert resolved("fit", "-c", "mine/recipe.yaml")[name] == value
+
+
+def test_a_recipe_on_a_saved_config_is_not_taken_for_one():
+    config = RELEASED / "0.3.0/seg/config.yaml"
+    Path("mine.yaml").write_text(f"base: {config}\nckpt_path: {SEG}\n{VOXEL_SIZE}: 0.77")
+    assert resolved("validate", "-c", "mine.yaml")[VOXEL_SIZE] == stored(SEG, "voxel_size")
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_no_built_in_recipe_has_an_idle_option(recipe):
+    assert not resolved("fit", "-c", recipe, "--init_from=null")["notes"]
 
 
 def test_another_class_inherits_only_the_arguments_that_it_takes():

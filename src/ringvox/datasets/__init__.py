@@ -82,6 +82,8 @@ def submit_predictions(
 ) -> Reader:
     """Check a split's saved predictions, and zip them for a leaderboard. Returns the split."""
     reader = open_benchmark(benchmark, root, split)
+    if not reader.has_leaderboard:
+        raise ConfigError(f"{benchmark} has no leaderboard. Use `ringvox score`.")
     write_submission(reader, Path(predictions), Path(out).expanduser())
     return reader
 
@@ -94,6 +96,8 @@ def open_benchmark(
     ray_iou: bool | None = None,
 ) -> Reader:
     """Open one split of the benchmark called `name`, and print what the split leaves out."""
+    if name not in READERS:
+        raise ConfigError(f"{name} is no benchmark. Give one of: {', '.join(READERS)}.")
     reader_class = READERS[name]
     options: dict[str, Any] = {}
     if occupancy_root:

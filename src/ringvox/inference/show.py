@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringvox.datasets import READERS, NuScenesReader, Reader, open_benchmark
+from ringvox.datasets import NuScenesReader, Reader, open_benchmark
 from ringvox.datasets.nuscenes.classes import OPENOCCUPANCY, SURROUNDOCC
 from ringvox.datasets.predictions import predictions_in
 from ringvox.drives.mount import nearest_axis
@@ -117,8 +117,6 @@ def show(
 
     if root is not None:
         _refuse("files", truth=truth, colour=colour, topic=topic, forward=forward, units=units)
-        if source not in READERS:
-            raise ConfigError(f"{source} is no benchmark. Give one of: {', '.join(READERS)}.")
         labels = str(occupancy_root) if occupancy_root else None
         reader = open_benchmark(str(source), str(root), str(split or "val"), labels)
         scene = _frame_scene(reader, frame, None if predictions is None else Path(predictions))
@@ -314,7 +312,7 @@ class RecordingScenes:
         return coarsened(scene, _MAX_VOXELS)
 
     def _metres_per_unit(self, length: float, usual_metres: float) -> float:
-        """Return the scale of the given units, or guess it from a length whose size is known."""
+        """Return the metres in `units`, or else in the unit that brings `length` nearest usual."""
         return UNITS[self.units or likely_units(length, usual_metres)]
 
 

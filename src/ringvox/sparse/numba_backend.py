@@ -126,7 +126,8 @@ def _convolve_blocks(
 ) -> None:  # fmt: skip
     """Set this thread's blocks of `result` to max(convolution * scale + shift + residual, floor).
 
-    `residual` has no rows if there is none. The arguments `inputs` to `size` are a `_Blocks`.
+    `residual` has no rows if there is none. `inputs`, `outputs`, `starts` and `size` are the fields
+    of a `_Blocks`. This thread takes every `threads`-th block of output rows.
     """
     (taps, count, depth, width), channels = panels.shape, result.shape[1]
     stride = count * width

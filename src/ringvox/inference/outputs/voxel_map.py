@@ -107,7 +107,10 @@ class MapOutput:
         self.earlier = [path for path, _ in manifest.files() if manifest.facts_of(path)]
 
     def write(self, drive_map: DriveMap, failed: int = 0, **facts: Any) -> list[Path]:
-        """Write a file for each part, and return them. `failed` is the number of failed scans."""
+        """Write a file for each part of the map, and return their paths.
+
+        A new part starts where the poses break. `failed` is the number of unreadable scans.
+        """
         require_no_loss(self.path, self._earlier_facts, drive_map.scans, failed)
         numbered = (self.path.with_stem(f"{self.path.stem}.{number}") for number in count(2))
         free = (path for path in numbered if path in self.earlier or not path.exists())

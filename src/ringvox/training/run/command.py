@@ -159,7 +159,7 @@ class _Parser(LightningArgumentParser):
         lines = (line.strip(" -") for line in message.splitlines())
         cause = " ".join(line for line in lines if not line.startswith(_TYPE_REPORTS))
         unknown = _UNKNOWN_OPTION.search(cause)
-        if unknown and "Did you mean" not in cause:
+        if unknown and not any(advice in cause for advice in ("Did you mean", "--print_config")):
             cause += _suggest_spelling(unknown[1] or unknown[2])
         raise ConfigError(cause)
 

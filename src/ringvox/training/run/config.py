@@ -80,11 +80,7 @@ def resolve(sources: Sources, parser: ArgumentParser) -> Resolved:
     layers = _checkpoint_layers(sources)
     configs = [
         json.dumps(layers.under_recipes),
-        # Given the file itself, the parser resolves its paths from its folder.
-        *(
-            str(r.path) if r.verbatim else json.dumps(r.options, default=str)
-            for r in sources.recipes
-        ),
+        *(config for recipe in sources.recipes for config in recipe.configs()),
         json.dumps(layers.over_recipes),
     ]
     words = [word for config in configs if config != "{}" for word in ("--config", config)]
@@ -114,7 +110,7 @@ def _checkpoint_layers(sources: Sources) -> _Layers:
     """Choose the table's row, and take the checkpoints' options for it."""
     written: Config = {}
     for recipe in sources.recipes:
-        written |= flatten(recipe.options)
+        written |= by_name(recipe.options)
     task = _task_named(written)
 
     if saved := sources.checkpoint:
@@ -145,7 +141,7 @@ def _checkpoint_layers(sources: Sources) -> _Layers:
 
 def _task_named(written: Config) -> TaskChoice | None:
     """Tell the task from the recipes' model class; None for a user's own class."""
-    name = str(written.get("model.class_path")).rpartition(".")[2]
+    name = str(written.get("model")).rpartition(".")[2]
     return next((task for task, owner in _TASK_CLASSES.items() if owner.__name__ == name), None)
 
 

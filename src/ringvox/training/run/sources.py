@@ -4,7 +4,6 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Self
 
 import yaml
@@ -15,9 +14,12 @@ from ringvox.errors import ConfigError
 from ringvox.io.documents import parse_yaml, read_yaml
 from ringvox.io.files import readable
 from ringvox.option_rules import by_name
-from ringvox.options import Config, as_list, option_types, with_args
+from ringvox.options import Config, as_list, with_args
 from ringvox.recipes import RECIPES, find_recipe
 from ringvox.training.run.directory import RunDirectory, is_unedited_config
+
+_SECTIONS = "model", "data", "trainer"  # each of which may be the name of a file
+_CLASS_KEYS = "class_path", "init_args", "dict_kwargs"
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,26 @@ class Recipe:
     """One YAML file of options, upgraded to today's format."""
 
     path: Path
-    options: Config  # with those of its `base`
+    options: Config  # without those of its `base`
     verbatim: bool  # whether the file holds exactly these options
     stored: bool  # whether a run saved it, in an older format or without an edit since
 
     @property
     def built_in(self) -> bool:
         return self.path.parent.parent == RECIPES
+
+    def configs(self) -> list[str]:
+        """Give the recipe as values of the parser's `--config`, to be applied in turn."""
+        if self.verbatim:  # the parser then finds other files from the recipe's folder
+            return [str(self.path)]
+        configs = []
+        for key, value in self.options.items():
+            if key in _SECTIONS and isinstance(value, str) and (self.path.parent / value).is_file():
+                value = str(self.path.parent / value)
+            configs.append({key: _with_init_args(value)})
+        if not any("." in str(key) for key in self.options):  # whose order would matter
+            configs = [{key: value for config in configs for key, value in config.items()}]
+        return [json.dumps(config, default=str) for config in configs]
 
 
 @dataclass(frozen=True)
@@ -91,7 +106,7 @@ class Sources:
             raise ConfigError(f"{command} needs {needed}.")
         if command_line.values_of("init_from") and not fitting:
             raise ConfigError("--init_from is only for fit. Name the weights with --ckpt_path.")
-        recipes = [read_recipe(name) for name in command_line.recipes]
+        recipes = [each for name in command_line.recipes for each in read_recipes(name)]
 
         def last_given(option: str) -> Any:
             # A saved config has every option, so it needs nothing from a checkpoint that it names.
@@ -102,7 +117,7 @@ class Sources:
         last = RunDirectory(Path(str(last_given("run_dir"))).expanduser()).last
         checkpoint = resumed = None
         initial = []
-        if path := last_given("ckpt_path"):
+        if (path := last_given("ckpt_path")) not in ("", "null"):
             checkpoint = read_checkpoint(str(path), trusted)
             if fitting and not recipes:
                 raise ConfigError("To resume, give the run's config.yaml with -c as well.")
@@ -119,8 +134,8 @@ class Sources:
         return written | self.command_line.option_names()
 
 
-def read_recipe(name: str, heirs: tuple[Path, ...] = ()) -> Recipe:
-    """Read a recipe by its name or path, with the options that it inherits from its `base`.
+def read_recipes(name: str, heirs: tuple[Path, ...] = ()) -> list[Recipe]:
+    """Read a recipe by its name or path, after the chain of those that it names as its `base`.
 
     `heirs` are the recipes that inherit from this one. A base's path starts from its heir's folder.
     """
@@ -133,40 +148,25 @@ def read_recipe(name: str, heirs: tuple[Path, ...] = ()) -> Recipe:
     document = read_yaml(path)
     if not isinstance(document, dict):
         raise ConfigError(f"{path} holds no options. Start from a copy of a recipe.")
+    base = document.get("base")
+    if not isinstance(base, str | None):
+        raise ConfigError(f"The base of {path} is {base}. Give one recipe's name or path.")
     options = upgrade_config({key: document[key] for key in document if key != "base"}, path)
-    if base := document.get("base"):
-        if not isinstance(base, str):
-            raise ConfigError(f"The base of {path} is {base}. Give one recipe's name or path.")
-        inherited = read_recipe(base, (*heirs, path)).options
-        return Recipe(path, _inherit(inherited, options), verbatim=False, stored=False)
     verbatim = options == document
     stored = "format" in options and (not verbatim or is_unedited_config(path))
-    return Recipe(path, options, verbatim, stored)
+    bases = read_recipes(base, (*heirs, path)) if base else []
+    return [*bases, Recipe(path, options, verbatim, stored)]
 
 
-def _inherit(base: Any, own: Any) -> Any:
-    """Lay a recipe's options over its base's. Mappings merge, and any other value replaces.
-
-    As on the command line, keys may be dotted, `init_args` may be left out under an inherited
-    class, and another class keeps those of the inherited arguments that it takes.
-    """
-    if not isinstance(base, dict):
-        return own
-    if "class_path" in base and isinstance(own, str):
-        own = {"class_path": own}
-    if not isinstance(own, dict):
-        return own
-    merged = dict(base)
-    if own.get("class_path") not in (None, base.get("class_path")):
-        with suppress(ImportError, AttributeError, ValueError, TypeError):  # the parser says why
-            taken = option_types(resolve_name(own["class_path"]))
-            merged = with_args(merged, without=merged.get("init_args", {}).keys() - taken.keys())
-    for dotted, value in own.items():
-        key, _, rest = str(dotted).partition(".")
-        if "class_path" in base and key not in ("class_path", "init_args"):
-            key, rest = "init_args", dotted
-        merged[key] = _inherit(merged.get(key, {}), {rest: value} if rest else value)
-    return merged
+def _with_init_args(value: Any) -> Any:
+    """Move the arguments that stand beside any `class_path` into its `init_args`."""
+    if not isinstance(value, dict):
+        return value
+    value = {key: _with_init_args(part) for key, part in value.items()}
+    if "class_path" not in value:
+        return value
+    loose = {key: value.pop(key) for key in list(value) if key not in _CLASS_KEYS}
+    return with_args(value, **loose) if loose else value
 
 
 def take_options(args: list[str], *names: str) -> tuple[list[str], list[str]]:
@@ -192,7 +192,7 @@ def require_utf8(text: str) -> None:
 
 
 def _checkpoint_names(init_from: str | list[str]) -> list[str]:
-    """List the checkpoints of `init_from`, as a recipe has it or as the command line's JSON."""
+    """List the checkpoints in `init_from`, which is one name, a list, or a list as JSON text."""
     if isinstance(init_from, str) and init_from.startswith(('["', "null")):
         with suppress(ValueError):
             init_from = json.loads(init_from)
