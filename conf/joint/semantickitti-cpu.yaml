@@ -1,4 +1,4 @@
-# A small joint network on SemanticKITTI, for a CPU: the two small recipes' networks in one.
+# A small joint network on SemanticKITTI, for a CPU.
 model:
   class_path: ringvox.training.JointTask
   init_args:
@@ -35,6 +35,10 @@ model:
             grp_blocks: 1
             grp_window: [4, 4, 1]
             drop_path: 0
+            # The form in which its options were chosen and its scores measured.
+            shortcut: after_relu
+            dense_stacking: serial
+            upsampling: nearest
             head_width: 64
             trained_blocks: 0.5
             trained_voxels: 32768

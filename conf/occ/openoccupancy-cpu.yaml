@@ -4,6 +4,12 @@ model:
   network:
     polar_shape: [288, 512, 40]
     z_strides: [1, 1, 8]
+    dense_widths: [32, 48, 64]
+    grp_window: [4, 4, 1]
+    # The form in which its options were chosen and its scores measured.
+    shortcut: after_relu
+    dense_stacking: serial
+    upsampling: nearest
     cross_entropy_weight: 100  # with one frame at a time, the other losses are mostly noise
     trained_blocks: 0.12
     trained_voxels: 24576

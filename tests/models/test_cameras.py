@@ -24,7 +24,7 @@ from ringvox.models.pvp.grids import PolarGrid
 from ringvox.models.pvp.image_encoder import ImageEncoder
 from ringvox.structures import Batch, Cameras
 from ringvox.training.optimiser import Optimiser
-from ringvox.transforms import Augmentation, warp_images
+from ringvox.transforms.augmentation import Augmentation, warp_images
 
 timm = pytest.importorskip("timm")
 TINY = CameraOptions("test_resnet", "random", neck_width=4, depth_width=8)
@@ -218,10 +218,15 @@ def test_images_change_the_output_and_any_camera_may_be_off(frame):
     blank = replace(frame.cameras, images=torch.zeros_like(frame.cameras.images))
     rigs = [frame.cameras, blank, frame.cameras.map(lambda field: field[1:]), None]
     volumes = [
-        network.encode(Batch.collate([replace(frame, cameras=r)]))[0][0].volume for r in rigs
+        network.head.frame_inputs(network.encode(Batch.collate([replace(frame, cameras=r)]))[0])[
+            0
+        ].volume
+        for r in rigs
     ]
     assert all(v.isfinite().all() and not torch.equal(v, volumes[0]) for v in volumes[1:])
-    together = network.encode(Batch.collate([replace(frame, cameras=rigs[2]), frame]))[0][1].volume
+    together = network.head.frame_inputs(
+        network.encode(Batch.collate([replace(frame, cameras=rigs[2]), frame]))[0]
+    )[1].volume
     torch.testing.assert_close(together, volumes[0])
     with pytest.raises(ConfigError, match=r"--data\.cameras"):
         network.train().losses(Batch.collate([replace(frame, cameras=None)]))

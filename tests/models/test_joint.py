@@ -121,11 +121,11 @@ def test_a_prediction_is_the_argmax_of_the_training_logits_with_the_prior(refine
         (head.fine if refine else head.coarse)[-1].bias[0] = 0.6
         segmented = network.seg.segment(batch)
         painting = network.painter(segmented, segmented.points.voxel, batch)
-        (inputs,), _ = network.occ.encode(batch, painting)
+        (inputs,) = head.frame_inputs(network.occ.encode(batch, painting)[0])
         grid = SMALL_GRID if refine else head.block_grid
         places = grid.unflatten(torch.arange(grid.size))
         logits = (head.voxel_logits if refine else head.block_logits)(inputs, places)
-        expected = head.apply_prior(inputs, places, logits).argmax(1)
+        expected = head.adjust_logits(inputs, places, logits).argmax(1)
         step = 1 if refine else head.block_size
         predicted = network(batch)["occ"][0].dense()[::step, ::step, ::step]
     assert 0.02 < (expected > 0).float().mean() < 0.98

@@ -12,6 +12,7 @@ from ringvox.errors import ConfigError
 from ringvox.models.pvp import head
 from ringvox.models.pvp.additions.line_of_travel import LineOfTravel
 from ringvox.models.pvp.additions.returns import Returns
+from ringvox.models.pvp.dense_encoder import DenseEncoder
 from ringvox.models.pvp.grids import (
     CartesianGrid,
     PolarGrid,
@@ -24,10 +25,10 @@ from ringvox.models.pvp.grp import GRP, _attention
 from ringvox.models.pvp.head import CartesianHead, HeadInputs
 from ringvox.models.pvp.lidar_encoder import LidarEncoder
 from ringvox.models.pvp.losses import coarse_labels
-from ringvox.models.pvp.pd_conv import DenseLayer
+from ringvox.models.pvp.pd_conv import DenseLayer, PDResidual
 from ringvox.sparse import SparseTensor, VoxelSet
 from ringvox.structures import FREE, NOISE, Batch, Occupancy
-from ringvox.transforms import move
+from ringvox.transforms.augmentation import move
 
 
 def without_free_bias(network):
@@ -39,8 +40,8 @@ def without_free_bias(network):
 
 def head_inputs(network, *frames):
     """Run the network's backbones on a batch of these frames, and return each one's head inputs."""
-    inputs, _ = network.encode(Batch.collate(frames))
-    return inputs
+    features, _ = network.encode(Batch.collate(frames))
+    return network.head.frame_inputs(features)
 
 
 def with_travel(frame, travel):
@@ -187,7 +188,9 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
     outputs = []
     for frames in ([frame], [other, frame]):
         batch = Batch.collate(frames).to(device)
-        logits = network.head.voxel_logits(network.encode(batch)[0][-1], voxels)
+        logits = network.head.voxel_logits(
+            network.head.frame_inputs(network.encode(batch)[0])[-1], voxels
+        )
         outputs.append((logits, network(batch)[-1].dense()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=1e-5, rtol=1e-4)
     assert outputs[0][1].any()
@@ -342,7 +345,9 @@ def test_downsampling_is_conv3d_on_every_cell_that_it_reaches(
     downsampling, z_stride, wraps, device
 ):
     grid = PolarGrid.covering(OPENOCCUPANCY.grid if wraps else COMPLETION_GRID, (8, 12, 16))
-    encoder = LidarEncoder(grid, (3, 5), [z_stride], downsampling, 0, 1, "3d").to(device)
+    encoder = LidarEncoder(grid, (3, 5), [z_stride], downsampling, 0, 1, "3d", "before_relu").to(
+        device
+    )
     conv = encoder.stages[1][0][0]
     filled = (torch.rand(2, *grid.shape) < 0.03).to(device)
     volume = torch.randn(2, *grid.shape, 3).to(device) * filled[..., None]
@@ -383,7 +388,7 @@ def test_without_our_additions_the_head_is_the_paper_s_and_reads_only_the_volume
     network = small_pvp(additions=False, return_spreads=(2,), line_of_travel=True)
     network = without_free_bias(network)
     (inputs,) = head_inputs(network, with_travel(occupancy_frame(900), [0.0, 4.0, 0.0]))
-    paper = CartesianHead(network.cells, (8, 8, 8), 8, SMALL_GRID, 16, 16, 4, True, 0.3, "argmax")
+    paper = CartesianHead(network.head.layout, 16, 4, True, 0.3, "argmax", 1.0, 1)
     paper.load_state_dict(network.head.state_dict())
     expected = paper.predict(HeadInputs(inputs.volume)).dense()
     assert expected.any() and torch.equal(network.head.predict(inputs).dense(), expected)
@@ -410,3 +415,41 @@ def test_the_line_of_travel_is_off_unless_it_is_asked_for():
 def test_a_polar_shape_that_the_strides_do_not_divide_is_refused():
     with pytest.raises(ConfigError, match=r"multiples of \[16, 16, 16\]"):
         small_pvp(polar_shape=(32, 120, 32))
+
+
+def dense_form(layer, volume):
+    """Apply a `DenseLayer`'s convolution and norm to a (B, C, R, A, Z) volume with torch's own."""
+    padding = [size // 2 for size in layer.kernel]
+    return layer.norm(torch.conv3d(volume, layer.conv.weight, None, layer.stride, padding))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
+def test_a_residual_block_adds_its_input_before_the_last_relu(stacking, training):
+    block = PDResidual(DenseLayer, 4, stacking, 1, "before_relu").train(training)
+    volume = torch.randn(2, 5, 6, 3, 4)
+    x = volume.movedim(-1, 1)
+    *earlier, last = block.body[0].planes.values()
+    if stacking == "parallel":
+        body = sum(dense_form(plane, x) for plane in (*earlier, last))
+    else:
+        hidden = x
+        for plane in earlier:
+            hidden = dense_form(plane, hidden).relu()
+        body = dense_form(last, hidden)
+    actual = block(as_cells(volume, wraps=False)).features.view_as(volume)
+    torch.testing.assert_close(actual, (x + body).relu().movedim(1, -1), atol=1e-4, rtol=1e-4)
+
+
+def test_the_pyramid_interpolates_its_coarser_level_at_a_width_of_its_own():
+    encoder = DenseEncoder((4, 6), 10, "trilinear", 0, 1, "3d", "before_relu").eval()
+    encoder.smooth = torch.nn.Identity()
+    volume = torch.randn(1, 7, 5, 3, 4)
+    x = volume.movedim(-1, 1)
+    coarse = dense_form(encoder.laterals[1], dense_form(encoder.stages[1][0], x).relu()).relu()
+    expected = dense_form(encoder.laterals[0], x).relu()
+    expected += torch.nn.functional.interpolate(
+        coarse, x.shape[2:], mode="trilinear", align_corners=True
+    )
+    actual = encoder(as_cells(volume, wraps=False)).features.view(1, 7, 5, 3, 10)
+    torch.testing.assert_close(actual, expected.movedim(1, -1), atol=1e-4, rtol=1e-4)

@@ -66,6 +66,18 @@ def test_the_ring_stage_trains_an_unfrozen_autoencoder():
     assert trained == dict(network.named_parameters()).keys()
 
 
+def test_an_unfrozen_autoencoder_s_losses_have_their_weight_in_the_ring_stage_alone():
+    def reconstruction(stage, weight):
+        torch.manual_seed(0)
+        options = AutoencoderOptions(freeze=False, weight=weight)
+        network = small_rapid_seg(variant="ring", autoencoder=options)
+        network.begin_stage(stage)
+        return network.losses(batch_of(random_scan(500)))["reconstruction"]
+
+    assert reconstruction("ring", 0.5) == 0.5 * reconstruction("ring", 1)
+    assert reconstruction("autoencoder", 0.5) == reconstruction("autoencoder", 1)
+
+
 def test_the_class_stage_copies_the_ring_segmenter_and_leaves_it_unchanged():
     network = small_rapid_seg(class_regions="pseudo")
     before = {name: value.clone() for name, value in network.ring_segmenter.state_dict().items()}

@@ -95,7 +95,8 @@ class SavedModel:
             if not space.predicts_like(self.spec.label_spaces[task]):
                 raise DataError(
                     f"{self.path} was trained on other classes, or another grid, than "
-                    f"{space.benchmark}'s. Use it with the dataset that it was trained for."
+                    f"{space.benchmark}'s. Use it with the dataset that it was trained for; or "
+                    "to score points on the classes that both have, give --data.class_map."
                 )
 
     def load_into(

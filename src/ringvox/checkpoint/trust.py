@@ -9,7 +9,26 @@ from typing import Any, Literal, get_args, get_origin
 from ringvox.errors import DataError
 from ringvox.options import option_types
 
+TRUST = "--trust_checkpoint"
+
+_ANSWERS = {"true": True, "yes": True, "false": False, "no": False}
 _PLAIN = (str, int, float, bool, Path, type(None), Ellipsis)
+
+
+def take_trust(args: list[str]) -> tuple[bool | None, list[str]]:
+    """Split a command line into the value of `TRUST`, bare or not, and the other words."""
+    trusted, others = None, []
+    for previous, word in zip(["", *args], args, strict=False):
+        name, _, value = word.partition("=")
+        if word == TRUST:
+            trusted = True
+        elif previous == TRUST and word.lower() in _ANSWERS:
+            trusted = _ANSWERS[word.lower()]
+        elif name == TRUST and value.lower() in _ANSWERS:
+            trusted = _ANSWERS[value.lower()]
+        else:
+            others.append(word)
+    return trusted, others
 
 
 def require_known(path: Path, config: Any, known: Iterable[type]) -> None:

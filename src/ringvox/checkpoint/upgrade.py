@@ -13,7 +13,7 @@ from ringvox.errors import DataError
 from ringvox.options import Config, plain, with_args
 from ringvox.structures import LabelSpace
 
-FORMAT = 4
+FORMAT = 5
 
 # The values that format 1 meant by the options that it lacks. They stay when a default changes.
 _FORMAT_1_NETWORKS = {
@@ -51,6 +51,7 @@ _ADDED: dict[int, dict[str, Config]] = {
         "augment": {"yaw": 0.0, "slide": 0.0, "sector_mix": 0.0},
     },
     4: {"RapidSeg": {"time_lag": False}, "augment": {"points_only": 0.0, "crop_to_grid": False}},
+    5: {"PVP": {"shortcut": "after_relu", "upsampling": "nearest"}, "augment": {}},
 }  # fmt: skip
 # A user's subclass that records these options hands them on to that network.
 _TELLTALE_OPTIONS = {
@@ -123,8 +124,20 @@ def _network_to(number: int, network: Config) -> Config:
     options = network.get("init_args", {})
     for name, own in _TELLTALE_OPTIONS.items():
         if _own_class_name(network) == name or own <= options.keys():
-            return with_args(network, **_ADDED[number].get(name, {}) | options)
+            added = dict(_ADDED[number].get(name, {}))
+            if number == 5 and name == "PVP":  # one option had set both backbones' stacking
+                added["dense_stacking"] = options.get("stacking", "serial")
+            if number == 5 and "autoencoder" in options:
+                options = options | {"autoencoder": options["autoencoder"] | {"weight": 1.0}}
+            return with_args(network, **added | options)
+    parts = [task for task in ("seg", "occ") if "class_path" in _as_dict(options.get(task))]
+    if parts:  # a joint network's
+        return with_args(network, **{task: _network_to(number, options[task]) for task in parts})
     return network
+
+
+def _as_dict(value: Any) -> Config:
+    return value if isinstance(value, dict) else {}
 
 
 def _options_to(number: int, config: Config) -> Config:

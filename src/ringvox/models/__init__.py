@@ -5,6 +5,7 @@ from ringvox.models.backbones.litept import LitePT
 from ringvox.models.backbones.unet import UNet
 from ringvox.models.joint.network import Joint
 from ringvox.models.network import Network, OccupancyNetwork, SegmentationNetwork
+from ringvox.models.pvp.head import OccupancyHead
 from ringvox.models.pvp.network import PVP
 from ringvox.models.rapid_seg.network import RapidSeg
 
@@ -14,6 +15,7 @@ __all__ = [
     "Joint",
     "LitePT",
     "Network",
+    "OccupancyHead",
     "OccupancyNetwork",
     "RapidSeg",
     "SegmentationNetwork",

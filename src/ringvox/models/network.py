@@ -44,6 +44,11 @@ class Network(nn.Module, Configurable, ABC):
         self.register_load_state_dict_pre_hook(_restore_stage)
 
     @property
+    def title(self) -> str:
+        """The name under which a run and its tables show the network."""
+        return type(self).__name__
+
+    @property
     def stage_index(self) -> int:
         """The position of the current stage in `stages`."""
         return list(self.stages).index(self.stage)

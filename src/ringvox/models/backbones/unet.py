@@ -1,5 +1,6 @@
 """The Minkowski U-Net backbone. Its default sizes are those of OpenPCSeg's U-Net 34."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -38,6 +39,8 @@ class UNetOptions:
             stride, the stride two up stages later, and 1.
         trim_edges: Drop a scan's last layer of voxels along each axis of odd length, at each
             halving, as spconv does. Only weights that were trained that way need this.
+        block: Your own block, in place of `ResidualBlock`. Its constructor takes the numbers of
+            input and output channels first, and it keeps the voxels of its `SparseTensor`.
     """
 
     stem: int = 32
@@ -48,6 +51,7 @@ class UNetOptions:
     width: float = 1.0
     head_strides: tuple[int, ...] | None = None
     trim_edges: bool = False
+    block: Callable[[int, int], nn.Module] | None = None
 
     def __post_init__(self) -> None:
         lengths = {len(self.down), len(self.down_blocks), len(self.up), len(self.up_blocks)}
@@ -92,19 +96,26 @@ class ResidualBlock(nn.Module):
         return linear(rows, projection.weight, folded(row_norm.norm))
 
 
-def _residual_blocks(in_channels: int, channels: int, count: int) -> nn.Sequential:
+def _blocks(options: UNetOptions, in_channels: int, channels: int, count: int) -> nn.Sequential:
+    block = options.block or ResidualBlock
     in_widths = [in_channels] + [channels] * (count - 1)
-    return nn.Sequential(*(ResidualBlock(width, channels) for width in in_widths))
+    return nn.Sequential(*(block(width, channels) for width in in_widths))
 
 
 class UpStage(nn.Module):
     """One decoder stage: upsampling, concatenation with the skip features, and residual blocks."""
 
-    def __init__(self, in_channels: int, skip_channels: int, channels: int, blocks: int) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        skip_channels: int,
+        channels: int,
+        blocks: Callable[[int, int], nn.Module],
+    ) -> None:
         super().__init__()
         self.upsample = TransposedConv(in_channels, channels)
         self.norm = SparseNorm(channels)
-        self.blocks = _residual_blocks(channels + skip_channels, channels, blocks)
+        self.blocks = blocks(channels + skip_channels, channels)
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
         x = with_norm(partial(self.upsample, x, skip.voxels), self.norm.norm, relu=True)
@@ -122,12 +133,12 @@ class UNet(Backbone):
         self.down = nn.ModuleList(
             nn.Sequential(
                 conv_norm(down[i], down[i], kernel=2, stride=2),
-                _residual_blocks(down[i], down[i + 1], blocks),
+                _blocks(options, down[i], down[i + 1], blocks),
             )
             for i, blocks in enumerate(options.down_blocks)
         )
         self.up = nn.ModuleList(
-            UpStage(up[i], down[-2 - i], up[i + 1], blocks)
+            UpStage(up[i], down[-2 - i], up[i + 1], partial(_blocks, options, count=blocks))
             for i, blocks in enumerate(options.up_blocks)
         )
         coarsest = 2 ** len(self.down)
@@ -135,6 +146,11 @@ class UNet(Backbone):
         # up[-1] is the width at stride 1, up[-2] at stride 2, up[-3] at stride 4, and so on.
         self.widths = {stride: up[-stride.bit_length()] for stride in strides}
         self.trim_edges = options.trim_edges
+
+    @property
+    def block_type(self) -> type:
+        """The class of the stages' blocks."""
+        return type(self.get_submodule("up.0.blocks.0"))
 
     @uncompiled
     def forward(self, x: SparseTensor) -> dict[int, Tensor]:

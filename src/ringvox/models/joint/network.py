@@ -13,6 +13,7 @@ from ringvox.errors import ConfigError
 from ringvox.geometry import apply_pose
 from ringvox.models.joint.painter import Painter
 from ringvox.models.network import Network, Predictions, point_predictions
+from ringvox.models.pvp.additions import ExtendedHead
 from ringvox.models.pvp.network import PVP
 from ringvox.models.rapid_seg.network import RapidSeg
 from ringvox.models.rapid_seg.segmenter import Segmented
@@ -64,6 +65,8 @@ class Joint(Network):
         super().__init__(label_space, seg_network.stages if backbone_rate else None)
         self.seg = seg_network
         self.occ = occ(occ_labels)
+        if not isinstance(self.occ.head, ExtendedHead):
+            raise ConfigError("Only PVP's own head takes the points' classes. Leave out occ.head.")
         widths = self.seg.ring_segmenter.backbone.widths
         self.painter = Painter(widths, self.occ.cell_encoder.channels, seg_labels, occ_labels)
 
@@ -74,6 +77,10 @@ class Joint(Network):
         # Record every option of the two networks, even if a lambda or a partial built them.
         parts: dict[str, Any] = {"seg": plain(self.seg), "occ": plain(self.occ)}
         self.recorded_config = with_args(self.recorded_config, **parts)
+
+    @property
+    def title(self) -> str:
+        return f"{super().title} of {self.seg.title}, and {self.occ.title}"
 
     def forward(self, batch: Batch) -> dict[TaskName, Any]:
         """Return the points' (N, classes) logits as `seg`, and each frame's occupancy as `occ`.

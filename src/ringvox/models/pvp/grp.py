@@ -18,6 +18,7 @@ from ringvox.models.pvp.grids import CellGrid
 from ringvox.sparse import Shape
 
 HEADS = 4
+_MOST_KEPT_VALUES = 2**22  # beyond this, a CPU recomputes the block, which would take 1 GB to keep
 _OFFSET_CHANNELS = 5  # what `CellGrid.offsets` returns
 _BIAS_WIDTH = 16  # the hidden layer of the MLP from an offset to a bias
 
@@ -50,7 +51,7 @@ class GRP(nn.Module):
         )
 
     def forward(self, volume: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and on_host(volume):  # cheap to recompute, and 1 GB to keep
+        if torch.is_grad_enabled() and on_host(volume) and volume.numel() > _MOST_KEPT_VALUES:
             return checkpoint(self._forward, volume, use_reentrant=False)
         return self._forward(volume)
 
@@ -128,8 +129,11 @@ class OffsetAttention(nn.Module):
 def _attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """Compute `softmax(q k^T / sqrt(width) + bias) v` on (..., heads, rows, width) tensors."""
     *groups, _, _, width = q.shape
-    # The fused kernels take four axes, and on a GPU only widths that are multiples of 8.
-    if width % 8 and not on_host(q):
+    if on_host(q):  # with the keys down the columns, since a CPU's softmax is slow on short rows
+        scores = (k * width**-0.5) @ q.mT + bias.mT.contiguous()
+        return (v.mT @ scores.softmax(-2).to(v.dtype)).mT
+    # The fused kernels take four axes, and only widths that are multiples of 8.
+    if width % 8:
         q, k, v = (F.pad(part, (0, -width % 8)) for part in (q, k, v))
     bias = bias.to(q.dtype).expand(*groups, -1, -1, -1)
     q, k, v, bias = (part.flatten(0, -4) for part in (q, k, v, bias))

@@ -1,9 +1,10 @@
-"""The coarse-to-fine head, which turns the backbone's polar volume into Cartesian voxels."""
+"""The base class of occupancy heads, and PVP's own, which goes from blocks to single voxels."""
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,10 @@ from ringvox.devices import constant, on_host
 from ringvox.errors import ConfigError
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.grids import CellGrid, sample_dense
+from ringvox.models.pvp.losses import coarse_labels, draw_voxels
 from ringvox.nn.sparse_layers import MLP
-from ringvox.sparse import Shape
-from ringvox.structures import FREE, Grid, Occupancy
+from ringvox.sparse import Shape, SparseTensor
+from ringvox.structures import FREE, NOISE, Batch, Grid, Occupancy
 
 # The number of voxels that a prediction classifies at once.
 _HOST_CHUNK = 2**16  # suits a CPU's cache
@@ -22,48 +24,95 @@ _DEVICE_CHUNK = 2**20  # fills a GPU
 _LARGE_VOXEL = 0.3  # metres; from this size on, `auto` blocks are 2 voxels wide instead of 4
 
 
+Samples = tuple[Tensor, Tensor]
+"""(M, 1 + classes) logits, in which column 0 is free, and their (M,) labels, none of them noise."""
+
+ClassPrior = Callable[[int, Tensor], Tensor]
+"""Maps a frame's index in the batch and (Q, 3) positions in metres to (Q, classes) log-odds."""
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    """The sizes of the features that a head reads, and of the labels that it predicts."""
+
+    cells: CellGrid  # the backbone's finest grid
+    volume_stride: Shape  # the size of one cell of the volume, in `cells`
+    volume_channels: int
+    lidar_strides: Sequence[Shape]  # of the LiDAR backbone's three finer levels
+    lidar_widths: Sequence[int]  # their channels
+    grid: Grid  # the label grid
+    num_classes: int  # without free
+
+
+@dataclass(frozen=True)
+class BackboneFeatures:
+    """The backbones' outputs for a batch of B frames."""
+
+    volume: Tensor  # (B, R, A, Z, C), the dense backbone's
+    lidar_levels: Sequence[SparseTensor]  # the LiDAR backbone's, at `lidar_strides`
+    batch: Batch  # the input
+    class_prior: ClassPrior | None = None  # only in the joint network
+
+
+class OccupancyHead(nn.Module, ABC):
+    """The base class of heads for `PVP`. A subclass's constructor takes the `HeadLayout` first."""
+
+    def __init__(self, layout: HeadLayout) -> None:
+        super().__init__()
+        self.layout = layout
+        self.grid = layout.grid
+
+    @abstractmethod
+    def forward(self, features: BackboneFeatures) -> list[Occupancy]:
+        """Predict each frame's occupancy on the label grid."""
+
+    @abstractmethod
+    def training_samples(
+        self, features: BackboneFeatures, truths: Sequence[Occupancy]
+    ) -> list[Samples]:
+        """Classify any sets of voxels or blocks of the batch. PVP sums its losses over the sets."""
+
+    @abstractmethod
+    def class_layers(self) -> list[nn.Module]:
+        """List the layers that output class logits. Fine-tuning on new classes resets them."""
+
+    def sample(self, volume: Tensor, xyz: Tensor) -> Tensor:
+        """Sample one frame's (R, A, Z, C) volume trilinearly at (Q, 3) positions in metres."""
+        cells = self.layout.cells
+        position = cells.position(xyz) / constant(self.layout.volume_stride, xyz)
+        return sample_dense(volume, position, cells.wraps)
+
+
 @dataclass(frozen=True)
 class HeadInputs:
-    """The features of one frame that the head reads."""
+    """The features of one frame that `CartesianHead` reads."""
 
-    volume: Tensor  # (R, A, Z, C), the dense backbone's output
+    volume: Tensor  # (R, A, Z, C)
 
 
 Inputs = TypeVar("Inputs", bound=HeadInputs)  # a subclass of the head may read more
 
 
-class CartesianHead(nn.Module, Generic[Inputs]):
+class CartesianHead(OccupancyHead, Generic[Inputs]):
     """Classifies blocks of voxels, and then each voxel of the blocks that may be occupied.
 
-    Both classifiers are MLPs on features that are sampled trilinearly from the volume.
-
-    Args:
-        cells: The backbone's finest grid.
-        volume_stride: The size of one cell of the volume, in `cells`.
-        volume_channels: The volume's width.
-        grid: The label grid.
-        num_classes: The number of classes, without free.
-        width: The width of the voxel classifier's hidden layers. The block classifier has half.
-        block_size: The voxels along each edge of a block.
-        refine: Classify single voxels. If false, each voxel takes the class of its block.
-        split_threshold: The probability of being occupied above which a block is refined.
-        occupied_threshold: The probability above which a voxel is occupied, or `argmax`.
+    Both classifiers are MLPs on features that are sampled trilinearly from the volume. The voxels'
+    has hidden layers of `width`, and the blocks' of half that. `PVP` describes the other arguments.
     """
 
     def __init__(
         self,
-        cells: CellGrid,
-        volume_stride: Shape,
-        volume_channels: int,
-        grid: Grid,
-        num_classes: int,
+        layout: HeadLayout,
         width: int,
         block_size: int | Literal["auto"],
         refine: bool,
         split_threshold: float,
         occupied_threshold: float | Literal["argmax"],
+        trained_blocks: float,
+        trained_voxels: int,
     ) -> None:
-        super().__init__()
+        super().__init__(layout)
+        grid = layout.grid
         if block_size == "auto":
             block_size = 4 if grid.voxel_size < _LARGE_VOXEL else 2
         if block_size < 1 or any(size % block_size for size in grid.shape):
@@ -71,20 +120,41 @@ class CartesianHead(nn.Module, Generic[Inputs]):
                 f"The sides of the grid, {list(grid.shape)}, must be multiples of "
                 f"{block_size}. Give a block_size that divides them."
             )
-        self.cells = cells
-        self.volume_stride = volume_stride
-        self.volume_channels = volume_channels
-        self.grid = grid
+        self.cells = layout.cells
         self.block_size = block_size
         self.block_grid = grid.coarsened(block_size)
         self.refine = refine
         self.split_threshold = split_threshold
         self.occupied_threshold = occupied_threshold
+        self.trained_blocks = trained_blocks
+        self.trained_voxels = trained_voxels
 
         block_channels, voxel_channels = self._set_up_features()
-        self.coarse = _classifier(block_channels, [width // 2], num_classes, free_logit=5.0)
+        classes = layout.num_classes
+        self.coarse = _classifier(block_channels, [width // 2], classes, free_logit=5.0)
         if refine:
-            self.fine = _classifier(voxel_channels, [width, width], num_classes, free_logit=3.0)
+            self.fine = _classifier(voxel_channels, [width, width], classes, free_logit=3.0)
+
+    def forward(self, features: BackboneFeatures) -> list[Occupancy]:
+        return [self.predict(inputs) for inputs in self.frame_inputs(features)]
+
+    def training_samples(
+        self, features: BackboneFeatures, truths: Sequence[Occupancy]
+    ) -> list[Samples]:
+        """Classify random blocks of all the frames, and then random voxels if the head refines."""
+        by_frame = map(self._frame_samples, self.frame_inputs(features), truths)
+        sets = []
+        for samples in zip(*by_frame, strict=True):
+            logits, labels = zip(*samples, strict=True)
+            sets.append((torch.cat(logits), torch.cat(labels)))
+        return sets
+
+    def class_layers(self) -> list[nn.Module]:
+        return [self.coarse[-1], self.fine[-1]] if self.refine else [self.coarse[-1]]
+
+    def frame_inputs(self, features: BackboneFeatures) -> list[Inputs]:
+        """Split a batch's features by frame."""
+        return [cast(Inputs, HeadInputs(volume)) for volume in features.volume.unbind()]
 
     def predict(self, inputs: Inputs) -> Occupancy:
         """Predict one frame's occupancy at full resolution, with no cap on the refined blocks."""
@@ -105,6 +175,33 @@ class CartesianHead(nn.Module, Generic[Inputs]):
             occupied_voxels.append(voxels[rows])
             occupied_classes.append(classes)
         return Occupancy(self.grid, torch.cat(occupied_voxels), torch.cat(occupied_classes))
+
+    def _frame_samples(self, inputs: Inputs, truth: Occupancy) -> list[Samples]:
+        """Classify a frame's sampled blocks, and then its sampled voxels if the head refines."""
+        dense_truth = truth.dense()
+
+        blocks = self.all_blocks(dense_truth.device)
+        block_labels = coarse_labels(truth.grid, dense_truth, self.block_size).flatten()
+        drawn = torch.rand(len(blocks), device=blocks.device) < self.trained_blocks
+        rows = (drawn & (block_labels != NOISE)).nonzero()[:, 0]
+        blocks = blocks[rows]
+        block_labels = block_labels[rows]
+        block_logits = self.block_logits(inputs, blocks)
+        if not self.refine:
+            return [(self.adjust_logits(inputs, blocks, block_logits), block_labels)]
+
+        # Voxels come from the blocks that a prediction would split, and from those that it should.
+        split = self.should_split(inputs, blocks, block_logits) | (block_labels != FREE)
+        voxels = draw_voxels(blocks[split], self.block_size, self.trained_voxels)
+        voxel_labels = dense_truth[voxels.unbind(1)]
+        rows = (voxel_labels != NOISE).nonzero()[:, 0]
+        voxels = voxels[rows]
+        voxel_logits = self.adjust_logits(inputs, voxels, self.voxel_logits(inputs, voxels))
+        return [(block_logits, block_labels), (voxel_logits, voxel_labels[rows])]
+
+    def adjust_logits(self, inputs: Inputs, indices: Tensor, logits: Tensor) -> Tensor:
+        """Let a subclass change the (Q, 1 + classes) logits of (Q, 3) voxels before the losses."""
+        return logits
 
     def all_blocks(self, device: torch.device) -> Tensor:
         """Return the (Q, 3) indices of every block of the label grid, in C order."""
@@ -152,19 +249,19 @@ class CartesianHead(nn.Module, Generic[Inputs]):
 
         A subclass creates the layers for its own features here, ahead of the classifiers.
         """
-        block_channels = self.volume_channels + 2  # range and height
+        block_channels = self.layout.volume_channels + 2  # range and height
         return block_channels, block_channels + 3  # the offset in the cell
 
     def _block_features(self, inputs: Inputs, centres: Tensor, position: Tensor) -> list[Tensor]:
         """Describe each block by the volume's features at its centre, its range and its height."""
-        in_volume = position / constant(self.volume_stride, position)
+        in_volume = position / constant(self.layout.volume_stride, position)
         return [*self._sample_volume(inputs, in_volume), self._range_and_height(centres, position)]
 
     def _voxel_features(
         self, inputs: Inputs, voxels: Tensor, centres: Tensor, position: Tensor
     ) -> list[Tensor]:
         """Describe each voxel as a block is described, and by its offset in the volume's cell."""
-        in_volume = position / constant(self.volume_stride, position)
+        in_volume = position / constant(self.layout.volume_stride, position)
         sampled = self._sample_volume(inputs, in_volume)
         offset_in_cell = (in_volume - in_volume.floor()) * 2 - 1
         return [*sampled, self._range_and_height(centres, position), offset_in_cell]

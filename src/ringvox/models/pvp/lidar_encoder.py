@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ringvox.devices import tally, uncompiled
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.grids import CellGrid
-from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Stacking
+from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Shortcut, Stacking
 from ringvox.nn.pooling import group_max, group_mean
 from ringvox.nn.sparse_layers import MLP, ConvNorm, RowNorm, SparseConv, SparseNorm, conv_norm
 from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve
@@ -79,6 +79,7 @@ class LidarEncoder(nn.Module):
         blocks: int,
         depth: int,
         stacking: Stacking,
+        shortcut: Shortcut,
     ) -> None:
         super().__init__()
         self.stages = nn.ModuleList([PDConv(conv_norm, widths[0], stacking)])
@@ -93,7 +94,9 @@ class LidarEncoder(nn.Module):
             else:
                 shape = grid.coarsened(self.strides[-1]).shape
                 conv = WindowConv(in_channels, channels, kernel, stride, shape)
-            residuals = (PDResidual(conv_norm, channels, stacking, depth) for _ in range(blocks))
+            residuals = (
+                PDResidual(conv_norm, channels, stacking, depth, shortcut) for _ in range(blocks)
+            )
             self.stages.append(nn.Sequential(ConvNorm(conv, SparseNorm(channels)), *residuals))
 
     @uncompiled

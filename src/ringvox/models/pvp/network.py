@@ -4,7 +4,8 @@ points -> polar cells -> LiDAR backbone -> fusion with cameras -> GRP -> dense b
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -13,20 +14,22 @@ from torch import Tensor, nn
 from ringvox.devices import constant
 from ringvox.errors import ConfigError
 from ringvox.models.network import OccupancyNetwork
-from ringvox.models.pvp.additions import Additions, ExtendedHead, ExtendedInputs, Painting
+from ringvox.models.pvp.additions import Additions, ExtendedHead, Painting
 from ringvox.models.pvp.camera_branch import CameraBranch, CameraOptions
-from ringvox.models.pvp.dense_encoder import DenseEncoder
+from ringvox.models.pvp.dense_encoder import DenseEncoder, Upsampling
 from ringvox.models.pvp.fusion import GatedFusion
 from ringvox.models.pvp.grids import CartesianGrid, CellGrid, PolarGrid, as_cells, make_dense
 from ringvox.models.pvp.grp import GRP, HEADS
+from ringvox.models.pvp.head import BackboneFeatures, HeadLayout, OccupancyHead
 from ringvox.models.pvp.lidar_encoder import CellEncoder, Downsampling, LidarEncoder, Pooling
-from ringvox.models.pvp.losses import class_weights, coarse_labels, draw_voxels, occupancy_losses
-from ringvox.models.pvp.pd_conv import Stacking
+from ringvox.models.pvp.losses import class_weights, occupancy_losses
+from ringvox.models.pvp.pd_conv import Shortcut, Stacking
 from ringvox.option_rules import Needs, OnlyIn, Within
 from ringvox.sparse import Shape
-from ringvox.structures import FREE, NOISE, Batch, LabelSpace, Occupancy
+from ringvox.structures import Batch, LabelSpace, Occupancy
 
 _VOLUME_STRIDE = 8  # the LiDAR backbone halves r and theta three times
+_ADDITIONS = ("fine_features", "returns_around", "return_spreads", "line_of_travel")
 _CAMERA_TRAINING = ("camera.weights", "camera.backbone_rate", "camera.checkpointing")
 
 
@@ -52,9 +55,11 @@ class PVP(OccupancyNetwork):
             checkpoints have, is `tiled` with `conv3d`'s padding; it leaves cells out if a z stride
             is above 2.
         blocks: Both backbones: the residual blocks in each stage.
-        block_depth: Both backbones: the PD-Convs in a residual block.
-        stacking: Both backbones and the fusion: PD-Conv applies its three planes in turn
-            (`serial`) or sums them (`parallel`). `3d` is a plain 3x3x3 convolution.
+        block_depth: Both backbones: the convolutions or PD-Convs in a residual block.
+        shortcut: Both backbones: a residual block adds its input before its last ReLU, as the
+            baselines' does, or after it.
+        stacking: LiDAR backbone: PD-Conv applies its three planes in turn (`serial`) or sums them
+            (`parallel`). `3d` is a plain 3x3x3 convolution.
 
         camera: Cameras: the camera branch, which is off until `camera.backbone` names a model.
 
@@ -63,7 +68,12 @@ class PVP(OccupancyNetwork):
         drop_path: GRP: the probability that a training frame skips a residual branch.
 
         dense_widths: Dense backbone: the channels of each stage, from stride 8 on.
+        dense_stacking: Dense backbone and fusion: plain `3d` convolutions, or PD-Convs.
+        pyramid_width: Dense backbone: the channels of the feature pyramid, which the head reads.
+            By default they are the first of `dense_widths`.
+        upsampling: Dense backbone: the pyramid interpolates a coarser level, or copies its cells.
 
+        head: Head: your own `OccupancyHead`, in place of the head options and our additions.
         head_width: Head: the width of the hidden layers.
         block_size: Head: the voxels along each edge of a block. `auto` is 4, or 2 for voxels of
             0.3 m or more.
@@ -78,7 +88,7 @@ class PVP(OccupancyNetwork):
             have weight 1 and reward confident guesses, so a larger value makes the model more
             cautious about what it has not seen.
 
-        additions: Our additions: false switches off all four, which leaves the paper's model.
+        additions: Our additions: false switches off all four, which leaves our reconstruction.
         fine_features: Our additions: the head also samples the LiDAR backbone's finer levels, and
             the dense volume unfolded in z.
         returns_around: Our additions: the head sees the LiDAR returns in the 27 voxels around a
@@ -96,7 +106,7 @@ class PVP(OccupancyNetwork):
         polar_shape: tuple[int, int, int] = (1024, 1024, 80),
         *,
         cells: Literal["polar", "cartesian"] = "polar",
-        # LiDAR backbone; the dense backbone shares the last three
+        # LiDAR backbone; the dense backbone shares `blocks`, `block_depth` and `shortcut`
         point_widths: tuple[int, ...] = (32, 64),
         point_pooling: Pooling = "max",
         lidar_widths: tuple[int, int, int, int] = (16, 32, 64, 128),
@@ -104,6 +114,7 @@ class PVP(OccupancyNetwork):
         downsampling: Downsampling = "spreading",
         blocks: int = 2,
         block_depth: int = 2,
+        shortcut: Shortcut = "before_relu",
         stacking: Stacking = "serial",
         # Cameras
         camera: CameraOptions = CameraOptions(),
@@ -113,7 +124,11 @@ class PVP(OccupancyNetwork):
         drop_path: float = 0.1,
         # Dense backbone
         dense_widths: tuple[int, ...] = (64, 128, 256, 512),
+        dense_stacking: Stacking = "3d",
+        pyramid_width: int | None = None,
+        upsampling: Upsampling = "trilinear",
         # Head
+        head: Callable[[HeadLayout], OccupancyHead] | None = None,
         head_width: int = 128,
         block_size: int | Literal["auto"] = "auto",
         refine: bool = True,
@@ -136,7 +151,8 @@ class PVP(OccupancyNetwork):
             raise ConfigError(
                 'PVP needs classes with a grid. Take them from a data module that has task="occ".'
             )
-        channels = dense_widths[0]  # of the dense volume, from the LiDAR backbone to the head
+        channels = dense_widths[0]  # of the dense volume, from the LiDAR backbone to GRP
+        pyramid_width = pyramid_width or channels
 
         # Polar grid
         tile = _tile(z_strides, dense_widths, grp_window if grp_blocks else (1, 1, 1))
@@ -150,7 +166,14 @@ class PVP(OccupancyNetwork):
             self.cells, point_widths or lidar_widths[:1], point_pooling, lidar_widths[0]
         )
         self.lidar_encoder = LidarEncoder(
-            self.cells, lidar_widths, z_strides, downsampling, blocks, block_depth, stacking
+            self.cells,
+            lidar_widths,
+            z_strides,
+            downsampling,
+            blocks,
+            block_depth,
+            stacking,
+            shortcut,
         )
         *lidar_strides, volume_stride = self.lidar_encoder.strides
         self.volume_grid = self.cells.coarsened(volume_stride)
@@ -160,7 +183,7 @@ class PVP(OccupancyNetwork):
         self.camera = None
         if camera.backbone.lower() != "none":
             self.camera = CameraBranch(camera, self.volume_grid, channels)
-            self.fusion = GatedFusion(channels, stacking)
+            self.fusion = GatedFusion(channels, dense_stacking)
 
         # GRP
         self.grp = nn.Sequential(
@@ -168,46 +191,65 @@ class PVP(OccupancyNetwork):
         )
 
         # Dense backbone
-        self.dense_encoder = DenseEncoder(dense_widths, blocks, block_depth, stacking)
+        self.dense_encoder = DenseEncoder(
+            dense_widths, pyramid_width, upsampling, blocks, block_depth, dense_stacking, shortcut
+        )
 
         # Head, which our additions extend
-        ours = Additions(fine_features, returns_around, return_spreads, line_of_travel)
-        self.head = ExtendedHead(
-            additions=ours if additions else Additions(),
-            lidar_strides=lidar_strides,
-            lidar_widths=lidar_widths[:-1],
+        layout = HeadLayout(
             cells=self.cells,
             volume_stride=volume_stride,
-            volume_channels=channels,
+            volume_channels=pyramid_width,
+            lidar_strides=lidar_strides,
+            lidar_widths=lidar_widths[:-1],
             grid=grid,
             num_classes=label_space.num_classes,
+        )
+        self.additions = Additions()
+        if additions and head is None:
+            self.additions = Additions(
+                fine_features, returns_around and refine, return_spreads, line_of_travel
+            )
+        own_head = partial(
+            ExtendedHead,
+            additions=self.additions,
             width=head_width,
             block_size=block_size,
             refine=refine,
             split_threshold=split_threshold,
             occupied_threshold=occupied_threshold,
+            trained_blocks=trained_blocks,
+            trained_voxels=trained_voxels,
         )
+        self.head = (head or own_head)(layout)
 
-        # Training
-        self.trained_blocks = trained_blocks
-        self.trained_voxels = trained_voxels
+        # Losses
         self.cross_entropy_weight = cross_entropy_weight
         self.class_weights = class_weights(label_space)
+
+    @property
+    def title(self) -> str:
+        name = "PVP" if type(self) is PVP else super().title
+        if not isinstance(self.head, ExtendedHead):
+            return f"{name} with {type(self.head).__name__}"
+        if self.additions == Additions():
+            return f"{name} (our reconstruction, without our additions)"
+        return f"{name} with our additions"
 
     # The forward pass
 
     def forward(self, batch: Batch, painting: Painting | None = None) -> list[Occupancy]:
         """Predict each frame's occupancy. Only the joint network passes a `painting`."""
-        head_inputs, _ = self.encode(batch, painting)
-        return [self.head.predict(inputs) for inputs in head_inputs]
+        features, _ = self.encode(batch, painting)
+        return self.head(features)
 
     def encode(
         self, batch: Batch, painting: Painting | None = None
-    ) -> tuple[list[ExtendedInputs], dict[str, Tensor]]:
+    ) -> tuple[BackboneFeatures, dict[str, Tensor]]:
         """Run every part before the head.
 
         Returns:
-            The head's inputs for each frame, and the camera branch's depth loss if it has one.
+            The features for the head, and the camera branch's depth loss if it has one.
         """
         painted_features, class_prior = painting or (None, None)
         wraps = self.cells.wraps
@@ -224,8 +266,9 @@ class PVP(OccupancyNetwork):
             volume = fused.features.view_as(volume)
 
         volume = self.grp(volume)
-        volume = self.dense_encoder(as_cells(volume, wraps)).features.view_as(volume)
-        return self.head.frame_inputs(volume, lidar_levels, batch, class_prior), losses
+        pyramid = self.dense_encoder(as_cells(volume, wraps))
+        volume = pyramid.features.unflatten(0, volume.shape[:-1])
+        return BackboneFeatures(volume, lidar_levels, batch, class_prior), losses
 
     # The losses
 
@@ -241,11 +284,9 @@ class PVP(OccupancyNetwork):
                 "Images are read, but the network has no camera branch. Name a "
                 '--model.network.camera.backbone, or set --data.cameras "[]".'
             )
-        head_inputs, terms = self.encode(batch, painting)
-        samples_by_frame = map(self._training_samples, head_inputs, truths)
-        for samples in zip(*samples_by_frame, strict=True):  # all frames' blocks, then their voxels
-            logits, labels = zip(*samples, strict=True)
-            for name, term in self.class_losses(torch.cat(logits), torch.cat(labels)).items():
+        features, terms = self.encode(batch, painting)
+        for logits, labels in self.head.training_samples(features, truths):
+            for name, term in self.class_losses(logits, labels).items():
                 terms[name] = terms.get(name, 0) + term
         terms["cross_entropy"] = self.cross_entropy_weight * terms["cross_entropy"]
         return terms
@@ -254,32 +295,6 @@ class PVP(OccupancyNetwork):
         """Compute the loss terms on (M, 1 + classes) logits and (M,) labels of blocks or voxels."""
         return occupancy_losses(logits, labels, constant(self.class_weights, logits, torch.float32))
 
-    def _training_samples(
-        self, inputs: ExtendedInputs, truth: Occupancy
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Return (logits, labels) of a frame's sampled blocks, then of its voxels if refining."""
-        head = self.head
-        dense_truth = truth.dense()
-
-        blocks = head.all_blocks(dense_truth.device)
-        block_labels = coarse_labels(truth.grid, dense_truth, head.block_size).flatten()
-        drawn = torch.rand(len(blocks), device=blocks.device) < self.trained_blocks
-        rows = (drawn & (block_labels != NOISE)).nonzero()[:, 0]
-        blocks = blocks[rows]
-        block_labels = block_labels[rows]
-        block_logits = head.block_logits(inputs, blocks)
-        if not head.refine:
-            return [(head.apply_prior(inputs, blocks, block_logits), block_labels)]
-
-        # Voxels come from the blocks that a prediction would split, and from those that it should.
-        split = head.should_split(inputs, blocks, block_logits) | (block_labels != FREE)
-        voxels = draw_voxels(blocks[split], head.block_size, self.trained_voxels)
-        voxel_labels = dense_truth[voxels.unbind(1)]
-        rows = (voxel_labels != NOISE).nonzero()[:, 0]
-        voxels = voxels[rows]
-        voxel_logits = head.apply_prior(inputs, voxels, head.voxel_logits(inputs, voxels))
-        return [(block_logits, block_labels), (voxel_logits, voxel_labels[rows])]
-
     # Hooks for the training code, which `Network` describes
 
     def load_pretrained(self) -> None:
@@ -287,9 +302,7 @@ class PVP(OccupancyNetwork):
             self.camera.image_encoder.load_pretrained()
 
     def class_layers(self) -> list[nn.Module]:
-        if self.head.refine:
-            return [self.head.coarse[-1], self.head.fine[-1]]
-        return [self.head.coarse[-1]]
+        return self.head.class_layers()
 
     def slow_parts(self) -> Mapping[nn.Module, float]:
         if self.camera is None:
@@ -326,13 +339,20 @@ class PVP(OccupancyNetwork):
         Needs(
             "a network with `additions`",
             lambda options: options["additions"],
-            *("fine_features", "returns_around", "return_spreads", "line_of_travel"),
+            *_ADDITIONS,
+        ),
+        Needs(
+            "PVP's own head, and not another",
+            lambda options: not options["head"],
+            *("head_width", "block_size", "refine", "*_threshold", "trained_*", "additions"),
+            *_ADDITIONS,
         ),
         Within("occupied_threshold", "drop_path", least=0, below=1),
         Within("split_threshold", least=0, most=1),
         Within("trained_blocks", above=0, most=1),
         Within("grp_blocks", "cross_entropy_weight", "camera.backbone_rate", least=0),
-        Within("point_widths", "lidar_widths", "dense_widths", "head_width", least=1),
+        Within("point_widths", "lidar_widths", "dense_widths", least=1),
+        Within("pyramid_width", "head_width", least=1),
         Within("polar_shape", "z_strides", "grp_window", "block_depth", least=1),
         Within("camera.*_width", "trained_voxels", "return_spreads", least=1),
     )

@@ -29,6 +29,7 @@ class AutoencoderOptions:
         share: The fraction of all training steps that go to the autoencoder stage, the first.
         freeze: Freeze the autoencoder after its stage. Otherwise the ring stage trains it too,
             with both the autoencoder's losses and the segmentation losses.
+        weight: The weight of the autoencoder's losses in the ring stage, if it is not frozen.
         contrast: The weight of the class-aware contrastive loss.
         anchors: The most voxels of a scan that the contrastive loss samples.
         decoded_points: The most points of a batch that the reconstruction loss samples.
@@ -38,6 +39,7 @@ class AutoencoderOptions:
     widths: tuple[int, int, int] = (64, 40, 16)
     share: float = 0.04
     freeze: bool = True
+    weight: float = 1.0
     contrast: float = 0.1
     anchors: int = 4096
     decoded_points: int = 65536

@@ -17,7 +17,7 @@ from ringvox.devices import tally
 from ringvox.errors import ConfigError
 from ringvox.losses import cross_entropy, lovasz_softmax
 from ringvox.models.backbones import Backbone
-from ringvox.models.backbones.unet import UNet, UNetOptions
+from ringvox.models.backbones.unet import ResidualBlock, UNet, UNetOptions
 from ringvox.models.rapid_seg.descriptor import Descriptor
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions, NestedAutoencoder
 from ringvox.models.rapid_seg.segmenter import (
@@ -31,6 +31,7 @@ from ringvox.models.rapid_seg.training import OPTION_RULES, StagedTraining, stag
 from ringvox.nn.pooling import group_majority
 from ringvox.structures import Batch, LabelSpace
 
+_TITLES = {"unet": "U-Net", "pdd": "PDD", "ring": "R-RAPiD-Seg", "class": "C-RAPiD-Seg"}
 _PSEUDO_LABEL_PROBABILITY = 0.5  # for each batch, when `class_regions` is `mix`
 
 
@@ -133,6 +134,31 @@ class RapidSeg(StagedTraining):
         self.ring_segmenter = segmenter(rapid_width)
         self.class_segmenter = segmenter(2 * rapid_width) if has_class_pass else None
 
+    @property
+    def title(self) -> str:
+        """The variant's name, and whether it departs from the sources where they give a value."""
+        if type(self) is not RapidSeg:
+            return super().title
+        name = _TITLES[
+            "ring" if self.variant == "class" and self.predict_with_ring else self.variant
+        ]
+        backbone = self.ring_segmenter.backbone
+        if not isinstance(backbone, UNet):
+            other = type(backbone).__name__
+            return other if self.variant == "unet" else f"{name} on {other}"
+        if (block := backbone.block_type) is not ResidualBlock:
+            return f"{name} with {block.__name__}"
+        if not self.has_descriptor:
+            return name
+        departures = [
+            self.descriptor.normalisation != "scan_max",
+            self.variant == "class" and self.class_regions != "truth",
+            self.class_balance,
+            self.raw_input,
+            self.ring_segmenter.time_lag,
+        ]
+        return f"{name} with our changes" if any(departures) else f"{name} (our reconstruction)"
+
     def forward(self, batch: Batch) -> Tensor:
         """Return (N, num_classes) logits for the batch's points. Column c is class c + 1."""
         return self.segment(batch).point_logits()
@@ -199,8 +225,9 @@ class RapidSeg(StagedTraining):
             if "class" in self.stages:  # both passes use one autoencoder, so it learns both kinds
                 row_sets.append(self._rapid_rows(batch, truth))
             terms = self.autoencoder.losses(row_sets, points.voxel, points.voxels, labels)
-        if self.stage == "autoencoder":
-            return None, terms
+            if self.stage == "autoencoder":
+                return None, terms
+            terms = {name: self.autoencoder.options.weight * term for name, term in terms.items()}
 
         ring_feature = self._embed(ring_rows, points)
         if self.stage == "ring":

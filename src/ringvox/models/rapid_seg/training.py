@@ -126,7 +126,7 @@ def start_from(segmenter: Segmenter, weights: Mapping[str, Tensor]) -> None:
 TRAINING_OPTIONS = (
     "class_regions", "class_share", "class_rate", "class_balance", "backbone.drop_path",
     "autoencoder.share", "autoencoder.freeze", "autoencoder.contrast", "autoencoder.anchors",
-    "autoencoder.decoded_points",
+    "autoencoder.weight", "autoencoder.decoded_points",
 )  # fmt: skip
 """The options of `RapidSeg` that have no effect outside training."""
 
@@ -150,6 +150,11 @@ OPTION_RULES = (
     ),
     Needs("a network with `embedding`", lambda o: o["embedding"], "autoencoder.*"),
     Needs(
+        "an autoencoder without `freeze`",
+        lambda o: not o["autoencoder.freeze"],
+        "autoencoder.weight",
+    ),
+    Needs(
         "normalisations other than `scan_max`",
         lambda o: o["descriptor.normalisation"] != "scan_max",
         "descriptor.max_distance",
@@ -160,7 +165,7 @@ OPTION_RULES = (
         lambda o: not o["raw_input"],
         "voxel_offset",
     ),
-    Within("class_rate", "class_balance", "autoencoder.contrast", least=0),
+    Within("class_rate", "class_balance", "autoencoder.contrast", "autoencoder.weight", least=0),
     Within("descriptor.max_distance", "descriptor.band_edges", "unet.width", above=0),
     Within(
         *("point_width", "descriptor.k", "unet.stem", "unet.down", "unet.up"),

@@ -5,7 +5,7 @@ network's class prior. When all are off, `ExtendedHead` computes exactly what `C
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,16 +17,19 @@ from ringvox.devices import constant
 from ringvox.models.pvp.additions.line_of_travel import LineOfTravel
 from ringvox.models.pvp.additions.returns import DENSITY_LAYERS, NEIGHBOURS, Returns
 from ringvox.models.pvp.grids import sample_dense, sample_sparse
-from ringvox.models.pvp.head import CartesianHead, HeadInputs, occupied_probability
+from ringvox.models.pvp.head import (
+    BackboneFeatures,
+    CartesianHead,
+    ClassPrior,
+    HeadInputs,
+    HeadLayout,
+    occupied_probability,
+)
 from ringvox.nn.sparse_layers import Linear
-from ringvox.sparse import Shape, SparseTensor
-from ringvox.structures import Batch
+from ringvox.sparse import SparseTensor
 
 _UNFOLDED_CHANNELS = 8  # of each layer that a cell of the volume is unfolded into
 _DENSITY_SCALE = 3  # brings the densities of returns, which are small, nearer to unit size
-
-ClassPrior = Callable[[int, Tensor], Tensor]
-"""Maps a frame's index in the batch and (Q, 3) positions in metres to (Q, classes) log-odds."""
 
 
 class Painting(NamedTuple):
@@ -59,27 +62,11 @@ class ExtendedInputs(HeadInputs):
 
 
 class ExtendedHead(CartesianHead[ExtendedInputs]):
-    """The paper's head, with our extra input features and an optional prior on the classes.
+    """PVP's head, with the `additions` that are switched on, and an optional prior on classes."""
 
-    Args:
-        additions: The additions that are switched on.
-        lidar_strides: The strides of the LiDAR backbone's finer levels, in the finest cells.
-        lidar_widths: The channels of those levels.
-        head_options: The arguments of `CartesianHead`.
-    """
-
-    def __init__(
-        self,
-        additions: Additions,
-        lidar_strides: Sequence[Shape],
-        lidar_widths: Sequence[int],
-        **head_options: Any,
-    ) -> None:
-        # These come first because the base constructor calls `_set_up_features`.
-        self.additions = additions
-        self.lidar_strides = lidar_strides
-        self.lidar_widths = lidar_widths
-        super().__init__(**head_options)
+    def __init__(self, layout: HeadLayout, additions: Additions, **head_options: Any) -> None:
+        self.additions = additions  # first, because the base constructor calls `_set_up_features`
+        super().__init__(layout, **head_options)
 
     def _set_up_features(self) -> tuple[int, int]:
         block_channels, voxel_channels = super()._set_up_features()
@@ -88,11 +75,15 @@ class ExtendedHead(CartesianHead[ExtendedInputs]):
         if additions.fine_features:
             # A road is one voxel thick, and interpolating between tall cells cannot place it. So a
             # linear layer unfolds each cell of the volume into layers about one voxel high.
-            voxels_per_cell = self.grid.shape[2] * self.volume_stride[2] / self.cells.shape[2]
+            voxels_per_cell = (
+                self.grid.shape[2] * self.layout.volume_stride[2] / self.cells.shape[2]
+            )
             self.layers_per_cell = math.ceil(voxels_per_cell)
-            self.unfold = Linear(self.volume_channels, self.layers_per_cell * _UNFOLDED_CHANNELS)
+            self.unfold = Linear(
+                self.layout.volume_channels, self.layers_per_cell * _UNFOLDED_CHANNELS
+            )
             shared_channels += _UNFOLDED_CHANNELS
-            voxel_channels += sum(self.lidar_widths)
+            voxel_channels += sum(self.layout.lidar_widths)
         if additions.returns_around:
             voxel_channels += NEIGHBOURS
         if additions.line_of_travel:
@@ -101,15 +92,10 @@ class ExtendedHead(CartesianHead[ExtendedInputs]):
                 shared_channels += 1  # the road's rise
         return block_channels + shared_channels, voxel_channels + shared_channels
 
-    def frame_inputs(
-        self,
-        volume: Tensor,
-        lidar_levels: Sequence[SparseTensor],
-        batch: Batch,
-        class_prior: ClassPrior | None,
-    ) -> list[ExtendedInputs]:
-        """Gather each frame's head inputs, given the dense backbone's (B, R, A, Z, C) volume."""
+    def frame_inputs(self, features: BackboneFeatures) -> list[ExtendedInputs]:
         additions = self.additions
+        volume = features.volume
+        batch = features.batch
         unfolded: Sequence[Tensor | None] = [None] * len(batch)
         if additions.fine_features:
             layered_shape = (*volume.shape[:3], -1, _UNFOLDED_CHANNELS)
@@ -124,7 +110,13 @@ class ExtendedHead(CartesianHead[ExtendedInputs]):
             line = LineOfTravel(frame.scan) if additions.line_of_travel else None
             inputs.append(
                 ExtendedInputs(
-                    volumes[index], index, lidar_levels, unfolded[index], returns, line, class_prior
+                    volumes[index],
+                    index,
+                    features.lidar_levels,
+                    unfolded[index],
+                    returns,
+                    line,
+                    features.class_prior,
                 )
             )
         return inputs
@@ -151,7 +143,7 @@ class ExtendedHead(CartesianHead[ExtendedInputs]):
         *features, offset_in_cell = super()._voxel_features(inputs, voxels, centres, position)
         if self.additions.fine_features:
             frame = torch.full_like(voxels[:, 0], inputs.frame_index)
-            for level, stride in zip(inputs.lidar_levels, self.lidar_strides, strict=True):
+            for level, stride in zip(inputs.lidar_levels, self.layout.lidar_strides, strict=True):
                 features.append(sample_sparse(level, frame, position / constant(stride, position)))
         features.append(offset_in_cell)
         features += self._scan_features(inputs, centres)
@@ -181,7 +173,7 @@ class ExtendedHead(CartesianHead[ExtendedInputs]):
 
     # The joint network's class prior
 
-    def apply_prior(self, inputs: ExtendedInputs, indices: Tensor, logits: Tensor) -> Tensor:
+    def adjust_logits(self, inputs: ExtendedInputs, indices: Tensor, logits: Tensor) -> Tensor:
         """Reweight the classes in (Q, 1 + classes) logits by the prior; P(occupied) is unchanged.
 
         `indices` are (Q, 3) voxels, or blocks if the head does not refine.
@@ -203,7 +195,7 @@ class ExtendedHead(CartesianHead[ExtendedInputs]):
         # can beat free unless all the classes together do.
         threshold = 0.5 if self.occupied_threshold == "argmax" else self.occupied_threshold
         rows = (occupied_probability(logits) > threshold).nonzero()[:, 0]
-        logits = self.apply_prior(inputs, indices[rows], logits.index_select(0, rows))
+        logits = self.adjust_logits(inputs, indices[rows], logits.index_select(0, rows))
         if self.occupied_threshold != "argmax":
             return rows, logits[:, 1:].argmax(1) + 1
         classes = logits.argmax(1)
