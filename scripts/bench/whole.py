@@ -16,18 +16,17 @@ _SECTORS = 10  # `scaling` compares one such sector of a scan with a whole turn 
 
 def sizes(bench: Bench) -> Iterator[Row]:
     """PVP's parameters, and the FLOPs of one prediction's products. A multiply-add is two."""
-    fusion = ["--model.network.camera.backbone=resnet50.a1_in1k"]
-    fusion += ["--model.network.camera.weights=random"]
-    for name, options, cameras in (("LiDAR", [], ()), ("fusion", fusion, CAMERAS)):
-        reader = bench.reader("openoccupancy", cameras=cameras)
-        network = recipe_network("occ/openoccupancy", reader.label_space, *options)
+    for name in ("", "-fusion", "-paper", "-fusion-paper"):
+        recipe = f"occ/openoccupancy{name}"
+        reader = bench.reader("openoccupancy", cameras=CAMERAS if "fusion" in name else ())
+        network = recipe_network(recipe, reader.label_space)  # which fetches no image weights
         network.to(bench.device).eval()
         batch = Batch.collate([reader.frame(reader.frame_ids[-1])]).to(bench.device)
         with torch.no_grad():
             total = count_flops(partial(network, batch))
             backbone = count_flops(partial(network.encode, batch))
         yield {
-            "PVP": name,
+            "recipe": recipe,
             "parameters": f"{sum(weight.numel() for weight in network.parameters()) / 1e6:.1f} M",
             "GFLOPs before the head": f"{backbone / 1e9:,.0f}",
             "in the head": f"{(total - backbone) / 1e9:,.0f}",
