@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from ringvox.sensors import Sensor
 from ringvox.structures import Cameras
 
 Pose = NDArray[np.float64]
@@ -100,3 +101,13 @@ def rings_from_order(xyz: Tensor) -> Tensor:
     starts = torch.zeros(len(xyz), dtype=torch.bool)
     starts[1:] = (turns[:-1] > _TURN_END) & (turns[1:] < _TURN_START)
     return starts.cumsum(0)
+
+
+def pose_between(source: Sensor, target: Sensor) -> Pose:
+    """Return the pose that gives a scan of `source` the forward axis and height of `target`."""
+    headings = {"x": 0, "y": 90}
+    yaw = headings[target.forward] - headings[source.forward]
+    pose = np.eye(4)
+    pose[:3, :3] = scipy.spatial.transform.Rotation.from_euler("z", yaw, degrees=True).as_matrix()
+    pose[2, 3] = source.height - target.height
+    return pose

@@ -254,6 +254,10 @@ class Scan:
         """Keep the key frame's points, and drop those of the sweeps."""
         return self if self.origin is None else self.select(self.lag == 0)
 
+    def rays(self) -> Tensor:
+        """Return the (N, 3) vectors to the points from where the sensor was when it took them."""
+        return self.xyz if self.origin is None else self.xyz - self.origin
+
     def beyond(self, distance: float) -> Self:
         """Drop the points whose |x| and |y| are both below `distance` metres."""
         return self.select(self.xyz[:, :2].abs().amax(1) >= distance) if distance else self

@@ -1,11 +1,13 @@
 """The built-in datasets, one folder each. Downloads are read as they unpack, and never changed."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from ringvox.datasets import nuscenes, semantickitti
-from ringvox.datasets.check import Findings
+from ringvox.datasets.check import Findings, check_through_readers
 from ringvox.datasets.dataset import Dataset
 from ringvox.datasets.nuscenes.occupancy import Occ3DReader, OpenOccupancyReader, SurroundOccReader
 from ringvox.datasets.nuscenes.readers import NuScenesReader
@@ -15,7 +17,7 @@ from ringvox.datasets.semantickitti.readers import (
     SemanticKittiCompletionReader,
     SemanticKittiReader,
 )
-from ringvox.errors import ConfigError, DataError
+from ringvox.errors import ConfigError, DataError, explain_missing_module
 from ringvox.io.files import cache_folder, writing_to
 from ringvox.metrics import Report
 
@@ -58,11 +60,26 @@ def recognise(root: str | Path) -> dict[Dataset, Path]:
     return found
 
 
-def check_dataset(root: str | Path, occupancy_root: str | None = None) -> list[Findings]:
-    """Read every file of each dataset in `root`, and return the counts and faults of each."""
+def check_dataset(
+    root: str | Path,
+    occupancy_root: str | None = None,
+    benchmark: str | None = None,
+    splits: Sequence[str] | None = None,
+) -> list[Findings]:
+    """Read every file of each dataset in `root`, and return the counts and faults of each.
+
+    With a `benchmark`, its reader reads each frame of `splits`; by default `train` and `val`.
+    """
     if occupancy_root:
         existing_folder(occupancy_root)
-    return [dataset.check(top, occupancy_root) for dataset, top in recognise(root).items()]
+    if benchmark is None:
+        if splits:
+            raise ConfigError("--splits is only for a --benchmark. Leave it out.")
+        return [dataset.check(top, occupancy_root) for dataset, top in recognise(root).items()]
+    readers, splits = [reader_class_of(benchmark)], splits or ("train", "val")
+    return [
+        check_through_readers(benchmark, readers, splits, existing_folder(root), occupancy_root)
+    ]
 
 
 def score_predictions(
@@ -88,6 +105,21 @@ def submit_predictions(
     return reader
 
 
+def reader_class_of(benchmark: str) -> type[Reader]:
+    """Return the reader of a built-in benchmark, or import one by a path like `module.MyReader`."""
+    if benchmark in READERS:
+        return READERS[benchmark]
+    advice = f"Give a Reader's import path, or one of: {', '.join(READERS)}."
+    try:
+        found = resolve_name(benchmark) if "." in benchmark else None
+    except (ImportError, AttributeError, ValueError) as error:
+        found = None
+        advice = explain_missing_module(error) or advice
+    if not (isinstance(found, type) and issubclass(found, Reader)):
+        raise ConfigError(f"{benchmark} is no benchmark. {advice}")
+    return found
+
+
 def open_benchmark(
     name: str,
     root: str | Path,
@@ -96,9 +128,7 @@ def open_benchmark(
     ray_iou: bool | None = None,
 ) -> Reader:
     """Open one split of the benchmark called `name`, and print what the split leaves out."""
-    if name not in READERS:
-        raise ConfigError(f"{name} is no benchmark. Give one of: {', '.join(READERS)}.")
-    reader_class = READERS[name]
+    reader_class = reader_class_of(name)
     options: dict[str, Any] = {}
     if occupancy_root:
         if reader_class.label_space.task != "occ":
@@ -109,6 +139,8 @@ def open_benchmark(
             raise ConfigError("--ray_iou is only for occupancy on nuScenes. Leave it out.")
         options["ray_iou"] = ray_iou
     reader = reader_class.open(resolve_root(root, reader_class), split, **options)
+    if not len(reader):
+        raise DataError(f"{root} has no frames in the split {split}. Check both.")
     reader.print_notes()
     return reader
 

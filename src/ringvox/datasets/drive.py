@@ -151,6 +151,11 @@ class DriveReader(Reader):
         scans = map(drive.scan, keys)
         return merge_sweeps(scans, poses, lags, self.inputs.min_distance, self.whole_key_frame)
 
+    def xyz(self, frame_id: str) -> Tensor:
+        if type(self).scan is not DriveReader.scan:  # a subclass may choose other points
+            return super().xyz(frame_id)
+        return self.drive.xyz(self.scan_key(frame_id))
+
     def sweep_period(self) -> float | None:
         return self.drive.sweep_period(self.scan_key(self.frame_ids[0]))
 

@@ -23,7 +23,8 @@ def score(reader: Reader, predictions: Path) -> metrics.Report:
     confusion = metrics.BenchmarkConfusion(reader.label_space)
 
     def add(frame_id: str) -> None:
-        confusion.update(reader.read_prediction(folder, frame_id), reader.truth(frame_id))
+        xyz = None if reader.label_space.grid else reader.xyz(frame_id)
+        confusion.update(reader.read_prediction(folder, frame_id), reader.truth(frame_id), xyz)
 
     for oddity in screen(tqdm(reader.frame_ids, "Scoring", leave=False, disable=None), add):
         print(f"Scored all the same: {oddity.description}", file=sys.stderr)

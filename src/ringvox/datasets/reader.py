@@ -112,6 +112,10 @@ class Reader(ABC):
     def truth(self, frame_id: str) -> Labels:
         """Read the frame's labels: (N,) classes of its points with 0 ignored, or an `Occupancy`."""
 
+    def xyz(self, frame_id: str) -> Tensor:
+        """Read the (N, 3) positions of the points that are scored, relative to their sensor."""
+        return self.scan(frame_id).key_frame().rays()
+
     def cameras(self, frame_id: str) -> Cameras | None:
         """Read the frame's images, if the model takes any."""
         return None
@@ -324,7 +328,11 @@ class Reader(ABC):
         """Read and check a file in the format that `write_prediction` writes."""
         path = folder / self.prediction_path(frame_id)
         if self.label_space.grid is None:
-            return torch.tensor(map_npy(path, PREDICT_AGAIN)).long()
+            classes = torch.tensor(map_npy(path, PREDICT_AGAIN)).long()
+            points, last = len(self.xyz(frame_id)), self.label_space.num_classes
+            if classes.shape != (points,) or not classes.equal(classes.clamp(0, last)):
+                raise DataError(f"{path} is not {points:,} classes up to {last}. {PREDICT_AGAIN}")
+            return classes
         prediction = read_occupancy(path, PREDICT_AGAIN, self.label_space, self.voxel_axes)
         if (prediction.labels == NOISE).any():
             raise DataError(f"{path} predicts class 0, which is noise. Leave free voxels unlisted.")

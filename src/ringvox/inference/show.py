@@ -30,7 +30,7 @@ from ringvox.inference.outputs import (
 )
 from ringvox.io.clouds import SUFFIXES, Cloud, find_clouds, is_bag
 from ringvox.io.clouds.cloud import Columns, has_return
-from ringvox.io.files import replacing
+from ringvox.io.files import readable, replacing
 from ringvox.io.pose_files import POSES, as_matrices, read_rows
 from ringvox.io.voxels import Axes, read_occupancy
 from ringvox.scans.conventions import AXES
@@ -51,6 +51,7 @@ from ringvox.viz.scene import (
     confidence_scene,
     heading_of,
     labelled_scene,
+    side_by_side,
 )
 
 Colouring = Literal["class", "confidence"]
@@ -76,7 +77,7 @@ def show(
     forward: LevelAxis | None = None,
     units: str | None = None,
     root: str | Path | None = None,
-    predictions: str | Path | None = None,
+    predictions: str | Path | Sequence[str | Path] | None = None,
     split: str | Path | None = None,
     occupancy_root: str | Path | None = None,
 ) -> list[Path]:
@@ -85,8 +86,8 @@ def show(
     The options from `colour` to `units` are only for files, and the later ones for a benchmark.
 
     Args:
-        source: A file, a folder or a bag; or with `root`, the name of a benchmark.
-        out: One or more files that end in `.png` or `.html`. A page plays a whole drive.
+        source: A file, a folder or a bag; or with `root`, a benchmark or a `Reader`'s import path.
+        out: One or more files that end in `.png`, `.pdf` or `.html`. A page plays a whole drive.
         view: Where to look from: `behind` or `above`.
         frame: A benchmark's frame id, or the number of a drive's scan from 0. By default the first.
         colour: Colour the points by `class` (the default) or by `confidence`.
@@ -95,7 +96,8 @@ def show(
         forward: The axis that points ahead. By default it is the direction of travel.
         units: The units of x, y and z. By default m, or for labelled files what their size shows.
         root: The folder of the benchmark's dataset.
-        predictions: A folder of predictions or a run directory, to draw beside the truth.
+        predictions: A folder of predictions or a run directory, to draw beside the truth. Several
+            are drawn side by side.
         split: The split that has the frame: an official name or a file of ids. By default `val`.
         occupancy_root: The folder of the occupancy labels, if they are not in their usual place.
 
@@ -107,9 +109,9 @@ def show(
         DataError: The source cannot be read, or lacks what an option asks for.
         WriteError: A file cannot be written.
     """
-    paths = [Path(each) for each in ([out] if isinstance(out, str | os.PathLike) else out)]
-    if unknown := [path for path in paths if path.suffix.lower() not in (".png", ".html")]:
-        raise ConfigError(f"--out is {unknown[0]}. Give a name that ends in .png or .html.")
+    paths = _as_paths(out)
+    if unknown := [path for path in paths if path.suffix.lower() not in (".png", ".pdf", ".html")]:
+        raise ConfigError(f"--out is {unknown[0]}. Give a name that ends in .png, .pdf or .html.")
     require_choice("view", view, get_args(View))
     require_choice("colour", colour, get_args(Colouring))
     require_choice("forward", forward, get_args(LevelAxis))
@@ -119,7 +121,7 @@ def show(
         _refuse("files", truth=truth, colour=colour, topic=topic, forward=forward, units=units)
         labels = str(occupancy_root) if occupancy_root else None
         reader = open_benchmark(str(source), str(root), str(split or "val"), labels)
-        scene = _frame_scene(reader, frame, None if predictions is None else Path(predictions))
+        scene = _frame_scene(reader, frame, _as_paths(predictions or []))
         return _write(lambda: iter([(0.0, scene)]), paths, view)
 
     _refuse("a benchmark", split=split, occupancy_root=occupancy_root, predictions=predictions)
@@ -135,6 +137,10 @@ def show(
         return _write(lambda: scenes.frames(int(first)), paths, view)
 
 
+def _as_paths(given: str | Path | Sequence[str | Path]) -> list[Path]:
+    return [Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
 def _refuse(only_for: str, **options: object) -> None:
     """Raise if one of these options is given, since they are for another kind of source."""
     if given := [name for name, value in options.items() if value]:
@@ -144,19 +150,19 @@ def _refuse(only_for: str, **options: object) -> None:
 def _write(
     frames: Callable[[], Iterator[tuple[float, Scene]]], paths: list[Path], view: View
 ) -> list[Path]:
-    """Write the first of the timed scenes to each PNG, and all of them to each HTML page."""
+    """Write the first of the timed scenes to each picture, and all of them to each HTML page."""
     paths = [path.expanduser() for path in paths]
     for path in paths:
         with replacing(path) as file:
-            if path.suffix.lower() == ".png":
-                picture.write(next(frames())[1], file, view)
-            else:
+            if path.suffix.lower() == ".html":
                 page.write(frames(), file, view)
+            else:
+                picture.write(next(frames())[1], file, view, path.suffix.lower()[1:])
     return paths
 
 
-def _frame_scene(reader: Reader, frame: int | str | None, predictions: Path | None) -> Scene:
-    """Make the scene of a benchmark's frame, with its truth and any prediction."""
+def _frame_scene(reader: Reader, frame: int | str | None, predictions: list[Path]) -> Scene:
+    """Make the scene of a benchmark's frame, with its truth and any predictions."""
     frame_id = str(frame or reader.frame_ids[0])
     if frame_id not in reader.frame_ids:
         raise DataError(f"The split {reader.split} has no frame {frame_id}. Give its --split.")
@@ -166,12 +172,18 @@ def _frame_scene(reader: Reader, frame: int | str | None, predictions: Path | No
     for oddity in oddities:
         print(oddity.description)
     space = reader.label_space
-    folder = predictions and predictions_in(predictions, space.task)
-    prediction = reader.read_prediction(folder, frame_id) if folder else None
+    predicted = {
+        readable(str(path)): reader.read_prediction(predictions_in(path, space.task), frame_id)
+        for path in predictions
+    }
     title = f"{space.benchmark} {frame_id}"
     if reader.synthetic:
         title += " (synthetic)"
     heading = heading_of(space, reader.sensor)
+    if len(predicted) > 1:
+        panels = predicted if truth is None else predicted | {"truth": truth}
+        return side_by_side(title, scan.xyz, panels, space, heading)
+    prediction = next(iter(predicted.values()), None)
     return labelled_scene(title, scan.xyz, prediction, truth, space, heading)
 
 

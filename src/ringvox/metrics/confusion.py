@@ -14,7 +14,7 @@ from ringvox.metrics.ray_iou import add_rays, no_rays, ray_figures
 from ringvox.metrics.report import Scores
 from ringvox.structures import FREE, Grid, Labels, LabelSpace, Occupancy
 
-_BAND_WIDTH = 10  # metres of horizontal distance
+_BAND_WIDTH = 10  # metres: in 3D for points, as SemanticKITTI measures it, and level for voxels
 _BANDS = ("0-10m", "10-20m", "20-30m", "30-40m", "40-50m", "50m+")
 
 
@@ -37,16 +37,31 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         self.add_state("rays", no_rays(label_space), dist_reduce_fx="sum")
 
     @uncompiled
-    def update(self, preds: Labels, target: Labels) -> None:
-        """Add one frame: (N,) predicted and true classes, or a predicted and true occupancy."""
+    def update(self, preds: Labels, target: Labels, xyz: Tensor | None = None) -> None:
+        """Add one frame: (N,) predicted and true classes, or a predicted and true occupancy.
+
+        Points are also scored by range if their (N, 3) `xyz` from the sensor are given.
+        """
         if isinstance(preds, Occupancy) and isinstance(target, Occupancy):
             self._add_voxels(preds, target)
             if target.rays is not None:
                 add_rays(self.rays, preds, target.rays)
         else:
             assert isinstance(preds, Tensor) and isinstance(target, Tensor)
-            super().update(preds[target > 0], target[target > 0])
+            self._add_points(preds, target, xyz)
         self.frames += 1
+
+    def _add_points(self, prediction: Tensor, truth: Tensor, xyz: Tensor | None) -> None:
+        classes = self.num_classes
+        pairs = truth.long() * classes + prediction
+        if xyz is not None:
+            bands = xyz.square().sum(1).sqrt().nan_to_num() / _BAND_WIDTH
+            pairs += bands.clamp(max=len(_BANDS) - 1).long() * classes**2
+        counts = tally(pairs, self.banded.numel()).view_as(self.banded)
+        counts[:, 0] = 0  # ignored points
+        self.confmat += counts.sum(0)
+        if xyz is not None:
+            self.banded += counts
 
     def _add_voxels(self, prediction: Occupancy, truth: Occupancy) -> None:
         classes = self.num_classes
@@ -70,10 +85,13 @@ class BenchmarkConfusion(MulticlassConfusionMatrix):
         names = space.names[1:]
         per_class = dict(zip(names, map(_float_or_none, _class_iou(whole, space)), strict=True))
         by_range = {}
-        if space.grid is not None:
+        if space.grid is not None or banded.any():
+            keys = ("iou", "miou") if space.grid else ("miou", "accuracy")
             for band, confusion in zip(_BANDS, banded, strict=True):
                 figures = _summary(confusion, space)
-                by_range[band] = {"iou": figures["iou"], "miou": figures["miou"]}
+                by_range[band] = {key: figures[key] for key in keys}
+                if space.grid is None and not confusion.any():
+                    by_range[band] = dict.fromkeys(keys)
         absent = [name for name, row in zip(names, whole[1:], strict=True) if not row.any()]
         return Scores(summary, per_class, frames, by_range, absent)
 

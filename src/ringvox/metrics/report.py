@@ -31,7 +31,7 @@ class Scores:
     summary: dict[str, float | None]  # "miou", and the benchmark's other figures
     per_class: dict[str, float | None]  # IoU by class name
     frames: int  # how many were scored
-    by_range: dict[str, dict[str, float | None]]  # occupancy only: each band's "iou" and "miou"
+    by_range: dict[str, dict[str, float | None]]  # each band's "miou", and "iou" or "accuracy"
     absent: list[str]  # the classes that the labels lack
 
     def by_key(self) -> dict[str, float]:
@@ -61,6 +61,8 @@ class Report:
     seen_in_training: bool | None = None  # the model was trained on some of these frames
     absent_scores_zero: bool = False  # the benchmark's rule, as in its `LabelSpace`
     data: dict[str, Any] | None = None  # the data module's `class_path` and `init_args`
+    model: str | None = None  # the network's title
+    parameters: int | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """Convert the report to the flat plain data of metrics.json."""
@@ -80,6 +82,8 @@ class Report:
             part = "a SUBSET from all over it" if self.subset else "INCOMPLETE"
             extent = f"{part}, {frames:,} of {self.expected_frames:,} frames"
         notes = [f"{self.benchmark}, split {self.split}: {extent}."]
+        if self.model is not None:
+            notes.append(f"Model: {self.model}.")
         if self.stage is not None:
             notes.append(f"Scored with the weights of the stage `{self.stage}`.")
         rule = "scores 0.0 in the mean"
@@ -87,7 +91,8 @@ class Report:
             rule = "is left out of the mean, unless it is predicted: then it scores 0.0"
         notes.append(f"A class that is absent from these frames' labels {rule}.")
         if self.data is not None:
-            notes.append(f"Data module: {data_module_name(self.data)}.")
+            notes.append(f"Data module: {class_name(self.data)}.")
+        notes += [f"{change[0].upper()}{change[1:]}." for change in data_changes(self.data)]
         if self.tta is not None:
             views = f"{self.tta} views" if self.tta > 1 else "none"
             notes.append(f"Test-time augmentation: {views}.")
@@ -125,15 +130,31 @@ class Report:
         console.print(table)
         if bands := self.scores.by_range:
             table = Table("range", *(Column(name, justify="right") for name in bands))
-            for key in ("iou", "miou"):
-                table.add_row(TITLES[key], *(percent(band[key]) for band in bands.values()))
+            for key in next(iter(bands.values())):
+                table.add_row(
+                    TITLES.get(key, key), *(percent(band[key]) for band in bands.values())
+                )
             console.print(table)
         console.print("\n".join(self.notes()), soft_wrap=True)
 
 
-def data_module_name(data: Mapping[str, Any]) -> str:
-    """Return a data module's class name, given its stored `class_path` and `init_args`."""
-    return str(data["class_path"]).rpartition(".")[2]
+def class_name(config: Mapping[str, Any]) -> str:
+    """Return a class's name, given its stored `class_path` and `init_args`."""
+    return str(config["class_path"]).rpartition(".")[2]
+
+
+def data_changes(data: Mapping[str, Any] | None) -> list[str]:
+    """Describe the transforms and the class map among a data module's stored options."""
+    options = (data or {}).get("init_args", {})
+    changes = []
+    for transform in options.get("transforms") or ():
+        given = ", ".join(
+            f"{name} {value}" for name, value in transform.get("init_args", {}).items()
+        )
+        changes.append(f"transformed by {class_name(transform)}({given})")
+    if options.get("class_map"):
+        changes.append(f"on the shared classes of {Path(options['class_map']).name}")
+    return changes
 
 
 def caveats(metrics: Mapping[str, Any]) -> list[str]:
@@ -149,7 +170,8 @@ def caveats(metrics: Mapping[str, Any]) -> list[str]:
         "incomplete": incomplete and not metrics.get("subset"),
         f"TTA x{metrics.get('tta')}": metrics.get("tta") not in (None, 1),
     }
-    return [mark for mark, holds in marks.items() if holds]
+    found = [mark for mark, holds in marks.items() if holds]
+    return [*found, *data_changes(metrics.get("data")), *metrics.get("marks", ())]
 
 
 def metrics_document(by_task: Mapping[TaskName, Metrics]) -> Mapping[Any, Any]:
@@ -177,12 +199,13 @@ def read_metrics(path: Path) -> dict[TaskName, Metrics]:
 def _are_metrics(metrics: Any) -> bool:
     """Check that parsed JSON has the keys and types of one task's metrics."""
     try:
-        bands = [
-            band[key] for band in metrics.get("by_range", {}).values() for key in ("iou", "miou")
-        ]
+        by_range = metrics.get("by_range", {}).values()
+        bands = [band[key] for band in by_range for key in {"miou"}.union(*by_range)]
         scores = [*metrics["per_class"].values(), *bands, metrics["frames"]]
+        scores.append(metrics.get("parameters"))
+        data_changes(metrics.get("data"))
         scores += map(metrics.get, SUMMARY_KEYS)
-        data_module_name(metrics.get("data", {"class_path": ""}))
+        class_name(metrics.get("data", {"class_path": ""}))
         named = isinstance(metrics["benchmark"], str) and bool(metrics["per_class"])
     except (LookupError, TypeError, AttributeError):
         return False

@@ -27,7 +27,7 @@ from ringvox.training.loading import (
     run_seed,
     split_batch,
 )
-from ringvox.transforms import Augmentation
+from ringvox.transforms import Augmentation, Transform
 
 Root = Free[str | None]
 
@@ -46,10 +46,20 @@ _FOR_JOINT = _augment("points_only", "crop_to_grid")
 _SIZES = "batch_size", "device_batch_size", "epoch_size", "val_frames"
 
 _COMMON_RULES = (
-    OnlyIn("fit", "augment.*", "train_split", *_SIZES, "random_sweeps", "camera_mask"),
+    OnlyIn(
+        "fit",
+        "augment.*",
+        "train_transforms",
+        "train_split",
+        *_SIZES,
+        "random_sweeps",
+        "camera_mask",
+    ),
     # `fit` takes these two, and stores them as the defaults of its run's evaluations.
     OnlyIn("fit or test", "test_split"),
     OnlyIn("fit or predict", "predict_split"),
+    OnlyIn("validate or test", "class_map"),
+    Needs("the task 'seg' alone", lambda options: options["task"] == "seg", "class_map"),
     Needs("the task 'seg'", lambda options: options["task"] != "occ", *_FOR_POINTS),
     Needs("the task 'occ'", lambda options: options["task"] != "seg", *_FOR_VOXELS),
     Needs("the task 'joint'", lambda options: options["task"] == "joint", *_FOR_JOINT),
@@ -81,6 +91,10 @@ class LidarData(LightningDataModule, Configurable):
         num_workers: Loader processes for each device.
         augment: The augmentation of training frames.
         val_frames: During `fit`, validate on at most this many frames, from all over the split.
+        transforms: Changes to every frame as it is read, in training and in scoring alike.
+        train_transforms: Changes to training frames alone, after `augment`.
+        class_map: Score a model of another dataset on the classes that both have. It is
+            `kitti-nuscenes`, or a YAML file with lines like `person: [person, pedestrian]`.
     """
 
     readers: ClassVar[Mapping[TaskName, type[Reader]]] = {}
@@ -100,6 +114,9 @@ class LidarData(LightningDataModule, Configurable):
         num_workers: Free[int] = 0,
         augment: Augmentation = Augmentation(),
         val_frames: Free[int | None] = None,
+        transforms: list[Transform] | None = None,
+        train_transforms: list[Transform] | None = None,
+        class_map: Free[str | None] = None,
     ) -> None:
         super().__init__()
         if not self.readers:
@@ -131,6 +148,9 @@ class LidarData(LightningDataModule, Configurable):
         self.num_workers = num_workers
         self.augment = augment
         self.val_frames = val_frames
+        self.transforms = list(transforms or ())
+        self.train_transforms = list(train_transforms or ())
+        self.class_map = class_map
         self.sensor = self.readers[tasks[0]].sensor
         spaces = tuple(self.readers[each].label_space for each in tasks)
         self.label_space: Any = spaces if task == "joint" else spaces[0]  # as a network takes it
@@ -167,6 +187,7 @@ class LidarData(LightningDataModule, Configurable):
         `new_classes` says that the network has not been trained on these classes yet. The files of
         the splits in `checked`, named as for `reader`, are skipped. Returns the frames' oddities.
         """
+        self._require_scored_if_transformed(command)
         oddities = []
         if command == "fit":
             self.frames_at_once(ranks)
@@ -207,7 +228,7 @@ class LidarData(LightningDataModule, Configurable):
         if self.needs_voxels:
             reader = reader.with_voxels()
             augment = replace(augment, points_only=0)
-        frames = FrameDataset(reader, labelled=True, augment=augment)
+        frames = FrameDataset(reader, True, augment, self.transforms, self.train_transforms)
         seed = run_seed(self._seed)
         batches_a_step = 1  # more if the user has set the Trainer's own accumulation
         if self.trainer:
@@ -238,7 +259,8 @@ class LidarData(LightningDataModule, Configurable):
 
     def evaluation_loader(self, command: str) -> DataLoader:
         """Load each frame of a command's split once, with padding until all ranks have as many."""
-        frames = FrameDataset(self.reader(command), labelled=command != "predict")
+        self._require_scored_if_transformed(command)
+        frames = FrameDataset(self.reader(command), command != "predict", None, self.transforms)
         rank, ranks = self._rank_and_ranks()
         padded: Any = range(len(frames) + -len(frames) % ranks)
         return self._loader(frames, sampler=DistributedSampler(padded, ranks, rank, shuffle=False))
@@ -246,6 +268,13 @@ class LidarData(LightningDataModule, Configurable):
     def _open(self, task: TaskName, root: str, split: str, **options: Any) -> Reader:
         reader_class = self.readers[task]
         return reader_class.open(resolve_root(root, reader_class), split, **options)
+
+    def _require_scored_if_transformed(self, command: str) -> None:
+        if command == "predict" and self.transforms:
+            raise ConfigError(
+                "A benchmark's prediction files are for its own frames, and not for transformed "
+                'ones. Give --data.transforms "[]".'
+            )
 
     def _require_root(self) -> str:
         if not self.root:

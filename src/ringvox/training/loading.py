@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import os
 import signal
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -15,10 +16,11 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, DistributedSampler
 
 from ringvox.datasets import Reader
-from ringvox.errors import ConfigError, RingvoxError
+from ringvox.datasets.frame_checks import scan_fault, with_usual_dtypes
+from ringvox.errors import ConfigError, DataError, RingvoxError
 from ringvox.geometry import apply_pose
 from ringvox.structures import Batch, Frame
-from ringvox.transforms import Augmentation
+from ringvox.transforms import Augmentation, Transform
 
 Draw = tuple[int, int]
 """One training sample: a frame's index, and the seed of its augmentation."""
@@ -85,15 +87,25 @@ class TrainingSampler(DistributedSampler):
 
 
 class FrameDataset(Dataset):
-    """A reader's frames for a loader: unchanged for an index, or augmented for a `Draw`.
+    """A reader's frames for a loader, by index; or for a `Draw`, augmented.
 
+    `transforms` change every frame as it is read, and `train_transforms` follow the augmentation.
     A `RingvoxError` is returned and not raised, since a worker would bury it in a traceback.
     """
 
-    def __init__(self, reader: Reader, labelled: bool, augment: Augmentation | None = None) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        labelled: bool,
+        augment: Augmentation | None = None,
+        transforms: Sequence[Transform] = (),
+        train_transforms: Sequence[Transform] = (),
+    ) -> None:
         self.reader = reader
         self.labelled = labelled
         self.augment = augment
+        self.transforms = transforms
+        self.train_transforms = train_transforms
         if labelled:
             reader.count_labels()  # here, so that each worker need not look for the labels again
 
@@ -102,18 +114,21 @@ class FrameDataset(Dataset):
 
     def __getitem__(self, key: int | Draw) -> Frame | RingvoxError:
         def read() -> Frame:
-            return self._augmented(*key) if isinstance(key, tuple) else self._unchanged(key)
+            return self._augmented(*key) if isinstance(key, tuple) else self._evaluated(key)
 
         try:
             return self.reader.with_oddities(read, self.labelled)
         except RingvoxError as error:
             return error
 
-    def _unchanged(self, index: int) -> Frame:
+    def _evaluated(self, index: int) -> Frame:
         reader = self.reader
         if index >= len(self):
             return replace(reader.frame(reader.frame_ids[0], labelled=False), id=PADDING)
-        return reader.checked(reader.frame(reader.frame_ids[index], self.labelled), self.labelled)
+        frame = reader.checked(reader.frame(reader.frame_ids[index], self.labelled), self.labelled)
+        # Seeded by the frame alone, so that every model is scored on the same points.
+        rng = np.random.default_rng(zlib.crc32(os.fsencode(frame.id)))
+        return _transformed(frame, self.transforms, rng)
 
     def _augmented(self, index: int, seed: int) -> Frame:
         augment = self.augment
@@ -125,15 +140,31 @@ class FrameDataset(Dataset):
         def read(frame_id: str) -> Frame:
             backwards = augment.backwards > 0 and rng.random() < augment.backwards
             frame = reader.checked(reader.training_frame(frame_id, rng, backwards))
+            frame = _transformed(frame, self.transforms, rng)
             return frame if lidar_from_grid is None else _move_points(frame, lidar_from_grid)
 
         def draw_other() -> Frame:
             return read(reader.frame_ids[int(rng.integers(len(reader)))])
 
         frame = augment.apply(read(frame_id), draw_other, reader.sensor, reader.label_space, rng)
+        frame = _transformed(frame, self.train_transforms, rng)
         if lidar_from_grid is None:
             return frame
         return _move_points(frame, np.linalg.inv(lidar_from_grid))
+
+
+def _transformed(frame: Frame, transforms: Sequence[Transform], rng: np.random.Generator) -> Frame:
+    """Apply transforms in turn, and name the one that spoils the frame, if any does."""
+    for transform in transforms:
+        changed = transform(frame, rng)
+        fault: str | None = f"a {type(changed).__name__}. Return the `Frame`"
+        if isinstance(changed, Frame):
+            changed = with_usual_dtypes(changed)
+            fault = scan_fault(changed.scan)
+        if fault:
+            raise DataError(f"For the frame {frame.id}, {type(transform).__name__} gave {fault}.")
+        frame = changed
+    return frame
 
 
 def _move_points(frame: Frame, pose: NDArray[np.float64]) -> Frame:

@@ -1,6 +1,7 @@
 """The LightningModules: `Task`, and its subclasses for segmentation, occupancy and both."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,9 +22,10 @@ from ringvox.checkpoint.file import read_checkpoint
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.checkpoint.trust import require_known
 from ringvox.checkpoint.upgrade import FORMAT, upgrade
+from ringvox.datasets.class_map import ClassMap
 from ringvox.devices import uncompiled
 from ringvox.errors import ConfigError
-from ringvox.geometry import rotate_z
+from ringvox.geometry import apply_pose, pose_between, rotate_z
 from ringvox.metrics import BenchmarkConfusion, Scores
 from ringvox.models import Joint, Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.models.network import Predictions, point_predictions
@@ -100,6 +102,9 @@ class Task(LightningModule, Configurable):
         self._idle = IdleWeights()
         self._loaded_step: int | None = None  # the checkpoint's, until training goes on
         self._logged_terms: set[str] = set()
+        self.class_map: ClassMap | None = None
+        self.latencies: list[float] = []  # seconds for each frame of the latest evaluation
+        self._timings: list[float] = []
         self.scores: dict[TaskName, Scores] = {}  # of the latest validation or test
 
     def forward(self, batch: Batch) -> Any:
@@ -122,6 +127,7 @@ class Task(LightningModule, Configurable):
     def setup(self, stage: str) -> None:
         """Check that the data module's classes are the network's, and adopt its scoring rules."""
         self._command = stage
+        self.class_map = None
         self._idle.restore()  # after a `fit` that failed
         vars(self).pop("schedule", None)
         if (data := self._data) is None:
@@ -129,6 +135,12 @@ class Task(LightningModule, Configurable):
         spaces = data.label_space if data.task == "joint" else [data.label_space]
         given = {space.task: space for space in spaces}
         own = self.network.label_spaces
+        if data.class_map:
+            if stage not in ("validate", "test") or own.keys() != {"seg"}:
+                raise ConfigError("class_map is for scoring a segmentation model. Leave it out.")
+            self.class_map = ClassMap(data.class_map, own["seg"], given["seg"])
+            self.confusions = self._new_confusions({"seg": self.class_map.label_space})
+            return
         for task, space in given.items():
             if task not in own or not space.predicts_like(own[task]):
                 raise ConfigError(
@@ -213,16 +225,22 @@ class Task(LightningModule, Configurable):
         self._log_losses(loss, terms, len(batch))
         return loss
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        """Score a batch. It returns the `predictions`, and the `frames` that were their truth."""
         predictions = self._predict_key_frames(batch)
-        for index, frame in enumerate(batch.frames()):
-            scored = frame.scan.key_frame() if "seg" in predictions else frame.scan
-            labels = replace(frame, scan=scored).labels
-            for task in predictions.keys() & labels.keys():
-                self.confusions[task].update(predictions[task][index], labels[task])
-        return {"predictions": predictions}
+        frames = batch.frames()
+        if "seg" in predictions:
+            frames = [replace(frame, scan=frame.scan.key_frame()) for frame in frames]
+        if self.class_map is not None:
+            predictions = {"seg": [*map(self.class_map.of_predicted, predictions["seg"])]}
+            frames = [self.class_map.with_shared_labels(frame) for frame in frames]
+        for index, frame in enumerate(frames):
+            for task in predictions.keys() & frame.labels.keys():
+                guess = predictions[task][index]
+                self.confusions[task].update(guess, frame.labels[task], frame.scan.rays())
+        return {"predictions": predictions, "frames": frames}
 
-    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Predictions]:
+    def test_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         return self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> Predictions:
@@ -303,11 +321,24 @@ class Task(LightningModule, Configurable):
 
     def _predict_key_frames(self, batch: Batch) -> Predictions:
         """Predict a batch without its labels, and drop the predictions for the sweeps' points."""
-        predictions = self.predict(batch.without_labels())
+        batch = batch.without_labels()
+        source, target = batch.provenance.sensor, self.provenance.sensor
+        if self.class_map is not None and source and target:
+            motion = partial(apply_pose, pose_between(source, target))
+            batch = replace(batch, points=batch.points.moved(motion))
+        start = self._clock()
+        predictions = self.predict(batch)
+        self._timings.append((self._clock() - start) / len(batch))
         if "seg" not in predictions or batch.points.origin is None:
             return predictions
         each = zip(predictions["seg"], batch.points.lag.split(list(batch.sizes)), strict=True)
         return predictions | {"seg": [cast(Tensor, labels)[lag == 0] for labels, lag in each]}
+
+    def _clock(self) -> float:
+        """Read the time in seconds, once the device has finished its work."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
 
     def _config(self) -> Config:
         """Give the options of the task and of its data module as plain data."""
@@ -332,6 +363,8 @@ class Task(LightningModule, Configurable):
     def _log_scores(self, prefix: str) -> None:
         if self.trainer.state.fn != "fit":
             internals.log_at_step(self.trainer, self.trained_steps)
+        self.latencies = self._timings
+        self._timings = []
         values: dict[str, float] = {}
         for task, confusion in self.confusions.items():
             self.scores[task] = confusion.scores()

@@ -11,14 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ringvox.io.files import replacing
-from ringvox.metrics.report import Runs, caveats
+from ringvox.metrics.report import TITLES, Runs, caveats
+
+# A $ in a name is not LaTeX. Font type 42 is TrueType, since publishers refuse Type 3.
+STYLE: Any = {"text.parse_math": False, "pdf.fonttype": 42}
 
 
 def write_charts(runs: Runs, folder: Path, pdf: bool = False) -> dict[str, Path]:
     """Write each chart that the scores allow as a PNG, and a `pdf` if asked. Return the PNGs."""
     formats = ["png", "pdf"] if pdf else ["png"]
-    # A $ in a name is not LaTeX. Font type 42 is TrueType, since publishers refuse Type 3.
-    with matplotlib.rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
+    with matplotlib.rc_context(STYLE):
         figures = {"class_radar": class_radar(runs)}
         if banded := {name: run for name, run in runs.items() if run.get("by_range")}:
             figures["range_bands"] = range_bands(banded)
@@ -50,14 +52,15 @@ def class_radar(runs: Runs) -> Figure:
 
 
 def range_bands(runs: Runs) -> Figure:
-    """Plot each run's occupancy IoU and mIoU against the distance from the sensor."""
+    """Plot each run's scores against the distance from the sensor."""
     figure = Figure(figsize=(11, 4.5), layout="constrained")
-    panels = {"iou": "IoU", "miou": "mIoU"}
-    for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+    first_band = next(iter(next(iter(runs.values()))["by_range"].values()))
+    (row,) = figure.subplots(1, len(first_band), squeeze=False)
+    for axes, key in zip(row, first_band, strict=True):
         for run in runs.values():
-            scores = np.array([band[key] for band in run["by_range"].values()], float)
+            scores = np.array([band.get(key) for band in run["by_range"].values()], float)
             axes.plot(list(run["by_range"]), scores, marker="o")
-        axes.set(ylabel=title, xlabel="range", ylim=(0, None))
+        axes.set(ylabel=TITLES.get(key, key), xlabel="range", ylim=(0, None))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
     return _captioned(figure, "Scores by range", runs)

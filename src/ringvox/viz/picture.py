@@ -1,4 +1,4 @@
-"""Drawing a scene as a PNG, without a display."""
+"""Drawing a scene as a PNG or a PDF, without a display."""
 
 import math
 from typing import BinaryIO
@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
 from ringvox.viz.camera import HEIGHT, WIDTH, Camera, View, camera_for, render
+from ringvox.viz.charts import STYLE
 from ringvox.viz.scene import Scene
 
 _DPI = 100
@@ -17,15 +18,15 @@ _ARROW = 45  # the length of the heading arrow, in pixels
 _INSET = 20  # pixels from a panel's edge to the scale bar
 
 
-def write(scene: Scene, file: BinaryIO, view: View = "behind") -> None:
-    """Write a scene to `file` as a PNG, with its panels side by side above one legend."""
+def write(scene: Scene, file: BinaryIO, view: View = "behind", format: str = "png") -> None:
+    """Write a scene to `file` as `png` or `pdf`, with its panels side by side above one legend."""
     camera = camera_for(scene, view)
     count = len(scene.panels)
     entries = [scene.legend[entry] for entry in scene.shown_entries()]
     columns = 4 * count
     legend_rows = math.ceil(len(entries) / columns)
     inches = count * WIDTH / _DPI + 0.3, HEIGHT / _DPI + 0.9 + 0.22 * legend_rows
-    with matplotlib.rc_context({"text.parse_math": False}):  # a $ in a name is not LaTeX
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=inches, dpi=_DPI, layout="constrained")
         (row,) = figure.subplots(1, count, squeeze=False)
         for axes, panel in zip(row, scene.panels, strict=True):
@@ -43,7 +44,7 @@ def write(scene: Scene, file: BinaryIO, view: View = "behind") -> None:
             frameon=False,
         )
         figure.suptitle(scene.title)
-        figure.savefig(file, format="png")
+        figure.savefig(file, format=format)
 
 
 def _draw_scale_and_heading(axes: Axes, camera: Camera, shifted: bool) -> None:

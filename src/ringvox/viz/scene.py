@@ -1,6 +1,7 @@
 """Scenes, the contents of a picture or page: panels of coloured points that share a legend."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -110,16 +111,22 @@ def labelled_scene(
     Point labels are drawn at the (N, 3) `xyz`. With no labels, points are coloured by height.
     """
     given = {"prediction": prediction, "truth": truth}
-    parts = {
-        name: _positions_and_classes(xyz, labels)
-        for name, labels in given.items()
-        if labels is not None
-    }
-    if not parts:
+    labels = {name: each for name, each in given.items() if each is not None}
+    if not labels:
         return replace(bare_scene(title, xyz), heading=heading)
-    if prediction is not None and truth is not None:
-        positions, verdicts = _errors(xyz, prediction, truth)
-        parts["errors"] = positions, verdicts + len(label_space.names)
+    scene = side_by_side(title, xyz, labels, label_space, heading)
+    if prediction is None or truth is None:
+        return scene
+    positions, verdicts = (each.cpu().numpy() for each in _errors(xyz, prediction, truth))
+    errors = Panel("errors", positions, verdicts + len(label_space.names))
+    return replace(scene, panels=[*scene.panels, errors])
+
+
+def side_by_side(
+    title: str, xyz: Tensor, labels: Mapping[str, Labels], label_space: LabelSpace, heading: float
+) -> Scene:
+    """Make a scene with a panel for each set of `labels`, by its title. Points are at `xyz`."""
+    parts = {name: _positions_and_classes(xyz, each) for name, each in labels.items()}
     panels = [Panel(name, a.cpu().numpy(), b.cpu().numpy()) for name, (a, b) in parts.items()]
     legend = zip(["unlabelled", *label_space.names[1:]], label_space.colours, strict=True)
     size = label_space.grid.voxel_size if label_space.grid else None
