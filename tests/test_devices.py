@@ -47,7 +47,9 @@ def test_threaded_cpu_loops_give_the_same_logits_as_tensor_operations(
     def logits():
         if isinstance(network.eval(), RapidSeg):
             return network(batch)
-        return network.head.voxel_logits(network.encode(batch)[0][0], batch.occupancy[0].voxels)
+        return network.head.voxel_logits(
+            network.head.frame_inputs(network.encode(batch)[0])[0], batch.occupancy[0].voxels
+        )
 
     with torch.no_grad():
         actual = logits()

@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_the_example_network_and_dataset_train_and_predict(
-    ringvox, kitti_root, tmp_path, monkeypatch
+    ringvox, kitti_root, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.chdir(tmp_path)
@@ -29,5 +29,15 @@ def test_the_example_network_and_dataset_train_and_predict(
     with pytest.raises(SystemExit, match="not one of ringvox's classes"):
         ringvox(*predict)
     ringvox(*predict, "--trust_checkpoint=true")
+    assert "ringvox score point_mlp.NpzReader" in capsys.readouterr().out
+    ringvox("score", "point_mlp.NpzReader", ".", "run", "--json")
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["miou"] == json.loads(Path("run/metrics.json").read_text())["miou"]
+    ringvox("show", "point_mlp.NpzReader", ".", "run", "--out=a.png")
+    assert Path("a.png").is_file()
+    ringvox("check", ".", "--benchmark=point_mlp.NpzReader")
+    assert "No faults" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="Give a Reader's import path"):
+        ringvox("score", "point_mlp.NpzData", ".", "run")
     predictor = package.load("run/checkpoints/last.ckpt", trust=True)
     np.testing.assert_array_equal(np.load("run/predictions/a.npy"), predictor(points))

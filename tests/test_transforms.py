@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from ringvox.datasets import SemanticKittiReader
 from ringvox.structures import NOISE, Grid, Occupancy
-from ringvox.transforms import Augmentation, laser_mix, move, polar_mix, sector_mix
+from ringvox.transforms.augmentation import Augmentation, laser_mix, move, polar_mix, sector_mix
 
 
 @pytest.fixture(scope="module")

@@ -23,3 +23,8 @@ def test_the_wheel_s_help_lists_the_recipes_without_importing_torch(tmp_path):
     *recipes, imported_torch = printed.partition("recipes:")[2].split()
     assert recipes == recipe_names()
     assert imported_torch == "False"
+
+    copy = "from ringvox.cli import main; main(['example', 'mine'])"
+    subprocess.run([sys.executable, "-S", "-c", copy], cwd=tmp_path, check=True)
+    for name in ("study.yaml", "bottleneck_block.py", "slurm.sbatch", "ablations/pvp.yaml"):
+        assert (tmp_path / "mine" / name).is_file()

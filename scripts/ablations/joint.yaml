@@ -1,4 +1,4 @@
-# The joint network's ablations, for scripts/ablate.py. Run them on a joint recipe.
+# The joint network's ablations, for `ringvox ablate`. Run them on a joint recipe.
 
 joint: {}  # the recipe itself
 no-rapid: {model.network.seg.variant: unet}

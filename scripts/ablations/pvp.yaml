@@ -1,4 +1,4 @@
-# PVP's ablations, for scripts/ablate.py: each variant's name, and the options that it sets.
+# PVP's ablations, for `ringvox ablate`: each variant's name, and the options that it sets.
 
 # Each of these adds one part to the one before: first the paper's parts, and then our additions.
 cartesian:

@@ -1,4 +1,4 @@
-# RAPiD-Seg's ablations, for scripts/ablate.py: each variant's name, and the options that it sets.
+# RAPiD-Seg's ablations, for `ringvox ablate`: each variant's name, and the options that it sets.
 
 # The models.
 unet: {model.network.variant: unet}
@@ -27,6 +27,12 @@ k3: {model.network.descriptor.k: [3, 3, 3]}
 ring-log: {model.network.variant: ring, model.network.descriptor.normalisation: log}
 ring-linear: {model.network.variant: ring, model.network.descriptor.normalisation: linear}
 ring-scan-max: {model.network.variant: ring, model.network.descriptor.normalisation: scan_max}
+ring-unfrozen:  # as in the authors' code
+  title: R, autoencoder still training
+  model.network.variant: ring
+  model.network.autoencoder.freeze: false
+  model.network.autoencoder.weight: 0.5
+  model.network.autoencoder.contrast: 0.05
 regions-pseudo: {model.network.class_regions: pseudo}
 regions-truth: {model.network.class_regions: truth}
 regions-mix: {model.network.class_regions: mix}

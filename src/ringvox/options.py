@@ -126,3 +126,13 @@ def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list) else [value]
+
+
+def class_paths(config: Any) -> Iterator[str]:
+    """Yield each `class_path` in nested options, also inside lists."""
+    if isinstance(config, dict):
+        if isinstance(config.get("class_path"), str):
+            yield config["class_path"]
+        config = list(config.values())
+    for part in config if isinstance(config, list) else ():
+        yield from class_paths(part)

@@ -2,13 +2,11 @@
 
 import json
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 import yaml
 from run_helpers import (
-    CHECKOUT,
     LAST,
     NO_VALIDATION,
     TINY_CAMERA_BRANCH,
@@ -67,7 +65,11 @@ def test_the_logged_score_equals_that_of_the_written_predictions(task, trained, 
 @pytest.mark.parametrize(
     ("task", "loss_terms", "charts"),
     [
-        ("seg", ["reconstruction", "contrast", "cross_entropy", "lovasz"], ["class_radar"]),
+        (
+            "seg",
+            ["reconstruction", "contrast", "cross_entropy", "lovasz"],
+            ["class_radar", "range_bands"],
+        ),
         (
             "occ",
             ["cross_entropy", "lovasz", "geometric_affinity", "semantic_affinity"],
@@ -87,8 +89,9 @@ def test_the_offline_wandb_log_holds_the_losses_scores_pictures_and_config(
     assert logged["val/miou"] == pytest.approx(scores["miou"])
     assert logged["val/class_iou/car"] == pytest.approx(scores["per_class"]["car"])
     assert logged.get("val/iou") == pytest.approx(scores.get("iou"))
-    for band, band_scores in scores.get("by_range", {}).items():
-        assert logged.get(f"val/range_iou/{band}") == pytest.approx(band_scores["iou"])
+    for band, band_scores in scores["by_range"].items():
+        for key, score in band_scores.items():
+            assert logged.get(f"val/range_{key}/{band}") == pytest.approx(score)
 
     for name in ("prediction", *charts):
         (picture,) = logged[f"val/{name}.filenames"]
@@ -120,15 +123,15 @@ def test_a_checkpoint_alone_gives_its_run_s_score_which_is_logged_at_its_step(
         ringvox(command, "--ckpt_path", LAST)
     (evaluation,) = Path("run").glob(f"evaluations/*-{command}-*")
     assert metrics(evaluation) == metrics() | {"checkpoint": str(Path(LAST).absolute())}
-    # One row each for the picture, the 3D view, the chart and the scores.
-    assert [row["trainer/global_step"] for row in wandb_history(evaluation)] == [10] * 4
+    # One row each for the picture, the 3D view, both charts and the scores.
+    assert [row["trainer/global_step"] for row in wandb_history(evaluation)] == [10] * 5
 
 
 @pytest.mark.parametrize("task", ["seg", "occ", "joint"])
 def test_every_dashboard_panel_names_a_key_that_a_run_logs(
     task, trained, short_joint_run, options, ringvox
 ):
-    pytest.importorskip("wandb_workspaces")
+    dashboard = pytest.importorskip("ringvox.training.run.dashboard")
     run = short_joint_run if task == "joint" else trained(task)
     config, _ = wandb_starts(run)[0]
     assert config["task"] == task  # by which a workspace chooses its runs
@@ -150,8 +153,7 @@ def test_every_dashboard_panel_names_a_key_that_a_run_logs(
     if task == "joint":
         logged.add("train/loss_occ_depth")
 
-    dashboard = runpy.run_path(str(CHECKOUT / "scripts/dashboard.py"))
-    workspace = dashboard["build_workspace"](task, "entity", "project")
+    workspace = dashboard.build_workspace(task, "entity", "project")
     assert task in workspace._to_model().spec.model_dump_json()
     panels = [panel for section in workspace.sections for panel in section.panels]
     assert len(panels) > 10

@@ -41,7 +41,7 @@ def test_a_saved_config_repeats_a_run_which_describes_itself_and_suggests_workin
 
     checkpoint = run / "checkpoints/last.ckpt"
     count = sum(weight.numel() for weight in package.load(checkpoint).network.parameters())
-    assert printed.startswith(f"Model: RapidSeg with {count:,} parameters")
+    assert printed.startswith(f"Model: C-RAPiD-Seg with our changes; {count:,} parameters")
     assert "Stages: autoencoder (steps 1-1), ring (steps 2-7), class (steps 8-10)" in printed
     assert re.search(r"Step 4 of 10: stage ring, .*val/miou \d", printed)
     assert "\r" not in printed  # a log file gets lines, and no progress bar

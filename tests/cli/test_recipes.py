@@ -60,6 +60,7 @@ def small_options(kitti_root, nuscenes_root, tmp_path, ringvox, monkeypatch):
         if task != "seg" and paper_size:
             options[f"{occ}.polar_shape"] = [64, 128, 16]
             options[f"{occ}.dense_widths"] = [8, 8, 8, 8]
+            options[f"{occ}.pyramid_width"] = 12
             options[f"{occ}.trained_voxels"] = 1024
             options[f"{occ}.trained_blocks"] = 0.05
         if "fusion" in recipe:

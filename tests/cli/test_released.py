@@ -14,7 +14,7 @@ from lightning import Trainer
 
 import ringvox as package
 from ringvox.checkpoint.file import read_checkpoint
-from ringvox.checkpoint.upgrade import _checkpoint_to_2
+from ringvox.checkpoint.upgrade import FORMAT, _checkpoint_to_2
 from ringvox.datasets import (
     Occ3DReader,
     OpenOccupancyReader,
@@ -185,8 +185,8 @@ def test_a_saved_config_reruns_as_the_same_model(name, released, ringvox):
     ringvox("fit", "-c", "run/config.yaml", "--run_dir=again", root, *short)
     old, new = read_checkpoint(LAST).spec, read_checkpoint("again/checkpoints/last.ckpt").spec
     assert (new.label_spaces, new.sensor, new.inputs) == (old.label_spaces, old.sensor, old.inputs)
-    options = {k: v for k, v in new.network["init_args"].items() if v is not None}
-    assert options == {k: v for k, v in old.network["init_args"].items() if v is not None}
+    assert not differences(old.network, new.network)
+    options = new.network["init_args"]
     assert options.get("voxel_offset", 0) == (0.0005 if name in ("0.2.0/seg", "0.3.0/seg") else 0)
 
 
@@ -209,7 +209,7 @@ def test_an_old_folder_of_predictions_may_be_added_to(released, ringvox, nuscene
     with pytest.raises(SystemExit, match="other options"):
         ringvox("predict", "--ckpt_path", LAST, root, "--data.sweeps=1")
     assert_as_stored(predicted(ringvox, root, reader))
-    assert json.loads(record.read_text())["format"] == 4
+    assert json.loads(record.read_text())["format"] == FORMAT
 
 
 def test_options_that_were_recorded_and_ignored_do_not_stop_a_rerun(

@@ -8,12 +8,11 @@ import torch
 import yaml
 
 import ringvox as package
-from ringvox.cli.lightning import parse
 from ringvox.errors import ConfigError
 from ringvox.option_rules import by_name
 from ringvox.recipes import recipe_names
 from ringvox.training.run.command import RingvoxCLI
-from ringvox.training.run.sources import Sources
+from ringvox.training.run.sources import CommandLine, Sources
 
 RELEASED = Path(__file__).parents[1] / "released"
 SEG = RELEASED / "0.3.0/seg/checkpoints/last.ckpt"
@@ -23,7 +22,9 @@ VOXEL_SIZE = "model.network.voxel_size"
 
 def resolved(command, *args):
     """Give a command's options by name, and its notes under "notes"."""
-    result = RingvoxCLI(Sources.read(command, parse([str(arg) for arg in args]))).resolved
+    result = RingvoxCLI(
+        Sources.read(command, CommandLine.parse([str(arg) for arg in args]))
+    ).resolved
     return by_name(result.config) | {"notes": " ".join(result.notes)}
 
 

@@ -119,8 +119,8 @@ def test_show_draws_files_and_frames(ringvox, checkpoint, occupancy_checkpoint, 
         colours = colours_in("a.png")
         assert shown in colours and absent not in colours
         assert Image.open("a.png").width // 720 == panels
-    with pytest.raises(SystemExit, match=r"\.png or \.html"):
-        ringvox("show", scan, "--out=a.pdf")
+    with pytest.raises(SystemExit, match=r"\.pdf or \.html"):
+        ringvox("show", scan, "--out=a.svg")
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")

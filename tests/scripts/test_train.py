@@ -33,7 +33,7 @@ def test_the_recipe_suits_the_task_the_data_and_the_machine(kitti_root, nuscenes
         ("joint", kitti_root, False): "joint/semantickitti-cpu",
     }
     assert {case: train["choose_recipe"](*case) for case in expected} == expected
-    chosen_only_by_name = ("fusion", "finetune", "litept", "warm", "occ3d", "surroundocc")
+    chosen_only_by_name = ("fusion", "finetune", "litept", "warm", "paper", "occ3d", "surroundocc")
     assert sorted(expected.values()) == [
         name for name in recipe_names() if not any(word in name for word in chosen_only_by_name)
     ]

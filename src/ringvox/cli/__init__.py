@@ -23,7 +23,10 @@ COMMANDS = {
     "import": ("import_", "convert another toolbox's checkpoint: ringvox import FILE --out CKPT"),
     "show": ("show", "draw a scan, a prediction or a grid, as PNG or HTML"),
     "check": ("benchmarks", "read a dataset, and list its faults"),
-    "report": ("report", "tabulate and chart several runs' scores"),
+    "report": ("research", "tabulate and chart several runs' scores"),
+    "ablate": ("research", "train variants over several seeds, and tabulate them"),
+    "example": ("project", "copy a small project with a block, a head and a dataset of its own"),
+    "dashboard": ("project", "add a workspace for each task to your W&B project"),
     "densify": ("densify", "make occupancy labels from labelled scans and poses"),
 }
 

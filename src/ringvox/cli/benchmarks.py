@@ -20,12 +20,14 @@ def run(command: str, args: list[str]) -> None:
 
 def _check(args: list[str]) -> None:
     parser = ArgumentParser("ringvox check", description="Read a dataset; list its faults.")
-    parser.add_argument("root", type=Path, help="the folder of SemanticKITTI or nuScenes")
+    parser.add_argument("root", type=Path, help="the dataset's folder")
     parser.add_argument("--occupancy_root", help=_OCCUPANCY_ROOT_HELP)
+    parser.add_argument("--benchmark", help="your own Reader, by its import path")
+    parser.add_argument("--splits", nargs="+", help="that reader's; by default train and val")
     options = parser.parse_args(args)
 
     faults = 0
-    for findings in check_dataset(options.root, options.occupancy_root):
+    for findings in check_dataset(**vars(options)):
         findings.print()
         faults += len(findings.faults)
     if faults:
@@ -37,7 +39,7 @@ def _check(args: list[str]) -> None:
 
 def _score(args: list[str]) -> None:
     parser = ArgumentParser("ringvox score", description="Score saved predictions.")
-    parser.add_argument("benchmark", choices=READERS)
+    parser.add_argument("benchmark", help=f"{', '.join(READERS)}; or your Reader's import path")
     parser.add_argument(
         "root", help="the dataset's folder; for occupancy on nuScenes, the nuScenes root"
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from ringvox.checkpoint.published.downloads import MODELS
-from ringvox.cli.trust import TRUST, take_trust
+from ringvox.checkpoint.trust import TRUST, take_trust
 from ringvox.devices import keep_freed_memory
 from ringvox.errors import DataError
 from ringvox.inference.inputs import counted

@@ -12,7 +12,7 @@ from ringvox.viz.camera import View
 
 _USAGE = """
   ringvox show FILE|FOLDER|BAG --out PICTURE [--truth FIELD] [--colour confidence] [--frame N]
-  ringvox show BENCHMARK ROOT [PREDICTIONS] --out PICTURE [--split S] [--frame ID]"""
+  ringvox show BENCHMARK ROOT [PREDICTIONS...] --out PICTURE [--split S] [--frame ID]"""
 
 
 def run(command: str, args: list[str]) -> None:
@@ -20,9 +20,10 @@ def run(command: str, args: list[str]) -> None:
     parser = _parser(command)
     options = vars(parser.parse_args(with_axes_joined(args)))
     source, *folders = options.pop("what")
-    if folders and (source not in READERS or len(folders) > 2):
+    if folders and Path(source).is_file():
         parser.error("give one file, or a benchmark, its root and perhaps predictions")
-    options.update(zip(["root", "predictions"], folders, strict=False))
+    if folders:
+        options |= {"root": folders[0], "predictions": folders[1:]}
     show(source, **options)
     for path in options["out"]:
         print(f"Wrote {path}")
@@ -33,8 +34,12 @@ def _parser(command: str) -> ArgumentParser:
         f"ringvox {command}", _USAGE, "Draw a scan, a grid or a map; or play a drive."
     )
     add = parser.add_argument
-    add("what", nargs="+", help=f"BENCHMARK is one of {', '.join(READERS)}")
-    add("--out", type=Path, nargs="+", required=True, help=".png or .html files")
+    add(
+        "what",
+        nargs="+",
+        help=f"BENCHMARK is one of {', '.join(READERS)}; or your Reader's import path",
+    )
+    add("--out", type=Path, nargs="+", required=True, help=".png, .pdf or .html files")
     add("--view", choices=get_args(View), default="behind", help="where to look from")
     add("--colour", "--color", choices=get_args(Colouring), help="by default the class")
     add("--truth", help="the field with true ids, as the model's training files had them")

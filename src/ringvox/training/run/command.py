@@ -1,7 +1,5 @@
 """Builds and executes a run with LightningCLI, for the command line and for `ringvox.run`."""
 
-import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -18,14 +16,14 @@ from lightning.pytorch.utilities import rank_zero_only
 from ringvox.checkpoint.upgrade import FORMAT
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.option_rules import already_vetted
-from ringvox.options import option_types, plain
+from ringvox.options import option_types
 from ringvox.structures import LabelSpace
 from ringvox.training import LidarData, Task
 from ringvox.training import lightning_internals as internals
 from ringvox.training.run.config import OWN_CLASSES, resolve
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.run import Run, RunOptions
-from ringvox.training.run.sources import CommandLine, Sources
+from ringvox.training.run.sources import CommandLine, Sources, option_words
 
 Command = Literal["fit", "validate", "test", "predict"]
 
@@ -65,10 +63,7 @@ def run(
     """
     if command not in get_args(Command):
         raise ConfigError(f"There is no command '{command}'. Give {', '.join(get_args(Command))}.")
-    words = []
-    for name, value in (options or {}).items():
-        text = os.fspath(value) if isinstance(value, str | Path) else json.dumps(plain(value))
-        words.append(f"--{name}={text}")
+    words = option_words(options or {})
     return execute(command, CommandLine([str(recipe) for recipe in recipes], words))
 
 
@@ -114,8 +109,16 @@ class RingvoxCLI(LightningCLI):
         parser.add_argument("--format", type=int, default=FORMAT, help="A saved config's format.")
         parser.link_arguments("model.class_path", "data.init_args.task", _task_of)
         parser.link_arguments(
-            "data.label_space", "model.init_args.label_space", apply_on="instantiate"
+            "data.label_space", "model.init_args.label_space", self._network_classes, "instantiate"
         )
+
+    def _network_classes(self, of_data: Any) -> Any:
+        """Give the network the data's classes; or with a class map, those that it learnt."""
+        saved = self.sources.checkpoint
+        if saved and self.resolved.config["data"]["init_args"].get("class_map"):
+            saved.require_tasks(["seg"])
+            return saved.spec.label_spaces["seg"]
+        return of_data
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.resolved = resolve(self.sources, parser)

@@ -48,8 +48,14 @@ from ringvox.training.optimiser import TORCH_CLASSES
 from ringvox.training.run.sources import Sources, require_utf8
 from ringvox.training.run.vetting import vet_options
 from ringvox.training.run.warm_start import checkpoints_by_task, single_checkpoint
+from ringvox.transforms import DropBeams, RangeNoise, Rotate
 
-OWN_CLASSES = [*NETWORKS, *(getattr(training, name) for name in training.__all__)]
+TRANSFORMS = DropBeams, RangeNoise, Rotate
+OWN_CLASSES: list[Any] = [
+    *NETWORKS,
+    *(getattr(training, name) for name in training.__all__),
+    *TRANSFORMS,
+]
 """The classes that a checkpoint may name without `--trust_checkpoint`."""
 
 _TASK_CLASSES = {
@@ -165,6 +171,8 @@ def _model_and_data(saved: SavedModel, sources: Sources) -> Config:
         unknown = model["init_args"].keys() - option_types(base).keys()
         model = with_args(model | {"class_path": class_path(base)}, without=unknown)
     config = saved.config | {"model": with_args(model, network=saved.spec.network)}
+    if not fitting and "data" in config:  # so that their classes need not be at hand
+        config["data"] = with_args(config["data"], without=["train_transforms"])
     config = _require_trusted(saved, _data_of_benchmark(saved) | config, sources.trusted)
 
     # Other scans may hold ringvox's predictions under the name that the training labels had.
@@ -247,7 +255,8 @@ def _require_trusted(saved: SavedModel, config: Config, trusted: bool) -> Config
 def _make_paths_absolute(options: Namespace) -> None:
     """Make paths absolute, so that a saved config or checkpoint works from any folder."""
     names = option_types(training.OpenOccupancyData)
-    data_keys = [f"data.init_args.{name}" for name in names if name.endswith(("root", "_split"))]
+    endings = "root", "_split", "class_map"
+    data_keys = [f"data.init_args.{name}" for name in names if name.endswith(endings)]
     for key in ("ckpt_path", "init_from", *data_keys):
         value = options.get(key)
         if isinstance(value, str):
@@ -261,7 +270,7 @@ def _absolute(key: str, value: str) -> str:
     if value in {"", SAMPLE, *official_splits} or is_published(value):
         return value
     path = Path(value).expanduser().absolute()
-    if key.endswith("_split") and not path.is_file():  # a folder or a list inside the root
+    if key.endswith(("_split", "class_map")) and not path.is_file():  # a name, or in the root
         return value
     require_utf8(str(path))
     return str(path)

@@ -58,6 +58,14 @@ class RunDirectory:
             return cls.fresh(run.path / "evaluations", command)
         return run
 
+    @classmethod
+    def trained_for(cls, scored: Path) -> Self | None:
+        """Find the training run behind a folder of scores: itself, or its checkpoint's run."""
+        for metrics in cls(scored).metrics().values():
+            is_training = cls(scored).last.parent.is_dir()
+            return cls(scored) if is_training else cls.of(str(metrics.get("checkpoint")))
+        return None
+
     @property
     def last(self) -> Path:
         return self.path / "checkpoints" / "last.ckpt"
@@ -94,6 +102,30 @@ class RunDirectory:
     def write_metrics(self, metrics: dict[TaskName, Metrics]) -> None:
         text = json.dumps(metrics_document(metrics), indent=2)
         write_file(self.path / "metrics.json", text + "\n")
+
+    def timing(self) -> Config:
+        """Read timing.json, which has `latency_ms` and `device`. It is empty without that file."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            timing = read_json(self.path / "timing.json")
+            return {"latency_ms": float(timing["latency_ms"]), "device": str(timing["device"])}
+        return {}
+
+    def write_timing(self, latency_ms: float, device: str) -> None:
+        text = json.dumps({"latency_ms": latency_ms, "device": device}, indent=2)
+        write_file(self.path / "timing.json", text + "\n")
+
+    def code_folder(self, step: int) -> Path:
+        """The folder for the copy of the code that trains from `step` on."""
+        return self.path / "code" / f"step{step}"
+
+    def code_digests(self) -> dict[str, str]:
+        """Read the digest of each of the user's source files, as the run first used it."""
+        digests: dict[str, str] = {}
+        indices = self.path.glob("code/step*/code.json")
+        for path in sorted(indices, key=lambda path: (len(str(path)), path)):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                digests = dict(read_json(path)["sha256"]) | digests
+        return digests
 
     def saved_config(self) -> Config | None:
         """Read config.yaml, if a training wrote it."""

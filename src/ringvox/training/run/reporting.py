@@ -1,17 +1,18 @@
 """A run's outputs besides checkpoints: scores, charts, prediction files and closing advice."""
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any, cast
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 
 from ringvox.datasets import READERS, Reader
 from ringvox.metrics import Report
 from ringvox.models import Network
-from ringvox.options import Config
+from ringvox.options import Config, class_path
 from ringvox.structures import Batch
 from ringvox.task_names import TaskName, subfolder
 from ringvox.training.lightning_internals import validate_and_stop
@@ -60,16 +61,15 @@ class Reporter(Callback):
         benchmarks = self.reader.benchmarks
         if trainer.sanity_checking or self.tracker is None or len(self.drawn) == len(benchmarks):
             return
-        step = cast(Task, pl_module).trained_steps
-        frame = batch.frames()[0]
-        frame = replace(frame, scan=frame.scan.key_frame())
+        module = cast(Task, pl_module)
+        frame = outputs["frames"][0]
         for task in sorted(frame.labels.keys() - self.drawn):
             labels = outputs["predictions"][task][0], frame.labels[task]
             caption = f"{frame.id} (synthetic)" if self.reader.synthetic else frame.id
-            space = benchmarks[task].label_space
+            space = module.confusions[task].label_space
             heading = heading_of(space, self.reader.sensor)
             scene = labelled_scene(caption, frame.scan.xyz, *labels, space, heading)
-            self.tracker.log_scene(self._prefix(trainer, task), scene, step)
+            self.tracker.log_scene(self._prefix(trainer, task), scene, module.trained_steps)
             self.drawn.add(task)
 
     on_test_batch_end = on_validation_batch_end
@@ -90,6 +90,8 @@ class Reporter(Callback):
                 inputs=inputs and str(inputs),
                 seen_in_training=self.seen_in_training,
                 data=self.data,
+                model=network.title,
+                parameters=count_parameters(network),
             )
         if self.run is None:
             return
@@ -101,6 +103,8 @@ class Reporter(Callback):
             if self.tracker is not None:
                 self.tracker.log_charts(self._prefix(trainer, task), charts, step)
         self.run.write_metrics(metrics)
+        if module.latencies:  # apart from the metrics, which are the same on any machine
+            self.run.write_timing(1000 * median_low(module.latencies), _device_name(trainer))
 
     on_test_end = on_validation_end
 
@@ -130,14 +134,25 @@ class PredictionWriter(BasePredictionWriter):
                     benchmarks[task].write_prediction(folder, frame_id, labels)
 
 
+def _device_name(trainer: Trainer) -> str:
+    device = trainer.strategy.root_device
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, {trainer.precision}"
+    return f"CPU x{torch.get_num_threads()}" if device.type == "cpu" else device.type
+
+
+def count_parameters(network: Network) -> int:
+    return sum(weight.numel() for weight in network.parameters())
+
+
 def describe_model(network: Network) -> str:
-    """Give one line with the network's class, its parameter count and its classes."""
-    count = sum(weight.numel() for weight in network.parameters())
+    """Give one line with the network's title, its parameter count and its classes."""
+    count = count_parameters(network)
     size = f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"
     classes = (
         f"the {s.num_classes} classes of {s.benchmark}" for s in network.label_spaces.values()
     )
-    return f"Model: {type(network).__name__} with {size} parameters, for {' and '.join(classes)}"
+    return f"Model: {network.title}; {size} parameters, for {' and '.join(classes)}"
 
 
 def after_fit(run: RunDirectory, network: Network, reader: Reader, trust: bool) -> list[str]:
@@ -165,7 +180,10 @@ def after_predict(run: RunDirectory, reader: Reader, root: str, labels: str | No
     """Give the lines that end `predict`: its folder, and how to score or submit that."""
     lines = [f"Predictions for the split {reader.split} are in {run.predictions}"]
     for task, own in reader.benchmarks.items():
-        if (benchmark := own.label_space.benchmark) not in READERS:
+        benchmark = own.label_space.benchmark
+        if not type(own).__module__.startswith("ringvox."):
+            benchmark = class_path(type(own))
+        elif benchmark not in READERS:
             continue
         places = benchmark, root, run.predictions / subfolder(task, reader.benchmarks)
         if own.split != "test":

@@ -20,7 +20,7 @@ from ringvox.checkpoint.file import SavedModel, read_checkpoint
 from ringvox.datasets.predictions import split_key
 from ringvox.errors import ConfigError
 from ringvox.io.files import file_digest
-from ringvox.options import Config, as_list, plain, with_args
+from ringvox.options import Config, as_list, class_paths, plain, with_args
 from ringvox.sparse import Backend, use_backend
 from ringvox.training.callbacks import OddFrames, ProgressLines, StageProgressBar, Throughput
 from ringvox.training.data import LidarData
@@ -30,6 +30,7 @@ from ringvox.training.run.failure import Diverged, Guard, RankWatchdog, Terminat
 from ringvox.training.run.machine import suit_machine
 from ringvox.training.run.saving import AtomicCheckpointIO, CheckpointSaver
 from ringvox.training.run.sources import Sources
+from ringvox.training.run.user_code import CodeRecorder, describe_changes
 from ringvox.training.run.warm_start import warm_start
 from ringvox.training.tasks import Task
 
@@ -90,10 +91,12 @@ class Run:
         self.new_classes = False  # whether the network has yet to be trained on these classes
         self.notes: list[str] = []  # for the user: where the weights came from
         self.checked_splits: list[str] = []  # whose files an earlier part of the run checked
+        self.code_step = 0  # from which the present code trains
         if self.checkpoint:
             self._load_checkpoint(read_checkpoint(self.checkpoint, options.trust_checkpoint))
         else:
             self._load_initial_weights()
+        self.record["code_step"] = self.code_step
         self.record["earlier_splits"] = plain(self.earlier_splits)
 
         self.reader = data.reader("monitor" if self.fitting else command)
@@ -129,7 +132,10 @@ class Run:
     def _load_checkpoint(self, saved: SavedModel) -> None:
         """Load the checkpoint to resume or evaluate, and refuse one that does not suit the run."""
         self.earlier_splits = held_out.earlier_splits(saved)
+        if changes := describe_changes(saved.run.get("code", {})):
+            self.notes.append(f"THE CODE HAS CHANGED since {saved.path} was trained: {changes}.")
         if self.fitting:
+            self.code_step = saved.step if changes else saved.run.get("code_step", saved.step)
             home = RunDirectory.of(self.checkpoint)
             saved_config = home.saved_config() if home else None
             resuming.require_same_run(saved, saved_config, self.record, self.task, self.data)
@@ -171,6 +177,10 @@ class Run:
         if directory and self.fitting and options["enable_checkpointing"] is not False:
             self.saver = CheckpointSaver(directory, self.record)
             callbacks.append(self.saver)
+        if directory and self.fitting:
+            recorder = CodeRecorder(self.config, directory.code_folder(self.code_step))
+            self.record["code"] = recorder.digests
+            callbacks.append(recorder)
         if directory and self.command == "predict":
             callbacks.append(reporting.PredictionWriter(directory, self.reader))
         scored = str(self.directory.last.absolute() if self.fitting else self.checkpoint)
@@ -225,7 +235,7 @@ class Run:
             marks.append("seen_in_training")
         loggers = self.trainer.loggers
         users_wandb = next((each for each in loggers if isinstance(each, WandbLogger)), None)
-        config = self.config | {"task": self.data.task}
+        config = self.config | {"task": self.data.task, "title": self.task.network.title}
         with directory.claimed(command, self.checkpoint):
             if command == "predict":
                 splits = {split_key(each): seen for each in self.reader.benchmarks.values()}
@@ -274,8 +284,8 @@ class Run:
             return reporting.after_predict(self.directory, self.reader, str(self.data.root), labels)
         if not self.fitting:
             return [f"The scores are in {self.directory.path / 'metrics.json'}"]
-        parts = (self.task, self.task.network, self.data)
-        needs_trust = not all(type(part).__module__.startswith("ringvox.") for part in parts)
+        named = class_paths([self.config["model"], self.config["data"]])
+        needs_trust = not all(path.startswith(("ringvox.", "torch.optim.")) for path in named)
         return reporting.after_fit(self.directory, self.task.network, self.reader, needs_trust)
 
 

@@ -1,6 +1,7 @@
 """Reads the sources of a run's options: its command line, recipes and checkpoints."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any, Self
 import yaml
 
 from ringvox.checkpoint.file import SavedModel, read_checkpoint
+from ringvox.checkpoint.trust import TRUST, take_trust
 from ringvox.checkpoint.upgrade import upgrade_config
 from ringvox.errors import ConfigError
 from ringvox.io.documents import parse_yaml, read_yaml
 from ringvox.io.files import readable
 from ringvox.option_rules import by_name
-from ringvox.options import Config, as_list, with_args
+from ringvox.options import Config, as_list, plain, with_args
 from ringvox.recipes import RECIPES, find_recipe
 from ringvox.training.run.directory import RunDirectory, is_unedited_config
 
@@ -37,6 +39,24 @@ class CommandLine:
             with suppress(yaml.YAMLError):
                 if "[" in value or "{" in value:
                     parse_yaml(value, f"{word[:30]}...")
+
+    @classmethod
+    def parse(cls, args: list[str]) -> Self:
+        """Set the recipes apart, and rewrite two shorthands that LightningCLI's parser lacks.
+
+        They are a bare `--trust_checkpoint`, and `--init_from` given twice.
+        """
+        trust, args = take_trust(args)
+        recipes, args = take_options(args, "-c", "--config")
+        starts, args = take_options(args, "--init_from")
+        if trust is not None:
+            args.append(f"{TRUST}={json.dumps(trust)}")
+        names = [name for value in starts for name in _typed_names(value)]
+        if len(names) == 1:
+            args.append(f"--init_from={names[0]}")
+        elif starts:
+            args.append(f"--init_from={json.dumps(names or None)}")
+        return cls(recipes, args)
 
     def values_of(self, option: str) -> list[str]:
         """List the text given to `--option` each time that it appears."""
@@ -153,7 +173,8 @@ def read_recipes(name: str, heirs: tuple[Path, ...] = ()) -> list[Recipe]:
         raise ConfigError(f"The base of {path} is {base}. Give one recipe's name or path.")
     options = upgrade_config({key: document[key] for key in document if key != "base"}, path)
     verbatim = options == document
-    stored = "format" in options and (not verbatim or is_unedited_config(path))
+    # Before format 4 a config had no checksum, so an edit does not show.
+    stored = "format" in options and (document.get("format", 1) < 4 or is_unedited_config(path))
     bases = read_recipes(base, (*heirs, path)) if base else []
     return [*bases, Recipe(path, options, verbatim, stored)]
 
@@ -197,3 +218,20 @@ def _checkpoint_names(init_from: str | list[str]) -> list[str]:
         with suppress(ValueError):
             init_from = json.loads(init_from)
     return [name for name in as_list(init_from) if name]
+
+
+def _typed_names(value: str) -> list[str]:
+    """List the checkpoints in one value of `--init_from`: none, one, or several as `[A, B]`."""
+    if value.startswith("[") and not Path(value).exists():
+        names = (part.strip(" '\"") for part in value.strip("[]").split(","))
+        return [name for name in names if name]
+    return [] if value in ("", "null") else [value]
+
+
+def option_words(options: Mapping[str, Any]) -> list[str]:
+    """Write options, which are plain data or paths, as the words of a command line."""
+    words = []
+    for name, value in options.items():
+        is_text = isinstance(value, str | Path)
+        words.append(f"--{name}={value if is_text else json.dumps(plain(value))}")
+    return words

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import subprocess
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
 from ringvox.training.lightning_internals import wandb_arguments
+from ringvox.training.run.user_code import git_commit
 from ringvox.viz import picture
 from ringvox.viz.scene import Scene
 
@@ -37,19 +37,6 @@ def choose_mode() -> Literal["online", "offline", "disabled"]:
     except wandb.errors.AuthenticationError as error:
         print(f"W&B cannot use the stored key, so this run is offline: {error}")
         return "offline"
-
-
-def git_commit() -> str | None:
-    """Give the commit of the checkout that holds this code, with `-dirty` if it has been edited."""
-    checkout = Path(__file__).parents[4]
-    if not (checkout / ".git").exists():
-        return None  # installed from a wheel, perhaps inside some other repository
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        result = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
-    except FileNotFoundError:
-        return None
-    return result.stdout.strip() or None
 
 
 class Tracker:
@@ -121,7 +108,7 @@ def wandb_run(
 
     A user's own `logger` is kept, and its arguments override ringvox's.
     """
-    config = config | {"git_commit": git_commit(), "version": version("ringvox")}
+    config = config | {"git_commit": git_commit(Path(__file__)), "version": version("ringvox")}
     config |= {mark: mark in marks for mark in MARKS}
     try:
         given = wandb_arguments(logger) if logger else {}
