@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on a Slurm cluster, and carries on after pre-emption or the time limit.
 #
-#   sbatch scripts/slurm.sbatch -c seg/semantickitti --data.root ~/data/kitti
+#   sbatch slurm.sbatch -c seg/semantickitti --data.root ~/data/kitti
 #
 # Activate the environment first. The arguments go to `ringvox fit`. One task runs for each GPU.
 #SBATCH --job-name=ringvox

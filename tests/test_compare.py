@@ -80,5 +80,6 @@ def test_every_table_format_has_the_scores_and_marks_with_names_escaped(tmp_path
     ]
     latex = lines["table.tex"]
     assert latex[3].endswith(r"\rotatebox{90}{traffic\_cone} & \rotatebox{90}{50\%} \\")
-    assert latex[5] == r"=a\textbar{}b & val & 3 & TTA x8 & \textbf{50.0} & \textbf{70.0} & - \\"
+    assert latex[5] == r"=a\textbar{}b & TTA x8 & \textbf{50.0} & \textbf{70.0} & - \\"
+    assert "All rows: split: val; frames: 3." in latex[-2]
     assert lines["class_radar.pdf"][0].startswith("%PDF")

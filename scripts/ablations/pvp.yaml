@@ -15,7 +15,7 @@ return-spreads: {model.network.return_spreads: [2, 4, 8]}
 
 # Ideas from PointOcc and other strong networks, one at a time, for occ/semantickitti-cpu.
 point-encoder: {model.network.point_widths: [32, 32], model.network.point_pooling: max}
-finer-volume: {model.network.z_strides: [1, 1, 4]}
+finer-volume: {model.network.z_strides: [1, 1, 1]}
 spreading: {model.network.downsampling: spreading}
 two-grp: {model.network.grp_blocks: 2, model.network.drop_path: 0.1}
 moving-average: {model.optimiser.moving_average: 0.99}

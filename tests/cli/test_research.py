@@ -17,7 +17,7 @@ from ringvox.cli import main
 from ringvox.errors import ConfigError
 from ringvox.recipes import ABLATIONS
 from ringvox.training.run import ablation
-from ringvox.training.run.user_code import git_commit
+from ringvox.training.run.user_code import describe_changes, git_commit
 
 BLOCK = "bottleneck_block"
 
@@ -86,7 +86,7 @@ def test_a_study_tabulates_the_mean_and_deviation_of_its_seeds(project):
     weights = saved(project / "study/bottleneck-seed0")["state_dict"]
     count = sum(w.numel() for n, w in weights.items() if n.endswith(("weight", "bias")))
     assert row["parameters (M)"] == f"{count / 1e6:.2f}" and float(row["latency (ms)"]) > 0
-    assert "U-Net with Bottleneck" in row["marks"]
+    assert "U-Net with Bottleneck; from the recipe seg/sample" in row["marks"]
     assert (
         rf"{row['mIoU']}{{\scriptsize$\pm${row['mIoU std']}}}"
         in Path("study/table.tex").read_text()
@@ -117,6 +117,19 @@ def test_runs_with_other_options_are_refused_or_marked(ringvox, project, kitti_r
     assert not in_process
     ringvox(*study, "--only", "baseline", *longer)
     assert "trained with other options" in table_rows("study")["Bottleneck blocks (ours)"]["marks"]
+
+
+def test_seeds_with_different_options_are_not_averaged(ringvox, project, kitti_root, in_process):
+    study = ["ablate", "study.yaml", "--out=study", "--only=bottleneck", "--seeds=2"]
+    ringvox(*study, *fit_options(kitti_root), "--trainer.max_steps=3")
+    titles = [f"Bottleneck blocks (ours) (seed {seeds})" for seeds in ("0, 1", "2")]
+    assert list(table_rows("study")) == titles
+
+
+def test_a_recorded_file_s_name_imports_nothing(monkeypatch):
+    Path("canary.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(".")
+    assert describe_changes({"canary.v2.py": "0", "canary.py": "0"}) == "canary.py"
 
 
 def test_report_groups_seeds_and_takes_row_names(ringvox, project):
@@ -245,8 +258,10 @@ def test_every_built_in_variant_is_made_of_real_options(ringvox, name, recipe):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a: {model.network.varient: ring}", "In the variant a: .*Did you mean variant"),
+        ("a: {model.network.varient: ring}", "In the variant a.*Did you mean variant"),
         ("a: {title: b}\nb: {}", "two rows called b"),
+        ("good: {}", "has good twice"),
+        ("a: {seed_everything: 3}", "sets --seed_everything itself"),
         ("../a: {}", "like `plain-name"),
     ],
 )

@@ -13,7 +13,7 @@ from ringvox.cli import main
 from ringvox.datasets import NuScenesReader, SemanticKittiReader
 from ringvox.datasets.class_map import ClassMap
 from ringvox.errors import ConfigError, DataError
-from ringvox.training import SemanticKittiData
+from ringvox.training import OpenOccupancyData, SemanticKittiData
 from ringvox.transforms import Augmentation, DropBeams, RangeNoise, Rotate, Transform
 
 KITTI, NUSCENES = SemanticKittiReader.label_space, NuScenesReader.label_space
@@ -59,6 +59,8 @@ def test_a_class_map_scores_as_labelling_each_scan_in_its_sensor_s_conventions_d
     assert list(metrics(Path("a"))["per_class"]) == ["ground", "car"]
     assert metrics(Path("a"))["per_class"]["ground"] == pytest.approx(expected, abs=2e-3)
     assert expected > 0.1
+    ringvox("validate", "-c", "a/config.yaml", "--run_dir=again")
+    assert metrics(Path("again")) == metrics(Path("a"))
 
 
 def test_the_built_in_class_map_works_both_ways_and_on_one_dataset():
@@ -79,6 +81,7 @@ def test_the_built_in_class_map_works_both_ways_and_on_one_dataset():
         ("car: [car, vann]", "names vann"),
         ("a: [car]\nb: [car, truck]", "car in two"),
         ("person: [person]", "no class of the dataset"),
+        ("car: [car]\ncar: [truck]", "has car twice"),
         ("- car", "must hold lines"),
     ],
 )
@@ -143,6 +146,12 @@ def test_a_transform_that_spoils_a_frame_is_named(kitti_root):
 
     data = SemanticKittiData(str(kitti_root), transforms=[Forgetful()])
     with pytest.raises(DataError, match="Forgetful gave a Scan"):
+        next(iter(data.val_dataloader())).to("cpu")
+
+
+def test_a_transform_may_not_drop_ray_iou_unasked(nuscenes_root):
+    data = OpenOccupancyData(str(nuscenes_root), sweeps=0, ray_iou=True, transforms=[Rotate()])
+    with pytest.raises(ConfigError, match="ray_iou false"):
         next(iter(data.val_dataloader())).to("cpu")
 
 

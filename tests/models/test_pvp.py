@@ -429,7 +429,7 @@ def test_a_residual_block_adds_its_input_before_the_last_relu(stacking, training
     block = PDResidual(DenseLayer, 4, stacking, 1, "before_relu").train(training)
     volume = torch.randn(2, 5, 6, 3, 4)
     x = volume.movedim(-1, 1)
-    *earlier, last = block.body[0].planes.values()
+    *earlier, last = block.branch[0].planes.values()
     if stacking == "parallel":
         body = sum(dense_form(plane, x) for plane in (*earlier, last))
     else:
@@ -453,3 +453,9 @@ def test_the_pyramid_interpolates_its_coarser_level_at_a_width_of_its_own():
     )
     actual = encoder(as_cells(volume, wraps=False)).features.view(1, 7, 5, 3, 10)
     torch.testing.assert_close(actual, expected.movedim(1, -1), atol=1e-4, rtol=1e-4)
+
+
+def test_neither_form_of_the_residual_block_loads_the_other_s_weights():
+    old, new = (PDResidual(DenseLayer, 4, "3d", 1, form) for form in ("after_relu", "before_relu"))
+    with pytest.raises(RuntimeError, match="Missing key"):
+        new.load_state_dict(old.state_dict())

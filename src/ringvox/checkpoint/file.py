@@ -118,7 +118,8 @@ class SavedModel:
             name = min(different, key=lambda name: (name not in saved, name not in own))
             raise DataError(
                 f"{self.path} does not fit this model: {name} differs. "
-                "Leave the network's sizes as they were in training."
+                "Leave the network's sizes as they were in training. If a subclass of yours relies "
+                "on a default that a release has changed, CHANGELOG.md has the old value."
             )
         module.load_state_dict(saved)
 

@@ -124,16 +124,21 @@ def _network_to(number: int, network: Config) -> Config:
     options = network.get("init_args", {})
     for name, own in _TELLTALE_OPTIONS.items():
         if _own_class_name(network) == name or own <= options.keys():
-            added = dict(_ADDED[number].get(name, {}))
-            if number == 5 and name == "PVP":  # one option had set both backbones' stacking
-                added["dense_stacking"] = options.get("stacking", "serial")
-            if number == 5 and "autoencoder" in options:
-                options = options | {"autoencoder": options["autoencoder"] | {"weight": 1.0}}
-            return with_args(network, **added | options)
+            options = _ADDED[number].get(name, {}) | options
+            return with_args(network, **_network_to_5(name, options) if number == 5 else options)
     parts = [task for task in ("seg", "occ") if "class_path" in _as_dict(options.get(task))]
     if parts:  # a joint network's
         return with_args(network, **{task: _network_to(number, options[task]) for task in parts})
     return network
+
+
+def _network_to_5(name: str, options: Config) -> Config:
+    """Add the options of format 5 that depend on others, or that are nested."""
+    if name == "PVP":  # one option had set both backbones' stacking
+        return {"dense_stacking": options.get("stacking", "serial")} | options
+    if "autoencoder" in options:
+        return options | {"autoencoder": options["autoencoder"] | {"weight": 1.0}}
+    return options
 
 
 def _as_dict(value: Any) -> Config:

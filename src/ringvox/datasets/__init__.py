@@ -55,7 +55,8 @@ def recognise(root: str | Path) -> dict[Dataset, Path]:
     if not found:
         raise DataError(
             f"{folder} holds neither SemanticKITTI's sequences/ nor nuScenes' v1.0-* tables. "
-            "Give the folder that the dataset unpacked into."
+            "Give the folder that the dataset unpacked into. For a reader of your own, `check` "
+            "takes --benchmark."
         )
     return found
 

@@ -72,7 +72,7 @@ class ClassMap:
 
 def _read_members(path: Path) -> dict[str, list[str]]:
     """Read each shared class's name, with the names of the classes that belong to it."""
-    document = read_yaml(path)
+    document = read_yaml(path, unique_keys=True)
     if not isinstance(document, dict) or not document:
         raise ConfigError(f"{path} must hold lines like `person: [person, pedestrian]`.")
     return {str(shared): list(map(str, as_list(names))) for shared, names in document.items()}

@@ -25,10 +25,20 @@ def read_json(path: Path) -> Any:
         raise ValueError("nested too deeply") from None
 
 
-def read_yaml(path: Path) -> Any:
-    """Read a YAML file of options. Any fault in it raises `ConfigError`."""
+def read_yaml(path: Path, unique_keys: bool = False) -> Any:
+    """Read a YAML file of options. Any fault in it raises `ConfigError`.
+
+    With `unique_keys`, so does a repeated top-level key, whose first value YAML would drop.
+    """
     try:
-        return parse_yaml(path.read_text(encoding="utf-8"), path)
+        text = path.read_text(encoding="utf-8")
+        document = parse_yaml(text, path)
+        if unique_keys and isinstance(document, dict):
+            node: Any = yaml.compose(text, yaml.SafeLoader)
+            keys = [key.value for key, _ in node.value]
+            if repeated := [key for key in keys if keys.count(key) > 1]:
+                raise ConfigError(f"{path} has {repeated[0]} twice. Merge or rename those lines.")
+        return document
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:

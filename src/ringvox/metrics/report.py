@@ -62,6 +62,7 @@ class Report:
     absent_scores_zero: bool = False  # the benchmark's rule, as in its `LabelSpace`
     data: dict[str, Any] | None = None  # the data module's `class_path` and `init_args`
     model: str | None = None  # the network's title
+    recipe: str | None = None  # the built-in one that the training began from
     parameters: int | None = None
 
     def as_dict(self) -> dict[str, Any]:
@@ -83,7 +84,8 @@ class Report:
             extent = f"{part}, {frames:,} of {self.expected_frames:,} frames"
         notes = [f"{self.benchmark}, split {self.split}: {extent}."]
         if self.model is not None:
-            notes.append(f"Model: {self.model}.")
+            source = f"; from the recipe {self.recipe}" if self.recipe else ""
+            notes.append(f"Model: {self.model}{source}.")
         if self.stage is not None:
             notes.append(f"Scored with the weights of the stage `{self.stage}`.")
         rule = "scores 0.0 in the mean"

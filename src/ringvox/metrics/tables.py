@@ -120,7 +120,9 @@ def _marks(seeds: Sequence[Metrics]) -> list[str]:
     """List the notes for a row: its model, caveats, stage, inputs, scoring rule and device."""
     marks = [f"mean and deviation of {len(seeds)} seeds"] if len(seeds) > 1 else []
     for run in seeds:
-        marks += [*filter(None, [run.get("model")]), *caveats(run)]
+        marks += [run["model"]] if "model" in run else []
+        marks += [f"from the recipe {run['recipe']}"] if "recipe" in run else []
+        marks += caveats(run)
         marks += [f"{key}: {run[key]}" for key in ("stage", "inputs") if key in run]
         if run.get("seen_in_training", False) is None:
             marks.append("not known to be held out")
@@ -152,18 +154,22 @@ def _latex(table: _Table) -> str:
         return " ".join(text.split()).translate(str.maketrans(_LATEX_ESCAPES))
 
     numbers = [*table.score_titles, *table.cost_titles]
-    head = [*_TEXT_COLUMNS, *(rf"\rotatebox{{90}}{{{escape(title)}}}" for title in numbers)]
     cells = table.cells(escape, r"\textbf{%s}", r"{\scriptsize$\pm$%s}")
-    head_line, *lines = (" & ".join(line) + r" \\" for line in [head, *cells])
-    footer = []
-    if table.common_marks:
-        marks = escape("; ".join(table.common_marks))
-        footer.append(rf"\multicolumn{{{len(head)}}}{{l}}{{\footnotesize All rows: {marks}.}} \\")
+    head = [*_TEXT_COLUMNS, *(rf"\rotatebox{{90}}{{{escape(title)}}}" for title in numbers)]
+    # A paper's table is narrow, so a fact that is the same in every row goes under it.
+    same = [n for n in range(1, len(_TEXT_COLUMNS)) if len({row[n] for row in cells}) == 1]
+    notes = [f"{head[n]}: {cells[0][n]}" for n in same if cells[0][n]]
+    notes += map(escape, table.common_marks)
+    shown = [n for n in range(len(head)) if n not in same]
+    head_line, *lines = (" & ".join(row[n] for n in shown) + r" \\" for row in [head, *cells])
+    alignment = "l" * (len(shown) - len(numbers)) + "r" * len(numbers)
+    footer = rf"\parbox{{\linewidth}}{{\footnotesize All rows: {'; '.join(notes)}.}}"
     return "\n".join(
         [
             r"% Needs \usepackage{booktabs,graphicx}. Scores are in percent.",
-            rf"\begin{{tabular}}{{llrl{'r' * len(numbers)}}}",
-            *(r"\toprule", head_line, r"\midrule", *lines, r"\bottomrule", *footer),
+            rf"\begin{{tabular}}{{{alignment}}}",
+            *(r"\toprule", head_line, r"\midrule", *lines, r"\bottomrule"),
+            rf"\multicolumn{{{len(shown)}}}{{l}}{{{footer}}} \\" if notes else "%",
             "\\end{tabular}\n",
         ]
     )

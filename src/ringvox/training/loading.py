@@ -128,7 +128,16 @@ class FrameDataset(Dataset):
         frame = reader.checked(reader.frame(reader.frame_ids[index], self.labelled), self.labelled)
         # Seeded by the frame alone, so that every model is scored on the same points.
         rng = np.random.default_rng(zlib.crc32(os.fsencode(frame.id)))
-        return _transformed(frame, self.transforms, rng)
+        changed = _transformed(frame, self.transforms, rng)
+        if (
+            frame.occupancy
+            and frame.occupancy.rays
+            and not getattr(changed.occupancy, "rays", None)
+        ):
+            raise ConfigError(
+                "RayIoU's rays do not follow the transforms. Give --data.ray_iou false."
+            )
+        return changed
 
     def _augmented(self, index: int, seed: int) -> Frame:
         augment = self.augment

@@ -223,6 +223,9 @@ class PVP(OccupancyNetwork):
         )
         self.head = (head or own_head)(layout)
 
+        has = {"polar cells": cells == "polar", "PD-Conv": stacking != "3d", "GRP": grp_blocks}
+        self.parts_left_out = [part for part in has if not has[part]]  # of the paper's
+
         # Losses
         self.cross_entropy_weight = cross_entropy_weight
         self.class_weights = class_weights(label_space)
@@ -230,11 +233,13 @@ class PVP(OccupancyNetwork):
     @property
     def title(self) -> str:
         name = "PVP" if type(self) is PVP else super().title
+        if lacking := self.parts_left_out:
+            name += f" without {' or '.join(lacking)}"
         if not isinstance(self.head, ExtendedHead):
             return f"{name} with {type(self.head).__name__}"
-        if self.additions == Additions():
-            return f"{name} (our reconstruction, without our additions)"
-        return f"{name} with our additions"
+        if self.additions != Additions():
+            return f"{name} with our additions"
+        return f"{name} (our reconstruction, without our additions)"
 
     # The forward pass
 

@@ -70,11 +70,14 @@ class PDResidual(nn.Module):
     ) -> None:
         super().__init__()
         self.adds_before_relu = shortcut == "before_relu"
-        self.body = nn.ModuleList(PDConv(layer, channels, stacking) for _ in range(depth - 1))
-        self.body.append(PDConv(layer, channels, stacking, takes_residual=self.adds_before_relu))
+        body = nn.ModuleList(PDConv(layer, channels, stacking) for _ in range(depth - 1))
+        body.append(PDConv(layer, channels, stacking, takes_residual=self.adds_before_relu))
+        # The forms' weights have different names, so that neither loads the other's.
+        self.add_module("branch" if self.adds_before_relu else "body", body)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        *earlier, last = self.body
+        (body,) = self.children()
+        *earlier, last = body.children()
         hidden = x
         for convolution in earlier:
             hidden = convolution(hidden)

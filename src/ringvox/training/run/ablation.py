@@ -6,9 +6,10 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -20,21 +21,23 @@ from ringvox.errors import ConfigError, RingvoxError
 from ringvox.io.documents import read_yaml
 from ringvox.io.files import write_file, writing_to
 from ringvox.metrics.tables import summary_table
-from ringvox.options import Config, differences
+from ringvox.options import Config
 from ringvox.recipes import ABLATIONS, SLURM_TEMPLATE, find_built_in
 from ringvox.training.run.command import RingvoxCLI
-from ringvox.training.run.compare import RunMetrics, by_subfolder, read_run, write_comparison
+from ringvox.training.run.compare import (
+    RunMetrics,
+    by_subfolder,
+    changed_options,
+    group_seeds,
+    read_run,
+    write_comparison,
+)
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.sources import CommandLine, Sources, option_words
 from ringvox.training.run.user_code import describe_changes
 
 _VARIANT_NAME = re.compile(r"\w[\w.+-]*")  # it becomes part of a folder's name
 _FINISHED = "finished"  # the file that marks a run as complete
-# These options suit a run to its machine, and do not change its scores.
-_MACHINE_OPTIONS = re.compile(
-    r"format|save_minutes|sparse_backend|data\.(num_workers|device_batch_size)"
-    r"|trainer\.(devices|num_nodes|accelerator|strategy)"
-)
 
 
 class Variant(NamedTuple):
@@ -108,6 +111,7 @@ def ablate(
         raise ConfigError("Give --jobs as 1 or more, and only without --slurm.")
     out = Path(out).expanduser().absolute()
 
+    @cache
     def trial(name: str, seed: int) -> _Trial:
         return _plan(name, seed, [*fit_options, *listed[name].words], out)
 
@@ -129,21 +133,14 @@ def ablate(
         failures = _train_all(due, jobs)
 
     rows: dict[str, list[RunMetrics]] = {}
-    planned = {each.path for each in trials}
     for name, variant in listed.items():
-        for seed in _finished_seeds(out, name):
-            run = out / f"{name}-seed{seed}"
-            marks = []
-            if changes := describe_changes(RunDirectory(run).code_digests()):
-                print(f"THE CODE HAS CHANGED since {run} was trained: {changes}.", file=sys.stderr)
-                marks.append("code changed since")
-            try:
-                if run not in planned and _changed_options(trial(name, seed)):
-                    marks.append("trained with other options")
-            except ConfigError:  # this variant does not suit the present `fit_options`
-                marks.append("trained with other options")
-            scores = {task: own | {"marks": marks} for task, own in read_run(run).items()}
-            rows.setdefault(variant.title, []).append(scores)
+        runs = {out / f"{name}-seed{seed}": seed for seed in _finished_seeds(out, name)}
+        scores = {run: _marked_scores(run, partial(trial, name, runs[run])) for run in runs}
+        groups = group_seeds(scores)
+        for group in groups:  # several, if the options or the code changed between seeds
+            which = f" (seed {', '.join(str(runs[run]) for run in group)})"
+            title = variant.title + which if len(groups) > 1 else variant.title
+            rows[title] = [scores[run] for run in group]
     summary = _write_results(rows, out) if rows else ""
     if failures:
         raise RingvoxError(" ".join(failures))
@@ -152,7 +149,7 @@ def ablate(
 
 def read_variants(path: Path) -> dict[str, Variant]:
     """Read each variant's title and options from a YAML file, by the variant's name."""
-    document = read_yaml(path)
+    document = read_yaml(path, unique_keys=True)
     if not isinstance(document, dict) or not document:
         raise ConfigError(f"{path} must hold lines like `plain-name: {{some.option: value}}`.")
     variants: dict[str, Variant] = {}
@@ -170,12 +167,14 @@ def read_variants(path: Path) -> dict[str, Variant]:
 def _plan(name: str, seed: int, words: list[str], out: Path) -> _Trial:
     """Resolve one run's options, so that a mistake shows before anything is trained."""
     path = out / f"{name}-seed{seed}"
+    if own := CommandLine.parse(words).option_names() & {"seed_everything", "run_dir"}:
+        raise ConfigError(f"ablate sets --{min(own)} itself. Give --seeds and --out.")
     words = [*words, f"--seed_everything={seed}", f"--run_dir={path}"]
     logging.disable(logging.INFO)  # Lightning announces each seed
     try:
         config = RingvoxCLI(Sources.read("fit", CommandLine.parse(words))).resolved.config
     except ConfigError as error:
-        raise ConfigError(f"In the variant {name}: {error}") from None
+        raise ConfigError(f"In the variant {name}, which --only can leave out: {error}") from None
     finally:
         logging.disable(logging.NOTSET)
     return _Trial(name, path, words, config)
@@ -185,8 +184,24 @@ def _changed_options(trial: _Trial) -> str:
     """Name the options in which a run that has begun differs from the trial."""
     run = RunDirectory(trial.path)
     saved = run.saved_config() if run.last.exists() or trial.finished else None
-    changed = differences(upgrade_config(saved, run.path), trial.config) if saved else {}
-    return ", ".join(name for name in changed if not _MACHINE_OPTIONS.fullmatch(name))
+    return ", ".join(
+        changed_options(upgrade_config(saved, run.path), trial.config) if saved else []
+    )
+
+
+def _marked_scores(run: Path, plan: Callable[[], _Trial]) -> RunMetrics:
+    """Read a finished run's scores, marked if `plan` or the present code would not give them."""
+    marks = []
+    if changes := describe_changes(RunDirectory(run).code_digests()):
+        print(f"THE CODE HAS CHANGED since {run} was trained: {changes}.", file=sys.stderr)
+        marks.append("code changed since")
+    try:
+        is_as_planned = not _changed_options(plan())
+    except ConfigError:  # its variant does not suit the present options
+        is_as_planned = False
+    if not is_as_planned:
+        marks.append("trained with other options")
+    return {task: own | {"marks": marks} for task, own in read_run(run).items()}
 
 
 def _finished_seeds(out: Path, name: str) -> list[int]:
@@ -248,6 +263,7 @@ def _slurm_array(trials: Sequence[_Trial]) -> str:
     header, _, body = SLURM_TEMPLATE.read_text().partition("\n\n")
     gpus = max(trial.gpus for trial in trials)
     sizes = {"ntasks-per-node": max(gpus, 1), "gpus-per-node": gpus, "mem": f"{24 * max(gpus, 1)}G"}
+    sizes["nodes"] = max(trial.config["trainer"]["num_nodes"] for trial in trials)
     lines = [
         "#!/usr/bin/env bash",
         "# Written by `ringvox ablate`. Activate the environment first.",

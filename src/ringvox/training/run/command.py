@@ -13,6 +13,7 @@ from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
+from ringvox.checkpoint.file import read_checkpoint
 from ringvox.checkpoint.upgrade import FORMAT
 from ringvox.errors import ConfigError, RingvoxError
 from ringvox.option_rules import already_vetted
@@ -114,8 +115,9 @@ class RingvoxCLI(LightningCLI):
 
     def _network_classes(self, of_data: Any) -> Any:
         """Give the network the data's classes; or with a class map, those that it learnt."""
-        saved = self.sources.checkpoint
-        if saved and self.resolved.config["data"]["init_args"].get("class_map"):
+        config = self.resolved.config
+        if config["data"]["init_args"].get("class_map") and config.get("ckpt_path"):
+            saved = read_checkpoint(config["ckpt_path"], self.sources.trusted)
             saved.require_tasks(["seg"])
             return saved.spec.label_spaces["seg"]
         return of_data

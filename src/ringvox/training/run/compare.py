@@ -1,15 +1,17 @@
 """`ringvox report`: groups runs that differ only in their seeds, and tabulates and charts them."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ringvox.checkpoint.upgrade import upgrade_config
 from ringvox.errors import ConfigError
 from ringvox.io.files import readable
 from ringvox.metrics.report import Metrics, read_metrics
 from ringvox.metrics.tables import Rows, mean_metrics, write_tables
+from ringvox.options import Config, differences
 from ringvox.task_names import TaskName, tasks_of
 from ringvox.training.run.directory import RunDirectory
 from ringvox.training.run.tracking import MARKS, wandb_run
@@ -19,6 +21,10 @@ RunMetrics = Mapping[TaskName, Metrics]
 
 # Seeds of one experiment agree in these facts of their metrics, besides their training's options.
 _SCORING_FACTS = "benchmark", "split", "frames", "step", "stage", "tta", "data", "model"
+_MACHINE_OPTIONS = re.compile(
+    r"(^|\.)(format|save_minutes|sparse_backend|num_workers|device_batch_size"
+    r"|trainer\.(devices|num_nodes|accelerator|strategy))$"
+)
 
 
 def compare_runs(
@@ -98,22 +104,52 @@ def _row_names(scores: Mapping[Path, RunMetrics]) -> dict[Path, str]:
     """Name each run by its path. The seeds of one experiment get the start that they share."""
     top = os.path.commonpath([path.parent for path in scores])
     names = {path: str(path.relative_to(top)) for path in scores}
-    experiments: dict[str, dict[Path, int]] = {}
-    for path, run in scores.items():
-        training = RunDirectory.trained_for(path)
-        if training and (config := training.saved_config()):
-            seed = config.pop("seed_everything", None)
-            facts = [metrics.get(key) for metrics in run.values() for key in _SCORING_FACTS]
-            key = json.dumps([config, facts, training.code_digests()], sort_keys=True, default=str)
-            experiments.setdefault(key, {})[path] = seed
-    for seeds in experiments.values():
-        if len(set(seeds.values())) == len(seeds) > 1:
+    for seeds in group_seeds(scores):
+        if len(seeds) > 1:
             own = [names[path] for path in seeds]
-            name = re.sub(r"[\W_]*(seed)?[\W_]*$", "", os.path.commonprefix(own))  # noqa: RUF071
-            if not name or name in {names[path] for path in names.keys() - seeds.keys()}:
+            start = os.path.commonprefix(own)  # noqa: RUF071
+            name = re.sub(r"[\W_]*(seed)?[\W_]*$", "", start)
+            if not name or name in {names[path] for path in names.keys() - seeds}:
                 name = ", ".join(own)
             names |= dict.fromkeys(seeds, name)
     return names
+
+
+def group_seeds(scores: Mapping[Path, RunMetrics]) -> list[list[Path]]:
+    """Group the runs that were trained and scored alike, by the same code, but for their seeds."""
+    groups: list[dict[Path, _Experiment]] = []
+    for path, run in scores.items():
+        experiment = _Experiment.of(path, run)
+        fitting = (each for each in groups if all(map(experiment.is_other_seed_of, each.values())))
+        if (group := next(fitting, None)) is None:
+            groups.append(group := {})
+        group[path] = experiment
+    return [list(group) for group in groups]
+
+
+def changed_options(before: Config, now: Config) -> list[str]:
+    """Name the options that differ, except those that only suit a run to its machine."""
+    return [name for name in differences(before, now) if not _MACHINE_OPTIONS.search(name)]
+
+
+class _Experiment(NamedTuple):
+    """How a run was trained and scored. Both are empty if its training cannot be found."""
+
+    options: Config
+    code: Mapping[str, str]  # the digests of the user's files
+
+    @classmethod
+    def of(cls, path: Path, run: RunMetrics) -> "_Experiment":
+        training = RunDirectory.trained_for(path)
+        if training is None or (config := training.saved_config()) is None:
+            return cls({}, {})
+        scored = {task: {key: own.get(key) for key in _SCORING_FACTS} for task, own in run.items()}
+        options = upgrade_config(config, training.path) | {"scored": scored}
+        return cls(options, training.code_digests())
+
+    def is_other_seed_of(self, other: "_Experiment") -> bool:
+        same_code = all(other.code.get(name, own) == own for name, own in self.code.items())
+        return same_code and changed_options(self.options, other.options) == ["seed_everything"]
 
 
 def _require_same_classes(rows: Rows) -> None:

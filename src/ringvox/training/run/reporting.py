@@ -36,6 +36,7 @@ class Reporter(Callback):
     ) -> None:
         self.run, self.reader, self.checkpoint, self.data = run, reader, checkpoint, data
         self.seen_in_training: bool | None = None
+        self.recipe: str | None = None  # the built-in one that the training began from
         self.tracker: Tracker | None = None
         self.reports: dict[TaskName, Report] = {}
         self.drawn: set[TaskName] = set()  # the tasks whose first frame this evaluation has drawn
@@ -91,6 +92,7 @@ class Reporter(Callback):
                 seen_in_training=self.seen_in_training,
                 data=self.data,
                 model=network.title,
+                recipe=self.recipe,
                 parameters=count_parameters(network),
             )
         if self.run is None:

@@ -38,6 +38,7 @@ def run_record(config: Config, data: LidarData, sources: Sources) -> Config:
     return {
         "options": _run_options(config),
         "stated": sorted(sources.stated_options()),
+        "recipe": next((each.name for each in sources.recipes[::-1] if each.built_in), None),
         "init_digest": " ".join(digests) or None,
         "frames": {key: ids_digest(reader) for key, reader in readers.items()},
         "contents": {key: _contents_digest(reader) for key, reader in readers.items()},

@@ -132,6 +132,7 @@ class Run:
     def _load_checkpoint(self, saved: SavedModel) -> None:
         """Load the checkpoint to resume or evaluate, and refuse one that does not suit the run."""
         self.earlier_splits = held_out.earlier_splits(saved)
+        self.record["recipe"] = saved.run.get("recipe")
         if changes := describe_changes(saved.run.get("code", {})):
             self.notes.append(f"THE CODE HAS CHANGED since {saved.path} was trained: {changes}.")
         if self.fitting:
@@ -186,6 +187,7 @@ class Run:
         scored = str(self.directory.last.absolute() if self.fitting else self.checkpoint)
         self.guard = Guard(self.saver, self.options.save_minutes)
         self.reporter = reporting.Reporter(directory, self.reader, scored, self.config["data"])
+        self.reporter.recipe = self.record.get("recipe")
         self.odd_frames = OddFrames(directory.odd_frames if directory else None)
         self.watchdog = RankWatchdog()
         callbacks += [self.guard, self.reporter, self.odd_frames, Throughput(), self.watchdog]

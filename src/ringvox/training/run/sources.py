@@ -91,6 +91,11 @@ class Recipe:
     def built_in(self) -> bool:
         return self.path.parent.parent == RECIPES
 
+    @property
+    def name(self) -> str:
+        """The name by which `-c` finds a built-in recipe."""
+        return f"{self.path.parent.name}/{self.path.stem}"
+
     def configs(self) -> list[str]:
         """Give the recipe as values of the parser's `--config`, to be applied in turn."""
         if self.verbatim:  # the parser then finds other files from the recipe's folder

@@ -40,26 +40,31 @@ class CodeRecorder(Callback):
         self.digests: Digests = {}
         self._named_packages = {path.partition(".")[0] for path in class_paths(config)}
         self._commits: dict[str, str | None] = {}
+        self._unwritten: dict[str, bytes] = {}
+        self._read_new_modules()  # now, since the user may edit them while the data is checked
 
     def on_train_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Copy the modules that are new since the last call. A step may import some too."""
-        if not trainer.is_global_zero or len(sys.modules) == self._modules_seen:
-            return
-        self._modules_seen = len(sys.modules)
-        new = [each for each in self._imported_files() if each[0] not in self.digests]
-        for name, path in new:
-            content = path.read_bytes()
-            self.digests[name] = hashlib.sha256(content).hexdigest()
-            write_file(self.folder / name, content)
-            if (top := Path(name).parts[0]) not in self._commits:
-                self._commits[top] = git_commit(path)
-        if new:
+        self._read_new_modules()
+        if self._unwritten and trainer.is_global_zero:
+            for name, content in self._unwritten.items():
+                write_file(self.folder / name, content)
             index = {"commits": self._commits, "sha256": self.digests}
-            write_file(
-                self.folder / "code.json", json.dumps(index, indent=2, sort_keys=True) + "\n"
-            )
+            write_file(self.folder / "code.json", json.dumps(index, indent=2) + "\n")
+        self._unwritten = {}
 
     on_train_batch_end = on_train_start
+
+    def _read_new_modules(self) -> None:
+        if len(sys.modules) == self._modules_seen:
+            return
+        self._modules_seen = len(sys.modules)
+        for name, path in sorted(self._imported_files()):
+            if name not in self.digests:
+                self._unwritten[name] = path.read_bytes()
+                self.digests[name] = hashlib.sha256(self._unwritten[name]).hexdigest()
+            if (top := name.partition("/")[0]) not in self._commits:
+                self._commits[top] = git_commit(path)
 
     def _imported_files(self) -> Iterator[tuple[str, Path]]:
         """Yield the name and the path of each of the user's imported source files."""
@@ -84,7 +89,10 @@ def describe_changes(recorded: Mapping[str, str]) -> str | None:
     """
     changed = []
     for name, digest in sorted(recorded.items()):
-        files = [folder / name for folder in _import_folders(Path(Path(name).parts[0]).stem)]
+        parts = name.removesuffix(".py").split("/")
+        if not all(part.isidentifier() for part in parts):  # finding `a.b` would import `a`
+            continue
+        files = [folder / name for folder in _import_folders(parts[0])]
         current = next(filter(Path.is_file, files), None)
         if files and (not current or hashlib.sha256(current.read_bytes()).hexdigest() != digest):
             changed.append(name)
