@@ -1,6 +1,7 @@
 """`ringvox ablate`, `report` over seeds, the record of a user's code, and the example project."""
 
 import csv
+import importlib
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ from ringvox.cli import main
 from ringvox.errors import ConfigError
 from ringvox.recipes import ABLATIONS
 from ringvox.training.run import ablation
-from ringvox.training.run.user_code import describe_changes, git_commit
+from ringvox.training.run.user_code import CodeRecorder, describe_changes, git_commit
 
 BLOCK = "bottleneck_block"
 
@@ -124,6 +125,16 @@ def test_seeds_with_different_options_are_not_averaged(ringvox, project, kitti_r
     ringvox(*study, *fit_options(kitti_root), "--trainer.max_steps=3")
     titles = [f"Bottleneck blocks (ours) (seed {seeds})" for seeds in ("0, 1", "2")]
     assert list(table_rows("study")) == titles
+
+
+def test_a_folder_of_libraries_on_the_path_is_not_the_user_s_code(monkeypatch):
+    Path("libraries/other-1.0.dist-info").mkdir(parents=True)
+    Path("libraries/a_library.py").touch()
+    monkeypatch.syspath_prepend(Path("libraries").absolute())
+    monkeypatch.setitem(sys.modules, "a_library", importlib.import_module("a_library"))
+    assert "a_library.py" not in CodeRecorder({}, Path("code")).digests
+    named = {"model": {"class_path": "a_library.Network"}}
+    assert "a_library.py" in CodeRecorder(named, Path("code")).digests
 
 
 def test_a_recorded_file_s_name_imports_nothing(monkeypatch):

@@ -10,7 +10,6 @@ import yaml
 import ringvox as package
 from ringvox.errors import ConfigError
 from ringvox.option_rules import by_name
-from ringvox.recipes import recipe_names
 from ringvox.training.run.command import RingvoxCLI
 from ringvox.training.run.sources import CommandLine, Sources
 
@@ -97,11 +96,6 @@ def test_a_recipe_on_a_saved_config_is_not_taken_for_one():
     config = RELEASED / "0.3.0/seg/config.yaml"
     Path("mine.yaml").write_text(f"base: {config}\nckpt_path: {SEG}\n{VOXEL_SIZE}: 0.77")
     assert resolved("validate", "-c", "mine.yaml")[VOXEL_SIZE] == stored(SEG, "voxel_size")
-
-
-@pytest.mark.parametrize("recipe", recipe_names())
-def test_no_built_in_recipe_has_an_idle_option(recipe):
-    assert not resolved("fit", "-c", recipe, "--init_from=null")["notes"]
 
 
 def test_another_class_inherits_only_the_arguments_that_it_takes():

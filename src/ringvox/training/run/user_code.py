@@ -6,7 +6,7 @@ counts, and so does an installed package whose classes the run's options name.
 
 import hashlib
 import json
-import site
+import os
 import subprocess
 import sys
 import sysconfig
@@ -68,9 +68,10 @@ class CodeRecorder(Callback):
 
     def _imported_files(self) -> Iterator[tuple[str, Path]]:
         """Yield the name and the path of each of the user's imported source files."""
-        paths = sysconfig.get_paths()
-        libraries = [paths["stdlib"], paths["scripts"], site.getusersitepackages()]
-        installed = tuple(f"{each}/" for each in [*libraries, *site.getsitepackages()])
+        # A cluster may put folders of libraries on the path. An installer leaves its records there.
+        libraries = [each for each in sys.path if each and any(Path(each).glob("*.dist-info"))]
+        libraries += map(sysconfig.get_path, ("stdlib", "scripts", "purelib"))
+        installed = tuple(f"{Path(each).absolute()}{os.sep}" for each in libraries)
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__")
             if not isinstance(file, str) or not file.endswith(".py"):
