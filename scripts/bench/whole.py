@@ -16,7 +16,7 @@ _SECTORS = 10  # `scaling` compares one such sector of a scan with a whole turn 
 
 def sizes(bench: Bench) -> Iterator[Row]:
     """PVP's parameters, and the FLOPs of one prediction's products. A multiply-add is two."""
-    for name in ("", "-fusion", "-paper", "-fusion-paper"):
+    for name in ("", "-fusion", "-paper"):
         recipe = f"occ/openoccupancy{name}"
         reader = bench.reader("openoccupancy", cameras=CAMERAS if "fusion" in name else ())
         network = recipe_network(recipe, reader.label_space)  # which fetches no image weights
