@@ -14,6 +14,7 @@ from measure import using_backend
 from ringvox.nn.sparse_layers import SparseConv, TransposedConv
 from ringvox.sparse import Shape, SparseTensor, VoxelSet
 from ringvox.sparse.kernel_map import pack
+from ringvox.sparse.norm import normalise
 
 
 def installed(on_gpu: bool) -> dict[str, ModuleType]:
@@ -64,6 +65,8 @@ def _tensor(library: ModuleType, features: Tensor, voxels: VoxelSet) -> Any:
 class _Level:
     """A stand-in for a `VoxelSet`, which holds the library's sparse tensor at one resolution."""
 
+    count = None  # it has no padding
+
     def __init__(self, tensor: Any, depth: int = 0) -> None:
         self.tensor = tensor
         self.depth = depth
@@ -92,7 +95,9 @@ class _Layer(nn.Module):
         weight = ours.weight.detach().permute(2, 0, 1).unflatten(1, ours.kernel)
         self.conv.weight = nn.Parameter(weight.contiguous())
 
-    def forward(self, x: SparseTensor, finer: _Level | None = None) -> SparseTensor:
+    def forward(self, x: SparseTensor, *others: Any) -> SparseTensor:
+        *finers, (norm, residual, relu) = others
+        finer = finers[0] if finers else None
         level = finer or x.voxels
         self.conv.indice_key = f"{'down' if self.strided else 'same'}{level.depth}"
         result = self.conv(x.voxels.tensor.replace_feature(x.features))
@@ -100,4 +105,4 @@ class _Layer(nn.Module):
             level.next_level = _Level(result, level.depth + 1)
             level = level.next_level
         level.tensor = result  # it carries the maps built so far
-        return SparseTensor(result.features, level)
+        return SparseTensor(normalise(norm, result.features, residual, relu), level)

@@ -24,7 +24,7 @@ def sizes(bench: Bench) -> Iterator[Row]:
         batch = Batch.collate([reader.frame(reader.frame_ids[-1])]).to(bench.device)
         with torch.no_grad():
             total = count_flops(partial(network, batch))
-            backbone = count_flops(partial(network.encode, batch))
+            backbone = count_flops(partial(network.encode, network.index(batch)))
         yield {
             "recipe": recipe,
             "parameters": f"{sum(weight.numel() for weight in network.parameters()) / 1e6:.1f} M",

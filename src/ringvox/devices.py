@@ -1,7 +1,7 @@
 """Helpers for code that runs on both a CPU and a GPU, and checks that torch can use the GPU.
 
-On a GPU, each value that the host waits for stalls the step, so `constant` and `tally` avoid that.
-On a CPU, compiled loops run on torch's own threads through `in_threads`.
+On a GPU, each value that the host waits for stalls the step. `constant`, `tally` and `thinned`
+avoid that. On a CPU, compiled loops run on torch's own threads through `in_threads`.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache, lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,6 +22,9 @@ from torch import Tensor
 from ringvox.errors import ConfigError
 
 HOST_DEVICES = {"cpu"}  # tests empty this set, to run the GPU's code paths on a CPU
+
+KEPT: ContextVar[dict[Any, Any] | None] = ContextVar("kept", default=None)
+"""The cached tensors that the CUDA graphs in use read, which must stay where they are."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's numbers for these `mallopt` settings
 _TURING = (7, 5)  # the oldest compute capability that torch's builds after CUDA 12.6 support
@@ -53,11 +57,40 @@ def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
 
 def on_host(tensor: Tensor) -> bool:
-    """Check whether a tensor is on a CPU, where loops can beat whole-tensor operations."""
-    return tensor.device.type in HOST_DEVICES
+    """Check whether a tensor is on a CPU, where loops can beat whole-tensor operations.
+
+    `torch.export` cannot trace a loop, so it takes the GPU's code on any device.
+    """
+    return tensor.device.type in HOST_DEVICES and not torch.compiler.is_exporting()
 
 
-@uncompiled
+def tensor_cache(size: int) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
+    """Decorate a function that builds tensors from plain values, to keep its `size` last results.
+
+    Training may use a result that a prediction built. A result that a CUDA graph reads is `KEPT`
+    as long as that graph, and one that `torch.export` traces is not cached at all.
+    """
+
+    def decorate(build: Callable[..., _Result]) -> Callable[..., _Result]:
+        cached = lru_cache(size)(torch.inference_mode(False)(build))
+
+        @uncompiled
+        @wraps(build)
+        def call(*args: Any) -> _Result:
+            if torch.compiler.is_exporting():
+                return build(*args)
+            kept = KEPT.get()
+            if kept is None:
+                return cached(*args)
+            if (build, args) not in kept:
+                kept[build, args] = cached(*args)
+            return kept[build, args]
+
+        return call
+
+    return decorate
+
+
 def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Return `values` as a tensor on the device of `like`, and by default in its dtype.
 
@@ -66,10 +99,21 @@ def constant(values: Sequence[float], like: Tensor, dtype: torch.dtype | None = 
     return _constant(tuple(values), dtype or like.dtype, like.device)
 
 
-@lru_cache(maxsize=1024)
+@tensor_cache(1024)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # training may use the cached tensor later
-        return torch.tensor(values, dtype=dtype, device=device)
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def thinned(wanted: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+    """Save work on a CPU, by keeping only the rows of the tensors at which (N,) `wanted` is true.
+
+    A GPU keeps every row, since the host would have to wait for their number. So the caller must
+    give the same result either way.
+    """
+    if not on_host(wanted):
+        return tensors
+    rows = wanted.nonzero()[:, 0]
+    return [tensor.index_select(0, rows) for tensor in tensors]
 
 
 def in_threads(kernel: Callable[..., _Result], *args: Any, most: int) -> list[_Result]:

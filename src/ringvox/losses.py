@@ -1,4 +1,7 @@
-"""Classification losses on M points or voxels. Each is float32, and is 0 when M is 0."""
+"""Classification losses on M points or voxels.
+
+Each is float32. It leaves out the rows whose target is `IGNORED`, and is 0 if there is no other.
+"""
 
 import torch
 from torch import Tensor
@@ -6,14 +9,19 @@ from torch.nn import functional as F
 
 from ringvox.devices import on_host, uncompiled
 
+IGNORED = -1
+
 _EPSILON = 1e-6  # added to both terms of a ratio, so that 0 / 0 costs nothing
 
 
 def cross_entropy(logits: Tensor, target: Tensor, class_weights: Tensor | None = None) -> Tensor:
     """Return the class-weighted mean cross-entropy of (M, C) logits for (M,) classes in [0, C)."""
-    if not len(target):
-        return logits.float().sum()
-    return F.cross_entropy(logits.float(), target, class_weights)
+    terms = F.cross_entropy(
+        logits.float(), target, class_weights, ignore_index=IGNORED, reduction="none"
+    )
+    counted = target != IGNORED
+    total = (counted if class_weights is None else class_weights[target] * counted).sum()
+    return terms.sum() / total.where(total > 0, 1)
 
 
 @uncompiled
@@ -25,10 +33,11 @@ def lovasz_softmax(probabilities: Tensor, target: Tensor) -> Tensor:
     """
     if not len(target):
         return probabilities.sum()
+    ignored = target == IGNORED
     is_class = target == torch.arange(probabilities.shape[1], device=target.device)[:, None]
     residuals = probabilities.T - is_class.float()  # (C, M)
     present = is_class.any(1)
-    errors = residuals.detach().abs()
+    errors = residuals.detach().abs().masked_fill_(ignored, -1)  # which sorts last
     if on_host(target):
         slopes = torch.zeros(is_class.shape, device=target.device)
         for label in present.nonzero()[:, 0]:
@@ -37,7 +46,7 @@ def lovasz_softmax(probabilities: Tensor, target: Tensor) -> Tensor:
             rows = (error >= error[truth].min()).nonzero()[:, 0]
             slopes[label, rows] = _jaccard_slopes(error[rows], truth[rows])
     else:
-        slopes = _jaccard_slopes(errors, is_class) * present[:, None]
+        slopes = _jaccard_slopes(errors, is_class) * (present[:, None] & ~ignored)
     return (slopes * residuals).sum() / present.sum().clamp(min=1)
 
 
@@ -71,13 +80,14 @@ def affinities(probabilities: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         target: (M,) the true classes.
     """
     is_class = target[:, None] == torch.arange(probabilities.shape[1], device=target.device)
+    counted = target != IGNORED
     # There is a column for each class, and a last one for occupied.
     soft = torch.cat([probabilities, 1 - probabilities[:, :1]], 1)
-    truth = torch.cat([is_class, ~is_class[:, :1]], 1)
+    truth = torch.cat([is_class, target[:, None] > 0], 1)
     true_positives = (soft * truth).sum(0)
-    predicted = soft.sum(0)
+    predicted = (soft * counted[:, None]).sum(0)
     positives = truth.sum(0)
-    negatives = len(target) - positives
+    negatives = counted.sum() - positives
     true_negatives = negatives - (predicted - true_positives)
     # The three rows are precision, recall and specificity.
     numerators = torch.stack([true_positives, true_positives, true_negatives])

@@ -196,10 +196,10 @@ def test_an_mcap_or_map_replaces_only_ringvox_s_own_file_and_only_on_request(rin
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(
     out, ringvox, checkpoint, monkeypatch
 ):
-    def take(self, step, original=DriveLabeller.take):
+    def take(self, step, *rest, original=DriveLabeller.take):
         if step.number == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        return original(self, step)
+        return original(self, step, *rest)
 
     save_folder("in", generated().scans)
     monkeypatch.setattr(DriveLabeller, "take", take)

@@ -217,16 +217,13 @@ def test_images_change_the_output_and_any_camera_may_be_off(frame):
     network = fusion_pvp().eval()
     blank = replace(frame.cameras, images=torch.zeros_like(frame.cameras.images))
     rigs = [frame.cameras, blank, frame.cameras.map(lambda field: field[1:]), None]
-    volumes = [
-        network.head.frame_inputs(network.encode(Batch.collate([replace(frame, cameras=r)]))[0])[
-            0
-        ].volume
-        for r in rigs
-    ]
+
+    def volume(*frames):
+        return network.encode(network.index(Batch.collate(frames)))[0].volume[-1]
+
+    volumes = [volume(replace(frame, cameras=rig)) for rig in rigs]
     assert all(v.isfinite().all() and not torch.equal(v, volumes[0]) for v in volumes[1:])
-    together = network.head.frame_inputs(
-        network.encode(Batch.collate([replace(frame, cameras=rigs[2]), frame]))[0]
-    )[1].volume
+    together = volume(replace(frame, cameras=rigs[2]), frame)
     torch.testing.assert_close(together, volumes[0])
     with pytest.raises(ConfigError, match=r"--data\.cameras"):
         network.train().losses(Batch.collate([replace(frame, cameras=None)]))

@@ -11,6 +11,7 @@ from ringvox.errors import ConfigError
 from ringvox.geometry import apply_pose
 from ringvox.models import Joint
 from ringvox.models.joint.painter import ClassVotes
+from ringvox.models.pvp.head import Places
 from ringvox.structures import Batch, Frame, Scan
 
 LOW_THRESHOLD = {"occupied_threshold": 0.01}  # so that an untrained network predicts voxels
@@ -119,11 +120,11 @@ def test_a_prediction_is_the_argmax_of_the_training_logits_with_the_prior(refine
     head = network.occ.head
     with torch.no_grad():
         (head.fine if refine else head.coarse)[-1].bias[0] = 0.6
-        segmented = network.seg.segment(batch)
+        segmented = network.seg.segment(network.seg.index(batch))
         painting = network.painter(segmented, segmented.points.voxel, batch)
-        (inputs,) = head.frame_inputs(network.occ.encode(batch, painting)[0])
+        inputs = head.inputs(network.occ.encode(network.occ.index(batch), painting)[0])
         grid = SMALL_GRID if refine else head.block_grid
-        places = grid.unflatten(torch.arange(grid.size))
+        places = Places(torch.zeros(grid.size).long(), grid.unflatten(torch.arange(grid.size)))
         logits = (head.voxel_logits if refine else head.block_logits)(inputs, places)
         expected = head.adjust_logits(inputs, places, logits).argmax(1)
         step = 1 if refine else head.block_size
@@ -142,7 +143,7 @@ def test_a_voxel_s_prior_favours_the_class_of_the_nearest_point_in_its_frame():
     cube_votes = votes.count(torch.eye(16)[classes], Batch.collate(frames))
     queries = SMALL_GRID.centres(torch.tensor([[10, 10, 4], [9, 11, 4], [15, 10, 5], [60, 60, 4]]))
     for frame, (near, far) in enumerate([("car", "bus"), ("truck", "terrain")]):
-        odds = votes(cube_votes, frame, queries)
+        odds = votes(cube_votes, torch.full((4,), frame), queries)
         assert [names[column] for column in odds[:3].argmax(1)] == [near, near, far]
         assert odds[3].std() == 0
 

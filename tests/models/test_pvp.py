@@ -22,12 +22,12 @@ from ringvox.models.pvp.grids import (
     sample_sparse,
 )
 from ringvox.models.pvp.grp import GRP, _attention
-from ringvox.models.pvp.head import CartesianHead, HeadInputs
+from ringvox.models.pvp.head import CartesianHead, HeadInputs, Places
 from ringvox.models.pvp.lidar_encoder import LidarEncoder
 from ringvox.models.pvp.losses import coarse_labels
 from ringvox.models.pvp.pd_conv import DenseLayer, PDResidual
 from ringvox.sparse import SparseTensor, VoxelSet
-from ringvox.structures import FREE, NOISE, Batch, Occupancy
+from ringvox.structures import FREE, NOISE, Batch, Frame, Occupancy
 from ringvox.transforms.augmentation import move
 
 
@@ -39,9 +39,18 @@ def without_free_bias(network):
 
 
 def head_inputs(network, *frames):
-    """Run the network's backbones on a batch of these frames, and return each one's head inputs."""
-    features, _ = network.encode(Batch.collate(frames))
-    return network.head.frame_inputs(features)
+    """Run the network's backbones on a batch of these frames, and return the head's inputs."""
+    features, _ = network.encode(network.index(Batch.collate(frames)))
+    return network.head.inputs(features)
+
+
+def in_frame(indices, frame=0):
+    """Place (Q, 3) voxels, blocks or positions in one frame of a batch."""
+    return Places(indices.new_full((len(indices),), frame, dtype=torch.long), indices)
+
+
+def line_of(scan):
+    return LineOfTravel(Batch.collate([Frame("", scan)]))
 
 
 def with_travel(frame, travel):
@@ -86,8 +95,8 @@ def test_features_do_not_cross_between_the_ends_of_a_180_degree_grid():
     network = small_pvp(grid=front, grp_blocks=0, polar_shape=(32, 512, 16)).eval()
     frame = occupancy_frame(4000)
     without_left = frame.scan.select(frame.scan.xyz[:, 1] < frame.scan.xyz[:, 0].abs() * 4)
-    whole = head_inputs(network, frame)[0].volume
-    cut = head_inputs(network, replace(frame, scan=without_left))[0].volume
+    whole = head_inputs(network, frame).volume[0]
+    cut = head_inputs(network, replace(frame, scan=without_left)).volume[0]
     assert torch.allclose(whole[:, :8], cut[:, :8], atol=1e-7, rtol=0)
     assert not torch.allclose(whole[:, -1], cut[:, -1], atol=1e-5, rtol=0)
 
@@ -107,7 +116,7 @@ def test_trilinear_sampling_equals_grid_sample_with_and_without_wrapping(wraps, 
     voxels, _ = VoxelSet.of(coords[:, 0], coords[:, 1:], (0, shape[1] if wraps else 0, 0))
     cells = SparseTensor(volume.movedim(1, -1).flatten(0, 3), voxels)
     for actual, padding in (
-        (sample_dense(volume[1].movedim(0, -1), position, wraps), "border"),
+        (sample_dense(volume.movedim(1, -1), frame, position, wraps), "border"),
         (sample_sparse(cells, frame, position), "zeros"),
     ):
         sampled = F.grid_sample(tiled, grid, padding_mode=padding, align_corners=False)
@@ -140,13 +149,13 @@ def test_a_dense_layer_is_conv3d_with_its_norm(kernel, stride, wraps, device):
 @pytest.mark.parametrize("stacking", ["serial", "parallel", "3d"])
 def test_rotating_the_input_rotates_the_backbone_output(stacking):
     network = small_pvp(stacking=stacking)
-    cells = network.cell_encoder(Batch.collate([occupancy_frame(3000)]))
+    cells = network.cell_encoder(network.index(Batch.collate([occupancy_frame(3000)])))
     coords = cells.voxels.coords + torch.tensor([0, 48, 0])  # three of the coarsest cells
     rotated, rows = VoxelSet.of(cells.voxels.frame, coords, cells.voxels.periods)
 
     def backbone(cells):
         network.cell_encoder.forward = lambda *_: cells
-        return head_inputs(network, occupancy_frame(1))[0].volume
+        return head_inputs(network, occupancy_frame(1)).volume[0]
 
     actual = backbone(SparseTensor(cells.features[rows.argsort()], rotated))
     expected = backbone(cells).roll(6, 1)
@@ -182,15 +191,15 @@ def test_every_parameter_gets_a_gradient(options, device):
 
 
 def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
-    network = without_free_bias(small_pvp(return_spreads=(2,))).to(device)
-    frame, other = occupancy_frame(1500), occupancy_frame(700)
+    network = without_free_bias(small_pvp(return_spreads=(2,), line_of_travel=True)).to(device)
+    frame = with_travel(occupancy_frame(1500), [0.0, 4.0, 0.1])
+    other = with_travel(occupancy_frame(700), [3.0, 0.0, 0.0])
     voxels = frame.occupancy.voxels.to(device)
     outputs = []
     for frames in ([frame], [other, frame]):
         batch = Batch.collate(frames).to(device)
-        logits = network.head.voxel_logits(
-            network.head.frame_inputs(network.encode(batch)[0])[-1], voxels
-        )
+        inputs = network.head.inputs(network.encode(network.index(batch))[0])
+        logits = network.head.voxel_logits(inputs, in_frame(voxels, len(frames) - 1))
         outputs.append((logits, network(batch)[-1].dense()))
     torch.testing.assert_close(outputs[0][0], outputs[1][0], atol=1e-5, rtol=1e-4)
     assert outputs[0][1].any()
@@ -200,27 +209,27 @@ def test_a_frame_alone_gives_the_same_output_as_in_a_batch(device):
 def test_refinement_in_chunks_classifies_every_voxel(monkeypatch):
     monkeypatch.setattr(head, "_HOST_CHUNK", 6400)
     network = without_free_bias(small_pvp(split_threshold=0.0))
-    (inputs,) = head_inputs(network, occupancy_frame(900))
+    inputs = head_inputs(network, occupancy_frame(900))
     everywhere = torch.ones(SMALL_GRID.shape).nonzero()
-    expected = network.head.voxel_logits(inputs, everywhere).argmax(1)
-    assert (network.head.predict(inputs).dense().flatten() != expected).float().mean() < 1e-3
+    expected = network.head.voxel_logits(inputs, in_frame(everywhere)).argmax(1)
+    assert (network.head.predict(inputs)[0].dense().flatten() != expected).float().mean() < 1e-3
 
 
 def test_without_refinement_a_voxel_has_the_class_of_its_block():
     network = without_free_bias(small_pvp(refine=False))
-    (inputs,) = head_inputs(network, occupancy_frame(900))
-    logits = network.head.block_logits(inputs, network.head.all_blocks("cpu"))
+    inputs = head_inputs(network, occupancy_frame(900))
+    logits = network.head.block_logits(inputs, network.head.all_blocks(inputs))
     expected = torch.kron(logits.argmax(1).view(16, 16, 4), torch.ones(4, 4, 4).long())
-    assert expected.any() and torch.equal(network.head.predict(inputs).dense().long(), expected)
+    assert expected.any() and torch.equal(network.head.predict(inputs)[0].dense().long(), expected)
 
 
-@pytest.mark.parametrize(("threshold", "rows", "classes"), [(0.3, [0], [2]), ("argmax", [], [])])
-def test_only_a_threshold_calls_a_voxel_occupied_when_free_is_likeliest(threshold, rows, classes):
+@pytest.mark.parametrize(("threshold", "labels"), [(0.3, [2, FREE]), ("argmax", [FREE, FREE])])
+def test_only_a_threshold_calls_a_voxel_occupied_when_free_is_likeliest(threshold, labels):
     network = small_pvp(occupied_threshold=threshold)
-    (inputs,) = head_inputs(network, occupancy_frame(50))
+    inputs = head_inputs(network, occupancy_frame(50))
     logits = torch.tensor([[0.6, 0.15, 0.25], [0.8, 0.15, 0.05]]).log()
-    decided = network.head.decide(inputs, torch.zeros(2, 3).long(), logits)
-    assert [part.tolist() for part in decided] == [rows, classes]
+    decided = network.head.decide(inputs, in_frame(torch.zeros(2, 3).long()), logits)
+    assert decided.tolist() == labels
 
 
 def test_each_frame_is_trained_on_its_own_labels():
@@ -255,12 +264,14 @@ def test_pvp_trains_and_predicts_under_bfloat16(device):
 
 def test_returns_around_a_voxel_equal_a_count_of_the_points(device):
     frame = occupancy_frame(3000)
-    returns = Returns(frame.scan.xyz.to(device), SMALL_GRID)
+    returns = Returns(Batch.collate([occupancy_frame(500), frame]).to(device), SMALL_GRID)
     located = SMALL_GRID.locate(frame.scan.xyz)
     for voxel in [*located[:5], torch.tensor([0, 63, 15])]:
         near = torch.ones(3, 3, 3).nonzero() - 1 + voxel
         expected = (located[None] == near[:, None]).all(2).sum(1) ** 0.25
-        torch.testing.assert_close(returns.around(voxel[None].to(device))[0].cpu(), expected)
+        torch.testing.assert_close(
+            returns.around(*in_frame(voxel[None].to(device), 1))[0].cpu(), expected
+        )
 
 
 def test_return_densities_equal_pooling_and_interpolating_the_dense_grid(device):
@@ -276,30 +287,36 @@ def test_return_densities_equal_pooling_and_interpolating_the_dense_grid(device)
         ]
     )
     expected = torch.stack([smooth[z : z + 13, x, y] for x, y, z in voxels])
-    returns = Returns(frame.scan.xyz.to(device), SMALL_GRID, spreads=[4])
-    actual = returns.densities(SMALL_GRID.centres(voxels).to(device))
+    returns = Returns(
+        Batch.collate([occupancy_frame(500), frame]).to(device), SMALL_GRID, spreads=[4]
+    )
+    actual = returns.densities(*in_frame(SMALL_GRID.centres(voxels).to(device), 1))
     torch.testing.assert_close(actual.cpu() ** 2, expected)
     above_and_below = torch.tensor([[6.3, 6.3, 9.0], [-6.3, -6.3, -9.0]], device=device)
-    assert not returns.densities(above_and_below).any()
+    assert not returns.densities(*in_frame(above_and_below, 1)).any()
 
 
 def test_blocks_that_hold_a_return_are_always_split():
     network, frame = small_pvp(), occupancy_frame(60)
-    _, inputs = head_inputs(network, occupancy_frame(500), frame)
-    blocks = network.head.all_blocks("cpu")
-    surely_free = F.one_hot(torch.full((len(blocks),), FREE), 17) * 100.0
-    split = blocks[network.head.should_split(inputs, blocks, surely_free)]
+    inputs = head_inputs(network, occupancy_frame(500), frame)
+    blocks = network.head.all_blocks(inputs)
+    surely_free = F.one_hot(torch.full((len(blocks.frame),), FREE), 17) * 100.0
+    split = blocks.indices[
+        network.head.should_split(inputs, blocks, surely_free) & (blocks.frame == 1)
+    ]
     assert torch.equal(split, (SMALL_GRID.locate(frame.scan.xyz) // 4).unique(dim=0))
 
 
 def test_the_line_of_travel_follows_the_slope_and_moves_with_the_augmentation():
     frame = with_travel(occupancy_frame(50), [0.0, 4.0, 0.2])
-    features = LineOfTravel(frame.scan).features(torch.tensor([[8.0, 20.0, -1.0]]))
+    features = line_of(frame.scan).features(*in_frame(torch.tensor([[8.0, 20.0, -1.0]])))
     along, _, beside, above = features[0, :4]
     assert (along * 25, beside, above) == pytest.approx((20, 2 / math.e, 0), abs=1e-5)
     moved = move(frame, 270, flip=True, step=(0, 0, 2)).scan
-    expected = LineOfTravel(frame.scan).features(frame.scan.xyz)
-    torch.testing.assert_close(LineOfTravel(moved).features(moved.xyz), expected, atol=1e-4, rtol=0)
+    expected = line_of(frame.scan).features(*in_frame(frame.scan.xyz))
+    torch.testing.assert_close(
+        line_of(moved).features(*in_frame(moved.xyz)), expected, atol=1e-4, rtol=0
+    )
 
 
 def test_the_road_rise_ignores_objects_above_and_beside_the_lane():
@@ -308,32 +325,35 @@ def test_the_road_rise_ignores_objects_above_and_beside_the_lane():
     xyz = torch.cat([road, road + torch.tensor([0, 0, 1.5]), road + torch.tensor([4, 0, -1.0])])
     frame = occupancy_frame(len(xyz))
     frame = replace(frame, scan=replace(frame.scan, xyz=xyz))
-    line = LineOfTravel(with_travel(frame, [0.0, 4.0, 0.0]).scan)
+    line = line_of(with_travel(frame, [0.0, 4.0, 0.0]).scan)
     places = torch.tensor([[9.0, -15, 0], [0, 5, 0], [-20, 30, 2], [0, 51, 0]])
-    assert line.road_rise(places).tolist() == pytest.approx([0, 0, 0.6, 0.9], abs=0.07)
+    assert line.road_rise(*in_frame(places)).tolist() == pytest.approx([0, 0, 0.6, 0.9], abs=0.07)
 
 
 def test_a_vehicle_at_rest_has_the_line_of_travel_of_a_scan_without_sweeps():
     frame = occupancy_frame(50)
-    at_rest = LineOfTravel(with_travel(frame, [0.01, 0.0, 0.01]).scan).features(frame.scan.xyz)
-    torch.testing.assert_close(at_rest, LineOfTravel(frame.scan).features(frame.scan.xyz))
+    at_rest = line_of(with_travel(frame, [0.01, 0.0, 0.01]).scan).features(
+        *in_frame(frame.scan.xyz)
+    )
+    torch.testing.assert_close(at_rest, line_of(frame.scan).features(*in_frame(frame.scan.xyz)))
 
 
-def test_a_block_takes_its_commonest_class_and_is_noise_only_if_all_of_it_is():
+def test_a_block_takes_its_commonest_class_and_is_noise_only_if_all_of_it_is(device):
     dense = torch.zeros(SMALL_GRID.shape, dtype=torch.uint8)
     dense[:3, 0, 0] = torch.tensor([2, 7, 7])
     dense[4:16, :4, :4] = NOISE
     dense[4, 0, 0], dense[15, 3, 3] = 3, FREE
-    coarse = coarse_labels(SMALL_GRID, dense, 4)
+    blocks = in_frame(torch.ones(16, 16, 4, device=device).nonzero())
+    coarse = coarse_labels(dense[None].to(device), *blocks, 4, 16).view(16, 16, 4)
     assert coarse[:5, 0, 0].tolist() == [7, 3, NOISE, FREE, FREE]
 
 
-def test_the_losses_see_every_class_and_free_but_no_noise():
-    network, frame = small_pvp(), occupancy_frame(900)
+def test_the_losses_see_every_class_and_free_but_no_noise(device):
+    network, frame = small_pvp().to(device), occupancy_frame(900)
     seen = []
     truth = frame.occupancy.masked(torch.arange(64)[:, None, None].expand(-1, 64, 16) > 29)
     network.class_losses = lambda _, labels: seen.append(labels) or {"cross_entropy": 0}
-    network.losses(Batch.collate([frame.with_labels(truth)]))
+    network.losses(Batch.collate([frame.with_labels(truth)]).to(device))
     assert [labels.unique().tolist() for labels in seen] == [[FREE, 1, 2, 3, 4, 5]] * 2
 
 
@@ -387,19 +407,21 @@ def test_drop_path_skips_the_same_whole_frames_forward_and_backward():
 def test_without_our_additions_the_head_is_the_paper_s_and_reads_only_the_volume():
     network = small_pvp(additions=False, return_spreads=(2,), line_of_travel=True)
     network = without_free_bias(network)
-    (inputs,) = head_inputs(network, with_travel(occupancy_frame(900), [0.0, 4.0, 0.0]))
+    inputs = head_inputs(network, with_travel(occupancy_frame(900), [0.0, 4.0, 0.0]))
     paper = CartesianHead(network.head.layout, 16, 4, True, 0.3, "argmax", 1.0, 1)
     paper.load_state_dict(network.head.state_dict())
-    expected = paper.predict(HeadInputs(inputs.volume)).dense()
-    assert expected.any() and torch.equal(network.head.predict(inputs).dense(), expected)
+    expected = paper.predict(HeadInputs(inputs.volume))[0].dense()
+    assert expected.any() and torch.equal(network.head.predict(inputs)[0].dense(), expected)
 
 
 def test_with_our_additions_the_head_reads_more_than_the_volume():
     network = small_pvp().eval()
     frame = occupancy_frame(900)
-    own, other = head_inputs(network, frame, occupancy_frame(900))
-    mixed = replace(other, volume=own.volume)
-    logits = [network.head.voxel_logits(inputs, frame.occupancy.voxels) for inputs in (own, mixed)]
+    inputs = head_inputs(network, frame, occupancy_frame(900))
+    same_volume = replace(inputs, volume=inputs.volume[[0, 0]])
+    logits = [
+        network.head.voxel_logits(same_volume, in_frame(frame.occupancy.voxels, n)) for n in (0, 1)
+    ]
     assert not torch.equal(*logits)
 
 
@@ -408,7 +430,9 @@ def test_the_line_of_travel_is_off_unless_it_is_asked_for():
     both_ways = [with_travel(frame, [0.0, travel, 0.0]) for travel in (4.0, -4.0)]
     for network, used in ((small_pvp(), False), (small_pvp(line_of_travel=True), True)):
         inputs = head_inputs(network.eval(), *both_ways)
-        logits = (network.head.voxel_logits(each, frame.occupancy.voxels) for each in inputs)
+        logits = (
+            network.head.voxel_logits(inputs, in_frame(frame.occupancy.voxels, n)) for n in (0, 1)
+        )
         assert torch.allclose(*logits, atol=1e-5) != used
 
 

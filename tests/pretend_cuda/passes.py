@@ -1,4 +1,7 @@
-"""Runs each case on the pretend GPU, and prints JSON results. Run: passes.py NO_STREAMS.so"""
+"""Runs each case on the pretend GPU, and prints JSON results.
+
+Run: passes.py NO_STREAMS.so [CASE...]
+"""
 
 import ctypes
 import sys
@@ -7,20 +10,37 @@ ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 
 import json
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
+import numpy as np
+import pretend_graphs
+import replays
 import torch
-from helpers import SMALL_OCCUPANCY, occupancy_frame, small_joint, small_pvp, small_rapid_seg
+from helpers import (
+    SMALL_OCCUPANCY,
+    occupancy_frame,
+    random_scan,
+    small_joint,
+    small_pvp,
+    small_rapid_seg,
+)
 from pretend_device import DEVICE
 
+import ringvox.replay
+from ringvox.checkpoint.spec import ModelSpec
 from ringvox.datasets.nuscenes.classes import OCC3D
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
+from ringvox.inference.predictor import Predictor
 from ringvox.metrics import BenchmarkConfusion
 from ringvox.models import PVP, LitePT, RapidSeg
+from ringvox.models.backbones.unet import UNetOptions
 from ringvox.models.pvp.camera_branch import CameraOptions
+from ringvox.replay import Replay
+from ringvox.scans.conventions import AdaptedScan
+from ringvox.sensors import Provenance
 from ringvox.sparse import norm, use_backend
 from ringvox.sparse.backends.triton_backend import convolution, maps, neighbours, sampling
 from ringvox.sparse.backends.triton_backend import norm as triton_norm
@@ -67,25 +87,53 @@ def train_and_score(build, stage, half=torch.bfloat16):
     return {"frames": confusion.scores().frames}
 
 
-def count_operations(build, stage, frames):
-    """Count a training pass's operations and waits, as one of two ranks. No Triton kernel runs."""
+@contextmanager
+def counting_launches():
+    """Use the Triton back end, but only count its kernels."""
     use_backend("triton")
-    network = PlainNormsOnly().apply(build()).to("cuda")
-    network.stage = stage
-    batch = batch_of(frames, 400, cameras=False)
     with ExitStack() as patches:
         for module in (convolution, maps, neighbours, sampling, triton_norm):
             patches.enter_context(patch.object(module, "launch", partial(count_call, "triton")))
-        patches.enter_context(patch.object(norm, "_process_group", lambda _: "world"))
-        patches.enter_context(
-            patch.object(torch.distributed, "all_reduce", partial(count_call, "nccl"))
-        )
-        patches.enter_context(patch.object(torch.distributed, "get_world_size", lambda _: 2))
-        for _ in range(2):  # the first pass fills the caches
-            DEVICE.operations.clear()
-            DEVICE.waits.clear()
-            train(network, batch)
+        # Skipped kernels leave nothing to compare.
+        patches.enter_context(patch("ringvox.replay._agree", return_value=True))
+        yield
+
+
+def counted(job):
+    DEVICE.operations.clear()
+    DEVICE.waits.clear()
+    job()
     return {"operations": +DEVICE.operations, "waits": +DEVICE.waits}
+
+
+def count_operations(build, stage, frames):
+    """Count a training pass's operations and waits: as one of two ranks, and then replayed."""
+    network = PlainNormsOnly().apply(build()).to("cuda")
+    network.stage = stage
+    batch = batch_of(frames, 400, cameras=False)
+    step = partial(train, network, batch)
+    with counting_launches():
+        with (
+            patch.object(norm, "_process_group", lambda _: "world"),
+            patch.object(torch.distributed, "all_reduce", partial(count_call, "nccl")),
+            patch.object(torch.distributed, "get_world_size", lambda _: 2),
+        ):
+            step()  # which fills the caches
+            plain = counted(step)
+        with Replay(network).active():
+            step()  # which captures
+            return {"plain": plain, "replayed": counted(step)}
+
+
+def count_prediction(build):
+    """Count the operations and waits of a replayed prediction, from an array to an array."""
+    network = build()
+    with counting_launches():
+        predictor = Predictor(network, ModelSpec.of(network, Provenance()), "cuda")
+        scan = AdaptedScan(random_scan(400), [], np.eye(4), np.eye(4))
+        predict = partial(predictor.predict_adapted, scan, 400, scan.scan)
+        predict()
+        return counted(predict)
 
 
 def count_call(name, *_, **__):
@@ -119,22 +167,35 @@ CASES = {
     ),
     "float16 autoencoder": partial(train_and_score, small_rapid_seg, "autoencoder", torch.float16),
     "float16 joint": partial(train_and_score, small_joint, "ring", torch.float16),
+    # These have the paper-size networks' layers, but narrower ones.
     "paper-size ring": partial(
-        count_operations, partial(RapidSeg, SEMANTICKITTI, "ring"), "ring", 2
+        count_operations,
+        partial(RapidSeg, SEMANTICKITTI, "ring", unet=UNetOptions(width=0.125)),
+        "ring",
+        2,
     ),
     "paper-size pvp": partial(
-        count_operations, partial(PVP, SMALL_OCCUPANCY, (64, 64, 16)), "all", 1
+        count_operations,
+        partial(PVP, SMALL_OCCUPANCY, (64, 64, 16), dense_widths=(32, 8, 8, 8), trained_voxels=512),
+        "all",
+        1,
     ),
+    "R's prediction": partial(count_prediction, partial(small_rapid_seg, variant="ring")),
+    "C's prediction": partial(count_prediction, small_rapid_seg),
+    "PVP's prediction": partial(count_prediction, small_pvp),
+    **replays.CASES,
     "half sum": long_bfloat16_sum,
     "mixed devices": lambda: torch.ones(2, device="cuda") + torch.ones(2),
 }
 
 DEVICE.switch_on()
+pretend_graphs.switch_on()
+ringvox.replay._PLAIN_CALLS = 0
 outcomes = {}
-for name, case in CASES.items():
+for name in sys.argv[2:] or CASES:
     torch.manual_seed(0)
     try:
-        outcomes[name] = case()
+        outcomes[name] = CASES[name]()
     except Exception:
         outcomes[name] = {"error": traceback.format_exc()}
 print(json.dumps(outcomes))

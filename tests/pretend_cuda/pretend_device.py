@@ -6,12 +6,16 @@ for good, so it needs a process of its own.
 """
 
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
 import torch
+from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 CUDA = torch.device("cuda", 0)
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 HALVES = (torch.bfloat16, torch.float16)
 LONG_SUM = 32  # the most terms allowed in a half-precision sum; bfloat16 has 8 bits
 LONG_COUNT = 256  # a sum of zeros and ones is exact in bfloat16 up to here
@@ -39,6 +43,9 @@ class OnGpu(torch.Tensor):
     def __torch_dispatch__(cls, *call):
         return DEVICE.__torch_dispatch__(*call)
 
+    def data_ptr(self):
+        return self.values_.data_ptr()
+
     def tolist(self):
         DEVICE.waits["tolist"] += 1
         return self.values_.tolist()
@@ -53,6 +60,7 @@ class Device(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations, self.waits = Counter(), Counter()
+        self.graph = None  # the one that is being captured
 
     def switch_on(self):
         torch._C._ensureCUDADeviceGuardSet()
@@ -76,18 +84,20 @@ class Device(TorchDispatchMode):
         to_gpu = kwargs["device"].type == "cuda" if kwargs.get("device") else from_gpu
         if not (from_gpu or to_gpu):
             return function(*args, **kwargs)
-        self._count(function, name, args, tensors, to_gpu)
+        if torch.is_inference_mode_enabled() and has_kernel(function.name(), COMPOSITE):
+            with self:  # as autograd does in the other modes
+                return function._op_dk(COMPOSITE, *args, **kwargs)
+        self._count(function, name, args, kwargs, tensors, to_gpu)
 
         plain, options = tree_map_only(OnGpu, lambda each: each.values_, (args, kwargs))
         if "device" in options:
             options["device"] = torch.device("cpu")
         _refuse_long_half_sums(name.strip("_"), plain)
+        compute = function
         if name in PRODUCTS and not options and tensors[0].dtype in HALVES:
             assert len({each.dtype for each in tensors}) == 1, f"{name} of mixed dtypes"
-            result = function(*tree_map_only(torch.Tensor, torch.Tensor.float, plain))
-            result = tree_map_only(torch.Tensor, lambda each: each.to(tensors[0].dtype), result)
-        else:
-            result = function(*plain, **options)
+            compute = partial(_in_float32, function, tensors[0].dtype)
+        result = self.run(compute, plain, options, [t for t in tensors if isinstance(t, OnGpu)])
         if "empty" in name:  # so that a skipped Triton kernel leaves valid row indices
             result.zero_()
         if "out" in kwargs:
@@ -96,13 +106,25 @@ class Device(TorchDispatchMode):
             if (args[0].shape, args[0].stride()) == (plain[0].shape, plain[0].stride()):
                 return args[0]
             return return_and_correct_aliasing(function, args, kwargs, OnGpu(plain[0]))
-        return tree_map_only(torch.Tensor, OnGpu, result) if to_gpu else result
+        # A view is an inference tensor only if its base is.
+        is_plain_view = function.is_view and not args[0].is_inference()
+        with torch.inference_mode(False) if is_plain_view else nullcontext():
+            return tree_map_only(torch.Tensor, OnGpu, result) if to_gpu else result
 
-    def _count(self, function, name, args, tensors, to_gpu):
+    def run(self, function, args, options, wrappers):
+        """Call a function on the plain tensors of `wrappers`, and add it to any capture."""
+        if self.graph is None:
+            return function(*args, **options)
+        self.graph.note(function, args, options, wrappers)
+        result = function(*args, **options)
+        self.graph.record(function, args, options, result)
+        return result
+
+    def _count(self, function, name, args, kwargs, tensors, to_gpu):
         on_host = any(each.dim() and not isinstance(each, OnGpu) for each in tensors)
         indexing = name.strip("_") in ("index", "index_put", "index_put_impl")
         if name in ("_to_copy", "copy_"):
-            self.waits["copy"] += on_host or not to_gpu
+            self.waits["copy"] += (on_host or not to_gpu) and not kwargs.get("non_blocking")
         elif indexing and isinstance(args[0], OnGpu):
             masks = any(each is not None and each.dtype == torch.bool for each in args[1])
             self.waits[name] += on_host or masks
@@ -110,6 +132,11 @@ class Device(TorchDispatchMode):
             raise RuntimeError(f"{function} has tensors on both cuda:0 and the CPU.")
         self.waits[name] += name in WAITS
         self.operations[name] += not (function.is_view or name in UNLAUNCHED or "empty" in name)
+
+
+def _in_float32(function, dtype, *args):
+    result = function(*tree_map_only(torch.Tensor, torch.Tensor.float, args))
+    return tree_map_only(torch.Tensor, lambda each: each.to(dtype), result)
 
 
 def _refuse_long_half_sums(name, args):

@@ -49,13 +49,67 @@ def test_training_evaluation_and_scoring_stay_on_the_device_and_sum_in_float32(o
 
 # The limits on operations are a fifth above the counts on torch 2.14, since another torch may split
 # them differently. Waits come from our own code, so a new torch is no reason to allow more.
-@pytest.mark.parametrize(("case", "operations", "waits"), [("ring", 1600, 12), ("pvp", 3600, 20)])
-def test_a_pass_on_several_ranks_has_few_operations_and_waits(outcomes, case, operations, waits):
+@pytest.mark.parametrize(("case", "plain", "replayed"), [("ring", 1650, 235), ("pvp", 3250, 165)])
+def test_a_training_pass_has_few_operations_and_one_wait(outcomes, case, plain, replayed):
     counts = outcomes[f"paper-size {case}"]
     assert "error" not in counts, counts["error"]
-    assert counts["operations"].pop("nccl") > 100  # the norms are synchronised
-    assert sum(counts["operations"].values()) <= operations, counts
-    assert sum(counts["waits"].values()) <= waits, counts
+    assert counts["plain"]["operations"].pop("nccl") > 100  # the norms are synchronised
+    assert counts["replayed"]["operations"]["replay"] == 2
+    for path, most in (("plain", plain), ("replayed", replayed)):
+        assert sum(counts[path]["operations"].values()) <= most, counts
+        assert sum(counts[path]["waits"].values()) == 1, counts
+
+
+@pytest.mark.parametrize(("model", "waits"), [("R", 2), ("C", 2), ("PVP", 4)])
+def test_a_prediction_is_one_graph_and_a_few_waits(outcomes, model, waits):
+    counts = outcomes[f"{model}'s prediction"]
+    assert "error" not in counts, counts["error"]
+    assert (counts["operations"]["replay"], sum(counts["waits"].values())) == (1, waits), counts
+
+
+def checked(outcome, tolerance=1e-4):
+    """Require that a case gave its plain twin's results."""
+    assert "said" in outcome, outcome["error"]
+    assert outcome["error"] < tolerance, outcome
+    return outcome
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("ring", "class", "pvp", "C's prediction", "PVP's prediction"),
+        *("with new weights", "with a new setting", "under Lightning", "on several ranks"),
+    ],
+)
+def test_replay_gives_the_plain_results_on_batches_that_it_did_not_capture(outcomes, case):
+    # The plain twin's norms sum in another way, which RAPiD's nearly constant channels magnify.
+    outcome = checked(outcomes[f"replayed {case}"], 0.03 if case in ("ring", "class") else 1e-4)
+    assert outcome["said"].startswith("on for") and "off" not in outcome["said"]
+    assert outcome["replays"] > outcome["captures"] > 0
+
+
+def test_a_batch_that_was_indexed_ahead_is_not_indexed_again(outcomes):
+    assert outcomes["replayed under Lightning"]["indexed"] == [10, 10]
+
+
+def test_several_ranks_replay_only_if_asked_and_pad_to_the_largest_batch(outcomes):
+    outcome = outcomes["replayed on several ranks"]
+    assert outcome["by default"] == 0 and min(outcome["bucket"]) > 2000
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ("hook", "a module has a hook"),
+        ("block", "OwnBlock is not ringvox's own"),
+        ("wait", "waits for the GPU"),
+        ("result", "they disagree"),
+        ("gradient", "they disagree"),
+    ],
+)
+def test_a_run_that_cannot_replay_says_why_and_goes_on_unharmed(outcomes, case, reason):
+    said = checked(outcomes[f"refused {case}"])["said"]
+    assert "off for training" in said and reason in said
 
 
 def test_the_pretend_device_refuses_long_half_sums_and_mixed_devices(outcomes):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from ringvox import devices
 from ringvox.errors import ConfigError
+from ringvox.nn.sparse_layers import conv_norm
 from ringvox.sparse import (
     Epilogue,
     KernelMap,
@@ -24,6 +25,7 @@ from ringvox.sparse import (
     sample,
     use_backend,
 )
+from ringvox.sparse.kernel_map import origin_key
 from ringvox.sparse.norm import normalise
 from ringvox.structures import Batch
 
@@ -222,6 +224,29 @@ def test_the_triton_norm_equals_batch_norm(channels, residual, relu):
         for y, own in zip(outputs, (norm, reference), strict=True)
     ]
     torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padding", [0, 70])
+def test_a_triton_convolution_and_norm_in_one_node_equal_the_two_apart(padding):
+    pytest.importorskip("triton")
+    voxels = random_voxels((6, 8, 4), GPU)
+    real = len(voxels)
+    keys = torch.cat([voxels.keys, voxels.keys.new_full((padding,), origin_key(2))])
+    count = keys.new_full((), real, dtype=torch.int32) if padding else None
+    inputs = torch.randn(3, len(keys), 8, device=GPU)
+    layer = conv_norm(8, 8, (1, 3, 1)).to(GPU)
+    results = []
+    for name, each in (("triton", VoxelSet(keys, voxels.periods, count)), ("torch", voxels)):
+        use_backend(name)
+        own = copy.deepcopy(layer)
+        features, residual, upstream = (rows[: len(each)].requires_grad_() for rows in inputs)
+        output = own(SparseTensor(features, each), residual).features
+        grads = torch.autograd.grad(output, [features, residual, *own.parameters()], upstream)
+        assert not any(rows[real:].any() for rows in (output, *grads[:2]))
+        results.append(
+            [output[:real], grads[0][:real], grads[1][:real], grads[2:], own.state_dict()]
+        )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_the_triton_norm_keeps_the_variance_of_a_channel_with_a_large_mean():

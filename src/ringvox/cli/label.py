@@ -68,7 +68,7 @@ def _parser(command: str) -> ArgumentParser:
     add(
         "--sweeps", type=int, help="how many of the latest scans to add; by default, as in training"
     )
-    add("--device", help="by default the GPU, if there is one")
+    add("--device", help="by default all the GPUs, if there are any")
     add(TRUST, action="store_true", help="import a network that is not ringvox's")
     add_scan_options(parser, "as a drive shows them, or else the checkpoint's")
     return parser

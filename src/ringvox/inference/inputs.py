@@ -3,12 +3,12 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -17,7 +17,10 @@ from ringvox.drives.drive import DriveOptions, DriveScan, RecordedDrive
 from ringvox.drives.recording import Recording, group_files, open_recordings, require_bag_for_topic
 from ringvox.errors import ConfigError, DataError, RingvoxError
 from ringvox.io.clouds import is_bag
+from ringvox.pipeline import ahead
 from ringvox.sensors import Axis, Conventions, Sensor
+
+_Job = TypeVar("_Job")
 
 _MOST_SHOWN = 3  # errors of one bag, and breaks of one drive
 
@@ -149,20 +152,34 @@ class ScanWalker:
         options = self.drive_options or DriveOptions()
         return RecordedDrive(recording, sensor, conventions, stated, options)
 
-    def scans(
-        self, drive: RecordedDrive, numbers: Sequence[int], note: str = ""
-    ) -> Iterator[DriveScan]:
+    def scans(self, drive: RecordedDrive, numbers: Sequence[int]) -> Iterator[DriveScan]:
         """Print what is known of a drive, and then yield those of these scans that can be read."""
+        for number, read in self.walk(drive, numbers, lambda _, read: read):
+            scan = None
+            with self.catching_errors(drive.recording.path(number)):
+                scan = read()
+            if scan is not None:
+                yield scan
+
+    def walk(
+        self,
+        drive: RecordedDrive,
+        numbers: Sequence[int],
+        begin: Callable[[int, Callable[[], DriveScan]], _Job],
+        in_flight: int = 0,
+        note: str = "",
+    ) -> Iterator[tuple[int, _Job]]:
+        """Print what is known of a drive, and then yield each scan's number and job in order.
+
+        `begin(number, read)` makes the job, up to `in_flight` scans before it is yielded.
+        """
         recording = drive.recording
         self._describe(drive, note)
         counted_already = 0 if recording.bags else len(recording)
         self.bar.total = (self.bar.total or 0) + len(numbers) - counted_already
-        for number, read in drive.scan_readers(numbers) if numbers else ():
-            scan = None
-            with self.catching_errors(recording.path(number)):
-                scan = read()
-            if scan is not None:
-                yield scan
+        readers = drive.scan_readers(numbers) if numbers else ()
+        for job in ahead(((number, begin(number, read)) for number, read in readers), in_flight):
+            yield job
             self.bar.update()
         path = recording.paths[0]
         if self.failures[path] > _MOST_SHOWN:

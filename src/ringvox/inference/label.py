@@ -1,13 +1,16 @@
 """`ringvox.label`: run a model on files, folders and bags, and write the labelled scans."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, get_args
 
-from ringvox.drives.drive import DriveOptions, RecordedDrive
+import torch
+
+from ringvox.drives.drive import DriveOptions, DriveScan, RecordedDrive
 from ringvox.drives.poses import ESTIMATE
 from ringvox.drives.recording import Recording
 from ringvox.errors import ConfigError
@@ -23,6 +26,7 @@ from ringvox.inference.outputs import OutputManifest
 from ringvox.inference.outputs.folder import FolderOutput, GridFormat
 from ringvox.inference.outputs.voxel_map import DriveMap, MapOutput
 from ringvox.inference.predictor import Predictor, load
+from ringvox.inference.workers import Workers
 from ringvox.io.clouds import find_clouds, is_bag, read_cloud
 from ringvox.io.clouds.cloud import explaining
 from ringvox.io.manifest import MANIFEST, Facts, made_within, state_of
@@ -75,7 +79,8 @@ def label(
         colour: Add the classes' colours to the copies.
         grid_format: The format of an occupancy model's grids: `npy` (the default) or `ply`.
         sweeps: How many of the latest scans to add to each. By default they are as in training.
-        device: The torch device to load the checkpoint on. By default the GPU, if there is one.
+        device: The torch device to load the checkpoint on. By default the scans of long drives
+            are shared among all the GPUs, if there are any.
         trust_checkpoint: Let the checkpoint name a network that is not ringvox's, which imports it.
         topic: The topic to read from bags. By default every topic of point clouds is read.
         poses: A file of poses, a topic, `estimate` or `none`. By default /tf, odometry or
@@ -120,9 +125,13 @@ def label(
         sweeps=checked_option("sweeps", sweeps),
         options=checked_scan_options(options),
     )
-    if not isinstance(checkpoint, Predictor):  # after the job has checked its inputs, as it is slow
-        checkpoint = load(checkpoint, device, trust_checkpoint)
-    return job.run(checkpoint)
+    if isinstance(checkpoint, Predictor):
+        return job.run(checkpoint)
+    predictor = load(checkpoint, device, trust_checkpoint)  # which is slow, so after the checks
+    gpus = torch.cuda.device_count() if device is None and predictor.device == "cuda" else 0
+    return job.run(
+        predictor, [f"cuda:{n}" for n in range(gpus) if n != torch.cuda.current_device()]
+    )
 
 
 @dataclass
@@ -154,7 +163,7 @@ class _LabelJob:
         self.mounts: list[Facts] = []  # of each drive, for the map's manifest
         self.drive_scans = 0  # the number that a complete map has
 
-    def run(self, predictor: Predictor) -> LabelResult:
+    def run(self, predictor: Predictor, spare_devices: Sequence[str] = ()) -> LabelResult:
         """Label every input, and then write the poses and the map."""
         spaces = predictor.label_spaces
         if self.colour and "seg" not in spaces:
@@ -170,6 +179,7 @@ class _LabelJob:
         walker = self.walker
         with walker.progress_bar("Labelling", " scans"), ExitStack() as stack:
             output = self._open_output(stack)
+            self.workers = stack.enter_context(Workers(predictor, spare_devices))
             for group in walker.groups:
                 # Among several inputs, one that the options do not suit fails alone.
                 with walker.catching_errors(*group) if len(walker.groups) > 1 else nullcontext():
@@ -256,15 +266,27 @@ class _LabelJob:
         self.drive_scans += len(drive.wanted)
         self.result.already_labelled += len(drive.wanted) - len(to_write)
         self.mounts.append(plain(drive.mount.conventions))
-        for scan in self.walker.scans(drive, to_read, labeller.description):
-            path = drive.recording.path(scan.number)
+        workers = self.workers
+        for note in workers.expect(len(to_predict)):
+            self.walker.bar.write(note)
+
+        def begin(number: int, read: Callable[[], DriveScan]) -> tuple[Future, Future | None]:
+            taken = workers.reader.submit(lambda: labeller.take(read(), number in to_predict))
+            if number not in to_predict:
+                return taken, None
+            return taken, workers.submit(lambda model: labeller.predict(taken.result(), model))
+
+        jobs = self.walker.walk(drive, to_read, begin, workers.in_flight, labeller.description)
+        for number, (reading, predicting) in jobs:
+            path = drive.recording.path(number)
             with self.walker.catching_errors(path, only_data=self.to_mcap):
-                adapted = labeller.take(scan)
-                if scan.number in to_predict:
-                    result = labeller.predict(scan, adapted)
-                if scan.number in to_write:
-                    output.write(scan, result)
-                    self.walker.say_once(scan.cloud.source, result.notes)
+                taken = reading.result()
+                if predicting is not None:
+                    result = predicting.result()
+                    labeller.add_to_map(taken, result)
+                if number in to_write:
+                    output.write(taken.scan, result)
+                    self.walker.say_once(taken.scan.cloud.source, result.notes)
                     self.result.labelled += 1
         output.end()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from math import isfinite
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,7 @@ from ringvox.io.clouds.arrays import cloud_of
 from ringvox.io.pose_files import are_rotations
 from ringvox.scans.conventions import AXES, AdaptedScan, options_spelled, sampled_xyz
 from ringvox.sensors import Conventions, Sensor
-from ringvox.structures import LabelSpace
+from ringvox.structures import LabelSpace, Scan
 from ringvox.task_names import TaskName
 
 
@@ -42,8 +42,17 @@ class ScanModel(Protocol):
     def knows_mount(self) -> bool: ...
     @property
     def predict_adapted(self) -> Callable[..., PointLabels | VoxelLabels]: ...
+    def input_points(self, adapted: AdaptedScan, sweeps: SweepBuffer | None) -> Scan: ...
     def sensor(self, conventions: Conventions) -> Sensor: ...
     def require_inputs(self, sweeps: int | None, drive: bool) -> None: ...
+
+
+class TakenScan(NamedTuple):
+    """A scan of a drive, ready for the network."""
+
+    scan: DriveScan
+    adapted: AdaptedScan
+    points: Scan  # with those of its sweeps
 
 
 class DriveLabeller:
@@ -85,22 +94,29 @@ class DriveLabeller:
         span = f"from the last {count * period:.2g} s, as in training" if period else "the latest"
         return f"Each scan has up to {count} {noun}, {span}."
 
-    def take(self, scan: DriveScan) -> AdaptedScan:
+    def take(self, scan: DriveScan, to_label: bool = True) -> TakenScan:
         """Convert the drive's next scan to the model's frame, and keep it as a sweep.
 
-        Call this for every scan in order, even for one that is not to be labelled.
+        Call this for every scan in order, even for one that is not `to_label`.
         """
         adapted = scan.adapted(self.mount, self.sensor)
         self.sweeps.add(adapted, scan.stamped)
-        return adapted
+        points = self.predictor.input_points(adapted, self.sweeps) if to_label else adapted.scan
+        return TakenScan(scan, adapted, points)
 
-    def predict(self, scan: DriveScan, adapted: AdaptedScan) -> PointLabels | VoxelLabels:
-        """Label the scan that `take` returned last, and add the result to the map."""
-        vehicle = self.mount.vehicle_from_sensor
-        result = self.predictor.predict_adapted(adapted, len(scan.cloud), self.sweeps, vehicle)
+    def predict(self, taken: TakenScan, model: ScanModel) -> PointLabels | VoxelLabels:
+        """Label a scan with the model or a copy of it. Any thread may, and in any order."""
+        scan, adapted, points = taken
+        return model.predict_adapted(
+            adapted, len(scan.cloud), points, self.mount.vehicle_from_sensor
+        )
+
+    def add_to_map(self, taken: TakenScan, result: PointLabels | VoxelLabels) -> None:
+        """Add a scan's labels to the map, if there is one and the scan has a pose."""
+        scan, adapted, _ = taken
         map_from_sensor = scan.stamped.world_pose if self._in_world else scan.stamped.pose
         if self.map is None or map_from_sensor is None:
-            return result
+            return
         part = self.map.part(scan.stamped.part, map_from_sensor[:3, 3])
         if isinstance(result, VoxelLabels):
             map_from_grid = map_from_sensor @ result.sensor_from_grid
@@ -110,7 +126,6 @@ class DriveLabeller:
             points = adapted.scan.select(beyond_vehicle(adapted.scan.xyz, self.sensor.forward))
             xyz = moved(map_from_sensor @ adapted.sensor_from_model, points.xyz.numpy())
             part.add(xyz, result.labels[points.source_index.numpy()])
-        return result
 
 
 class LiveDrive:
@@ -182,8 +197,9 @@ class LiveDrive:
             labeller = self._labeller or self._new_labeller(xyz)
             self._estimating = pose is None
             stamped = self._stamped_pose(RangeImage(xyz), time, world_from_sensor)
-            scan = DriveScan(self._count, cloud, stamped, in_map)
-            result = labeller.predict(scan, labeller.take(scan))
+            taken = labeller.take(DriveScan(self._count, cloud, stamped, in_map))
+            result = labeller.predict(taken, self._predictor)
+            labeller.add_to_map(taken, result)
         if self._labeller is None:
             result.notes.extend(filter(None, [labeller.mount.description, labeller.description]))
         if stamped.break_cause:

@@ -1,7 +1,10 @@
 """`ringvox.load`: a checkpoint's network, ready for scans in any sensor's conventions."""
 
+import copy
 import hashlib
+import math
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,9 +26,11 @@ from ringvox.inference.live import LiveDrive, cloud_of_array
 from ringvox.inference.results import JointLabels, PointLabels, VoxelLabels
 from ringvox.io.clouds import Cloud
 from ringvox.models import Network
+from ringvox.replay import Replay
+from ringvox.replay.watch import replayable
 from ringvox.scans.conventions import AdaptedScan, adapt_scan, mount_text, options_spelled
 from ringvox.sensors import Conventions, Sensor
-from ringvox.structures import Batch, Frame
+from ringvox.structures import Batch, Frame, Scan
 from ringvox.task_names import TaskName
 
 
@@ -69,6 +74,8 @@ class Predictor:
         self.label_space = network.label_space
         self.label_spaces = network.label_spaces
         self.conventions = spec.conventions
+        self._replay = Replay(self.network)
+        self._logit_sum = torch.zeros((), device=device)  # not finite if a logit overflows
 
     def __call__(self, points: np.ndarray | Tensor, **options: Any) -> Any:
         """Return only the uint8 class ids for a scan, in numpy or torch as the points are.
@@ -114,14 +121,22 @@ class Predictor:
     def predict_cloud(self, cloud: Cloud, conventions: Conventions) -> PointLabels | VoxelLabels:
         """Label one point cloud on its own, without sweeps."""
         adapted = adapt_scan(cloud, conventions, self.sensor(conventions))
-        return self.predict_adapted(adapted, len(cloud))
+        return self.predict_adapted(adapted, len(cloud), self.input_points(adapted))
+
+    def input_points(self, adapted: AdaptedScan, sweeps: SweepBuffer | None = None) -> Scan:
+        """Return the points that the network takes: a scan's, and those of any of its `sweeps`."""
+        labels_points = "seg" in self.label_spaces
+        min_distance = self.spec.inputs.min_distance
+        if sweeps is not None and sweeps.count:
+            return sweeps.merged(min_distance, whole=labels_points)
+        return adapted.scan if labels_points else adapted.scan.beyond(min_distance)
 
     @torch.inference_mode()
     def predict_adapted(
         self,
         adapted: AdaptedScan,
         rows: int,
-        sweeps: SweepBuffer | None = None,
+        scan: Scan,
         vehicle_from_sensor: Pose | None = None,
     ) -> PointLabels | VoxelLabels:
         """Label a scan that has already been converted to the model's frame and units.
@@ -129,17 +144,11 @@ class Predictor:
         Args:
             adapted: The scan's returns, and the poses that lead back to its file and sensor.
             rows: The number of rows in the original cloud, with those that have no return.
-            sweeps: The latest scans of its drive, of which this scan is the newest.
+            scan: Its `input_points`.
             vehicle_from_sensor: The sensor's (4, 4) pose in the vehicle, if it is known. It places
                 a grid that a benchmark defines in the vehicle's frame.
         """
         spaces = self.label_spaces
-        scan = adapted.scan
-        if sweeps is not None and sweeps.count:
-            scan = sweeps.merged(self.spec.inputs.min_distance, whole="seg" in spaces)
-        elif "seg" not in spaces:
-            scan = scan.beyond(self.spec.inputs.min_distance)
-
         model_from_grid = np.eye(4)
         if "occ" in spaces and spaces["occ"].grid_from_lidar is not None:
             grid_from_model = np.array(spaces["occ"].grid_from_lidar, float)
@@ -148,41 +157,68 @@ class Predictor:
             scan = scan.moved(partial(apply_pose, grid_from_model))
             model_from_grid = np.linalg.inv(grid_from_model)
 
-        outputs = self.forward(Batch.collate([Frame("", scan)]).to(self.device))
-        if len(spaces) == 1:
-            outputs = {self.label_space.task: outputs}
+        returns = adapted.scan.source_index.numpy()
+        batch = Batch.collate([Frame("", scan)]).to(self.device)
+        found = self.forward(batch, partial(self._sent_to_host, len(returns)))
 
         fields: dict[str, Any] = {"notes": adapted.notes}
         if "occ" in spaces:
-            fields["predicted"] = outputs["occ"][0].to("cpu")
+            fields["predicted"] = found["occ"].map(Tensor.clone)  # out of pinned memory
             fields["input_from_grid"] = adapted.file_from_model @ model_from_grid
             fields["sensor_from_grid"] = adapted.sensor_from_model @ model_from_grid
         if "seg" not in spaces:
             return VoxelLabels(**fields)
-        returns = adapted.scan.source_index.numpy()
-        logits = outputs["seg"][: len(returns)].float()  # the points of any sweeps come after
-        probability, best = (each.cpu().numpy() for each in logits.softmax(1).max(1))
+        probability, best = (each.numpy() for each in found["seg"])
         labels, confidence = np.zeros(rows, np.uint8), np.zeros(rows, np.float32)
         labels[returns], confidence[returns] = best + 1, probability
         return (JointLabels if "occ" in spaces else PointLabels)(labels, confidence, **fields)
 
+    def _sent_to_host(self, points: int, outputs: Any) -> dict[TaskName, Any]:
+        """Start copying a frame's occupancy, and its first points' confidence and best column."""
+        if len(self.label_spaces) == 1:
+            outputs = {self.label_space.task: outputs}
+
+        def send(values: Tensor) -> Tensor:
+            return values.to("cpu", non_blocking=values.is_cuda)
+
+        found: dict[TaskName, Any] = {}
+        if "occ" in outputs:
+            found["occ"] = outputs["occ"][0].map(send)
+        if "seg" in outputs:
+            logits = outputs["seg"][:points].float()  # the points of any sweeps come after
+            found["seg"] = [send(each) for each in logits.softmax(1).max(1)]
+        return found
+
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> Any:
-        """Run the network on a batch.
+    def forward(self, batch: Batch, finish: Callable[[Any], Any] = lambda outputs: outputs) -> Any:
+        """Run the network on a batch, and return `finish(outputs)` once the device has done it.
 
         On a GPU, ringvox's own networks run in float16, and again in float32 if a logit overflows.
         """
-        if not batch.points.xyz.is_cuda or type(self.network) not in NETWORKS:
-            return self.network(batch)
-        totals = [batch.points.xyz.new_zeros(())]
-        with ExitStack() as hooks, torch.autocast("cuda", torch.float16):
-            for layer in self.network.class_layers():
-                hook = layer.register_forward_hook(
-                    lambda _, __, logits: totals.append(logits.sum(dtype=torch.float32))
-                )
-                hooks.enter_context(hook)
-            result = self.network(batch)
-        return result if torch.stack(totals).sum().isfinite() else self.network(batch)
+        if not batch.points.xyz.is_cuda:
+            return finish(self.network(batch))
+        if self.is_builtin:
+            with self._replay.active(), torch.autocast("cuda", torch.float16), ExitStack() as hooks:
+                total = self._logit_sum.zero_()
+                for layer in self.network.class_layers():
+                    hooks.enter_context(
+                        layer.register_forward_hook(replayable(partial(_add, total)))
+                    )
+                result = finish(self.network(batch))
+                if math.isfinite(total.item()):
+                    return result
+        result = finish(self.network(batch))
+        torch.cuda.synchronize(self.device)
+        return result
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the network's class is one of ringvox's own."""
+        return type(self.network) in NETWORKS
+
+    def copy_on(self, device: str) -> "Predictor":
+        """Return the same model on another device."""
+        return Predictor(copy.deepcopy(self.network), self.spec, device)
 
     def require_inputs(self, sweeps: int | None, drive: bool, source: object = "This") -> None:
         """Raise if `sweeps` cannot be met, or the model would silently lack its training's inputs.
@@ -232,3 +268,7 @@ class Predictor:
         for tensor in self.network.state_dict().values():
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+
+def _add(total: Tensor, _layer: object, _inputs: object, logits: Tensor) -> None:
+    total.add_(logits.sum(dtype=torch.float32))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ringvox.option_rules import require_effect
 from ringvox.options import Configurable
+from ringvox.replay import ACTIVE, Phase
+from ringvox.sparse import IndexedBatch
 from ringvox.structures import Batch, Labels, LabelSpace, Occupancy, TaskName
 
 Predictions = dict[TaskName, Sequence[Labels]]
@@ -105,6 +107,39 @@ def _save_stage(network: Network, state: dict[str, Any], prefix: str, *_: Any) -
 def _restore_stage(network: Network, state: dict[str, Any], prefix: str, *_: Any) -> None:
     index = state.pop(f"{prefix}stage_index", network.stage_index)
     network.stage = list(network.stages)[int(index)]
+
+
+class TwoPhases(nn.Module, ABC):
+    """A mix-in for a network that indexes a batch first, and then computes with fixed sizes."""
+
+    _ahead: IndexedBatch | None = None
+
+    @abstractmethod
+    def build_index(self, batch: Batch) -> IndexedBatch:
+        """Run the index phase: find all that depends on the points, and not on the weights."""
+
+    @abstractmethod
+    def takes_padding(self) -> bool:
+        """Tell whether the tensor phase now has fixed sizes, so that a graph can replay it."""
+
+    def index(self, batch: Batch) -> IndexedBatch:
+        """Return a batch's index, which `index_ahead` may have built already."""
+        if self._ahead is None or self._ahead.batch.points.xyz is not batch.points.xyz:
+            return self.build_index(batch)
+        indexed = self._ahead
+        self._ahead = None
+        return indexed
+
+    def index_ahead(self, batch: Batch | None) -> None:
+        """Index the batch that comes next, which must not change meanwhile."""
+        self._ahead = None if batch is None else self.build_index(batch)
+
+    def tensor_phase(self, phase: Phase, indexed: IndexedBatch) -> dict[str, Tensor]:
+        """Return `phase(indexed)`. Under a `Replay`, the results may end in padded rows."""
+        replay = None if torch.compiler.is_compiling() else ACTIVE.get()
+        if replay is None or replay.network is not self or not self.takes_padding():
+            return phase(indexed)
+        return replay.run(phase, indexed)
 
 
 class SegmentationNetwork(Network):

@@ -5,13 +5,11 @@ nearest point in a point's own run bounds the distance to its k-th neighbour. On
 bounding boxes come within that bound are then searched.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringvox.devices import constant
+from ringvox.devices import constant, tensor_cache
 from ringvox.sparse.choice import uses_triton
 
 _RUN_LENGTH = 64  # points
@@ -49,7 +47,7 @@ def _z_order(xyz: Tensor) -> Tensor:
     return (_spread_table(xyz.device)[cells] << constant((0, 1, 2), cells)).sum(1)
 
 
-@cache
+@tensor_cache(16)
 def _spread_table(device: torch.device) -> Tensor:
     """Tabulate every cell index of one axis with two zero bits inserted after each of its bits."""
     cells = torch.arange(2**_CURVE_BITS, device=device)[:, None]

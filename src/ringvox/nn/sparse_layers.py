@@ -3,9 +3,7 @@
 An `Epilogue` is the bias, norm, residual and ReLU that a layer applies as it stores its output.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
 from typing import Self, cast
@@ -14,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.devices import uncompiled
-from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve, numba_backend
+from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, numba_backend
 from ringvox.sparse.choice import uses_numba
-from ringvox.sparse.norm import Norm, folded, normalise
+from ringvox.sparse.convolution import Finish
+from ringvox.sparse.norm import BatchNormStep, normalise
 
 Rows = Tensor | Sequence[Tensor]
 """A linear layer's input: one (..., C) tensor, or several (V, C) that count as concatenated."""
@@ -97,9 +96,10 @@ class SparseConv(nn.Module):
         taps = prod(self.kernel)
         self.weight = _kernel_weight(taps, in_channels, out_channels, fan_in=taps * in_channels)
 
-    def forward(self, x: SparseTensor, epilogue: Epilogue = Epilogue()) -> SparseTensor:
-        device = x.features.device.type
-        with torch.autocast(device, enabled=False) if self.in_float32 else nullcontext():
+    def forward(self, x: SparseTensor, epilogue: Finish = Epilogue()) -> SparseTensor:
+        if not self.in_float32:
+            return x.convolved(self.weight, self.kernel, self.stride, epilogue)
+        with torch.autocast(x.features.device.type, enabled=False):
             return x.convolved(self.weight, self.kernel, self.stride, epilogue)
 
 
@@ -111,7 +111,7 @@ class DepthwiseConv(nn.Module):
         self.kernel = _triple(kernel)
         self.weight = _kernel_weight(prod(self.kernel), channels, fan_in=prod(self.kernel))
 
-    def forward(self, x: SparseTensor, epilogue: Epilogue = Epilogue()) -> SparseTensor:
+    def forward(self, x: SparseTensor, epilogue: Finish = Epilogue()) -> SparseTensor:
         return x.convolved(self.weight, self.kernel, (1, 1, 1), epilogue)
 
 
@@ -127,10 +127,10 @@ class TransposedConv(nn.Module):
         self.weight = _kernel_weight(taps, in_channels, out_channels, fan_in=taps * in_channels)
 
     def forward(
-        self, x: SparseTensor, finer: VoxelSet, epilogue: Epilogue = Epilogue()
+        self, x: SparseTensor, finer: VoxelSet, epilogue: Finish = Epilogue()
     ) -> SparseTensor:
         kernel_map = finer.kernel_map(self.kernel, self.stride).transposed
-        return SparseTensor(convolve(x.features, self.weight, kernel_map, epilogue), finer)
+        return x.convolved_onto(finer, kernel_map, self.weight, epilogue)
 
 
 class RowNorm(nn.Module):
@@ -140,8 +140,9 @@ class RowNorm(nn.Module):
         super().__init__()
         self.norm = nn.BatchNorm1d(channels, eps, momentum)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return normalise(self.norm, rows)
+    def forward(self, rows: Tensor, count: Tensor | None = None) -> Tensor:
+        """Normalise the rows of a `VoxelSet`, whose `count` leaves out any padding."""
+        return normalise(self.norm, rows, count=count)
 
 
 class SparseNorm(RowNorm):
@@ -152,17 +153,7 @@ class SparseNorm(RowNorm):
         self.relu = relu
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
-        return x.with_features(normalise(self.norm, x.features, relu=self.relu))
-
-
-def with_norm(
-    convolution: Callable[..., SparseTensor], norm: Norm, relu: bool, residual: Tensor | None = None
-) -> SparseTensor:
-    """Compute relu(norm(convolution()) + residual), in one fused kernel outside training."""
-    if not norm.training:
-        return convolution(epilogue=folded(norm, residual, relu))
-    x = convolution()
-    return x.with_features(normalise(norm, x.features, residual, relu))
+        return x.with_features(normalise(self.norm, x.features, None, self.relu, x.voxels.count))
 
 
 class ConvNorm(nn.Sequential):
@@ -171,7 +162,7 @@ class ConvNorm(nn.Sequential):
     def forward(self, x: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
         """Convolve and normalise `x`. A (V, C) `residual` is then added, with a ReLU after it."""
         conv, norm = cast(tuple[SparseConv, SparseNorm], self)
-        return with_norm(partial(conv, x), norm.norm, norm.relu or residual is not None, residual)
+        return conv(x, BatchNormStep(norm.norm, residual, norm.relu or residual is not None))
 
 
 def conv_norm(

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -60,7 +61,8 @@ def use_backend(name: Backend) -> None:
 
 def backend_for(tensor: Tensor) -> Backend:
     """Return the back end for a tensor's device and dtype, with `auto` resolved."""
-    if tensor.dtype == torch.float64:  # no other back end has float64 kernels
+    # No other back end has float64 kernels, or can be traced.
+    if tensor.dtype == torch.float64 or torch.compiler.is_exporting():
         return "torch"
     if _requested == "numba" and tensor.is_cuda:
         raise ConfigError("The numba back end runs on a CPU only. Use `auto`.")
@@ -86,6 +88,7 @@ def uses_numba(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float32 and backend_for(tensor) == "numba"
 
 
+@cache
 def load_convolution(name: Backend) -> Convolve:
     """Return a back end's convolution. Its library is imported only now, since it may be absent."""
     if name == "numba":
@@ -113,7 +116,7 @@ def first_that_agrees(device: torch.device) -> Backend:
         if problem is None:
             chosen = name
             break
-    _print_on_rank_zero(f"Sparse back end: {chosen} ({'; '.join(reasons)}).")
+    print_on_rank_zero(f"Sparse back end: {chosen} ({'; '.join(reasons)}).")
     return chosen
 
 
@@ -125,7 +128,7 @@ def _problem_with(name: Backend, device: torch.device) -> str | None:
     record = _record_of_pass(spec.origin, device)
     if os.path.exists(record):  # noqa: PTH110  # Path.exists raises in an unreadable folder
         return None
-    _print_on_rank_zero(f"Checking {name} on {torch.cuda.get_device_name(device)}, once.")
+    print_on_rank_zero(f"Checking {name} on {torch.cuda.get_device_name(device)}, once.")
     with _plain_autograd(device):
         check = _KernelCheck(device)
         try:
@@ -150,7 +153,8 @@ def _record_of_pass(library: str | None, device: torch.device) -> Path:
     return cache_folder() / "backends" / hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _print_on_rank_zero(line: str) -> None:
+def print_on_rank_zero(line: str) -> None:
+    """Print a note on how this machine computes, once for all the ranks."""
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         print(line, file=sys.stderr)
 
@@ -237,13 +241,17 @@ class _KernelCheck:
         return results
 
     def _normalise(self, steps: ModuleType, dtype: torch.dtype) -> list[Tensor]:
-        """Return the output and the gradients of a training-mode batch norm on one rank."""
+        """Return the output and the gradients of a training-mode batch norm, plain and padded."""
         rows, grad = self.features.to(dtype), self.grad.to(dtype)
         epilogue = self._epilogue(dtype)
-        sums = steps.moments(rows, epilogue.mean)
-        output = steps.normalise_by(rows, sums, epilogue, 0.1, self.keys.new_zeros(()))
-        totals = steps.gradient_sums(grad, rows, sums, epilogue, 1)
-        return [output, totals, *steps.input_gradients(grad, rows, sums, epilogue, 1, totals)]
+        results = []
+        for count in (None, self.keys.new_full((), len(rows) // 2, dtype=torch.int32)):
+            sums = steps.moments(rows, epilogue.mean, count)
+            output = steps.normalise_by(rows, sums, epilogue, 0.1, self.keys.new_zeros(()), count)
+            backward = grad, rows, sums, epilogue, 1, count
+            totals = steps.gradient_sums(*backward)
+            results += [output, totals, *steps.input_gradients(*backward, totals)]
+        return results
 
     def _interpolate(self, interpolate: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
         features = self.features.to(dtype, copy=True).requires_grad_()

@@ -22,6 +22,7 @@ Layout = TypeVar("Layout")
 
 KEY_BITS = 18  # for each coordinate, which leaves 9 for the frame; see structures.MAX_FRAMES
 _BIAS = 1 << (KEY_BITS - 1)  # added to a coordinate, so that its field is not negative
+_ORIGIN = sum(_BIAS << axis * KEY_BITS for axis in range(3))  # the first frame's (0, 0, 0)
 _LIMIT = _BIAS - 64  # the largest coordinate, with a margin for a kernel's offsets
 QUERIES_PER_THREAD = 1024  # the fewest that are worth a CPU thread
 
@@ -85,12 +86,22 @@ class KernelMap:
         return weight, self.transposed
 
 
+def within_limits(coords: Tensor) -> Tensor:
+    """Clamp integer coordinates to those that a key can hold."""
+    return coords.clamp(-_LIMIT, _LIMIT)
+
+
 def pack(frame: Tensor, coords: Tensor, periods: Shape) -> Tensor:
-    """Pack (N,) frames and (N, 3) coordinates into (N,) keys. An axis with a period wraps."""
+    """Pack (...) frames and (..., 3) coordinates into (...) keys. An axis with a period wraps."""
     keys = frame
-    for values, period in zip(coords.clamp(-_LIMIT, _LIMIT).unbind(1), periods, strict=True):
+    for values, period in zip(within_limits(coords).unbind(-1), periods, strict=True):
         keys = torch.add(values % period if period else values, keys, alpha=1 << KEY_BITS)
-    return keys.add_(sum(_BIAS << axis * KEY_BITS for axis in range(3)))
+    return keys.add_(_ORIGIN)
+
+
+def origin_key(frame: int) -> int:
+    """Return the key of the voxel (0, 0, 0) of a frame."""
+    return (frame << 3 * KEY_BITS) + _ORIGIN
 
 
 def unpack(keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,14 @@
 """The occupied voxels of a batch at one resolution, and the kernel maps that start from them."""
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain, product
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from ringvox.devices import constant, on_host, uncompiled
+from ringvox.devices import constant, on_host, tensor_cache, thinned, uncompiled
 from ringvox.errors import ConfigError
 from ringvox.sparse.choice import uses_triton
 from ringvox.sparse.kernel_map import (
@@ -17,8 +18,53 @@ from ringvox.sparse.kernel_map import (
     find_around_on_cpu,
     pack,
     unpack,
+    within_limits,
 )
 from ringvox.structures import MAX_FRAMES
+
+_NO_VOXEL = 2**63 - 1  # sorts after every key
+
+
+class Downsampling(NamedTuple):
+    """A step from one level of voxels to a coarser one, whose cells are `stride` voxels wide.
+
+    A cell is occupied if its window holds a voxel. The window is the cell widened to `kernel`,
+    which is as large as the stride or one larger. A larger one also reaches empty cells.
+    """
+
+    stride: Shape
+    kernel: Shape
+    shape: Shape | None = None  # of the coarser grid, beyond which a larger kernel reaches no cell
+
+    @property
+    def padding(self) -> list[int]:
+        """The voxels by which a window starts before its cell, along each axis."""
+        return [size - step for size, step in zip(self.kernel, self.stride, strict=True)]
+
+    def periods(self, finer: Shape) -> Shape:
+        """Return the coarser level's periods, from those of the finer one."""
+        if any(period % step for period, step in zip(finer, self.stride, strict=True)):
+            raise ConfigError(f"Stride {self.stride} does not divide the periods {finer}.")
+        x, y, z = (period // step for period, step in zip(finer, self.stride, strict=True))
+        return x, y, z
+
+    def cells(self, coords: Tensor, periods: Shape) -> Tensor:
+        """Return the (N, K, 3) cells whose windows hold (N, 1, 3) voxels. K is 1 unless it spreads.
+
+        The K cells are the corners of a box. Given such corners in place of the voxels, it returns
+        the corners of the box that they reach, so that steps can follow each other.
+        """
+        stride = constant(self.stride, coords)
+        if self.shape is None or self.kernel == self.stride:
+            return coords // stride
+        shifts = [*chain(*product(*({0, before} for before in self.padding)))]
+        limits = zip(self.shape, periods, strict=True)
+        last = [_NO_VOXEL if wraps else size - 1 for size, wraps in limits]
+        cells = (coords + constant(shifts, coords).view(-1, 3)) // stride
+        return cells.minimum(constant(last, coords))
+
+
+HALVING = Downsampling((2, 2, 2), (2, 2, 2))
 
 
 class VoxelSet:
@@ -29,17 +75,33 @@ class VoxelSet:
 
     Attributes:
         keys: (V,) int64, each voxel's frame and coordinates packed into one number.
-        frame: (V,) the frame of the batch that each voxel belongs to.
-        coords: (V, 3) integer coordinates.
         periods: The length at which each axis wraps around, as azimuth does; 0 for no wrapping.
+        count: None, unless the set is padded to a fixed size. Then it is the number of real voxels,
+            as a scalar tensor. The other rows repeat one voxel of a frame after the batch's last.
+        levels: The coarser sets that are known, by the step that leads to each.
     """
 
-    def __init__(self, keys: Tensor, periods: Shape) -> None:
+    def __init__(self, keys: Tensor, periods: Shape, count: Tensor | None = None) -> None:
         self.keys = keys
         self.periods = periods
-        self.frame, self.coords = unpack(keys)
-        self._maps: dict[tuple[Shape, Shape], KernelMap] = {}
+        self.count = count
+        self.levels: dict[Downsampling, VoxelSet] = {}
+        self._maps: dict[tuple[Shape, Shape] | Downsampling, KernelMap] = {}
         self._coarser: dict[Shape, tuple[VoxelSet, Tensor]] = {}
+
+    @property
+    def frame(self) -> Tensor:
+        """(V,) the frame of the batch that each voxel belongs to."""
+        return self._unpacked[0]
+
+    @property
+    def coords(self) -> Tensor:
+        """(V, 3) integer coordinates."""
+        return self._unpacked[1]
+
+    @cached_property
+    def _unpacked(self) -> tuple[Tensor, Tensor]:
+        return unpack(self.keys)
 
     @classmethod
     @uncompiled
@@ -53,11 +115,44 @@ class VoxelSet:
         keys, rows = pack(frame, coords, periods).unique(return_inverse=True)
         return cls(keys, periods), rows
 
-    @staticmethod
+    @classmethod
     @uncompiled
+    def with_levels(
+        cls,
+        frame: Tensor,
+        coords: Tensor,
+        steps: Sequence[Downsampling],
+        periods: Shape = (0, 0, 0),
+        wanted: Tensor | None = None,
+    ) -> tuple["VoxelSet", Tensor]:
+        """Do what `of` does, and also find the levels that `steps` lead to, one after the other.
+
+        On a GPU, the host waits only once, for the sizes of all the levels. Inputs at which the
+        (N,) mask `wanted` is false make no voxel, and get the row V.
+        """
+        if on_host(coords):  # where it is less work to find each level from the one before
+            if wanted is None:
+                return cls.of(frame, coords, periods)
+            wanted_frame, wanted_coords = thinned(wanted, frame, coords)
+            voxels, rows = cls.of(wanted_frame, wanted_coords, periods)
+            return voxels, torch.full_like(frame, len(voxels)).masked_scatter_(wanted, rows)
+
+        cells = within_limits(coords)[:, None]
+        keys, all_periods = [pack(frame[:, None], cells, periods)], [periods]
+        for step in steps:
+            cells = step.cells(cells, periods)
+            periods = step.periods(periods)
+            keys.append(pack(frame[:, None], cells, periods))
+            all_periods.append(periods)
+        if wanted is not None:
+            keys = [each.where(wanted[:, None], _NO_VOXEL) for each in keys]
+        levels = list(map(cls, _distinct(keys), all_periods))
+        return linked(levels, steps), torch.searchsorted(levels[0].keys, keys[0].flatten())
+
+    @staticmethod
     def full(frames: int, shape: Shape, periods: Shape, device: torch.device) -> "VoxelSet":
         """Return every cell of a dense (frames, *shape) volume. Callers share it and its maps."""
-        return _cached_full(frames, shape, periods, device, torch.is_inference_mode_enabled())
+        return _cached_full(frames, shape, periods, device, _in_inference_mode())
 
     def __len__(self) -> int:
         return self.keys.shape[0]
@@ -66,10 +161,28 @@ class VoxelSet:
     def coarser(self, stride: Shape) -> tuple["VoxelSet", Tensor]:
         """Return the voxels floor(coords / stride), and each voxel's parent row among them (V,)."""
         if stride not in self._coarser:
-            periods = self._coarser_periods(stride)
-            coords = self.coords // constant(stride, self.coords)
-            self._coarser[stride] = VoxelSet.of(self.frame, coords, periods)
+            step = Downsampling(stride, stride)
+            keys = self._keys_reached(step)
+            if step in self.levels:
+                parent = torch.searchsorted(self.levels[step].keys, keys)
+            else:
+                parent = self._add_level(step, keys)
+            self._coarser[stride] = self.levels[step], parent
         return self._coarser[stride]
+
+    @uncompiled
+    def level(self, step: Downsampling) -> "VoxelSet":
+        """Return the coarser voxels that a step leads to."""
+        if step in self.levels:
+            return self.levels[step]
+        if step.shape is None:
+            return self.coarser(step.stride)[0]
+        self._add_level(step, self._keys_reached(step))
+        return self.levels[step]
+
+    def strided(self, stride: Shape) -> "VoxelSet":
+        """Return the output voxels of a convolution: these at stride 1, and else coarser ones."""
+        return self if stride == (1, 1, 1) else self.level(Downsampling(stride, stride))
 
     @uncompiled
     def around(self, frame: Tensor, anchors: Tensor, kernel: Shape) -> Tensor:
@@ -87,40 +200,31 @@ class VoxelSet:
         return self._maps[kernel, stride]
 
     @uncompiled
-    def reached(self, kernel: Shape, stride: Shape, shape: Shape) -> tuple["VoxelSet", KernelMap]:
-        """Return the output voxels and the kernel map of a strided convolution that spreads.
+    def window_map(self, step: Downsampling) -> KernelMap:
+        """Return the kernel map from each window of a step onto its cell of `level(step)`."""
+        if step not in self._maps:
+            cells = self.level(step)
+            sizes = zip(step.kernel, step.padding, strict=True)
+            middle = constant([(size - 1) // 2 - before for size, before in sizes], self.keys)
+            anchors = middle.addcmul(cells.coords, constant(step.stride, self.keys))
+            sources = self.around(cells.frame, anchors, step.kernel)
+            self._maps[step] = KernelMap(sources, len(self), centred=False)
+        return self._maps[step]
 
-        The outputs are the cells of the coarser grid, of size `shape`, whose window holds a voxel.
-        A window is its cell widened to `kernel`, about equally on both sides, so a kernel larger
-        than the stride also reaches empty cells. `kernel` is at most twice the stride.
-        """
-        step = constant(stride, self.coords)
-        padding = [(size - cell + 1) // 2 for size, cell in zip(kernel, stride, strict=True)]
-        if kernel == stride:
-            cells, _ = self.coarser(stride)
-        else:
-            # Along an axis, these shifts move a voxel into the last and the first cell that see it.
-            axes = zip(padding, kernel, stride, strict=True)
-            extremes = ({before, before + cell - size} for before, size, cell in axes)
-            shifts = constant([*chain(*product(*extremes))], step).view(-1, 3)
-            coords = (self.coords[:, None] + shifts) // step
-            wraps = constant(self.periods, step) > 0
-            coords = coords.where(wraps, coords.clamp(min=0).minimum(constant(shape, step) - 1))
-            frame = self.frame.repeat_interleave(len(shifts))
-            periods = self._coarser_periods(stride)
-            cells = VoxelSet(pack(frame, coords.flatten(0, 1), periods).unique(), periods)
-        middle = [(size - 1) // 2 - before for size, before in zip(kernel, padding, strict=True)]
-        sources = self.around(cells.frame, cells.coords * step + constant(middle, step), kernel)
-        return cells, KernelMap(sources, len(self), centred=False)
+    def _keys_reached(self, step: Downsampling) -> Tensor:
+        """List the keys of the cells that each voxel reaches in a step, with repeats."""
+        cells = step.cells(self.coords[:, None], self.periods)
+        return pack(self.frame[:, None], cells, step.periods(self.periods)).flatten()
 
-    def _coarser_periods(self, stride: Shape) -> Shape:
-        if any(period % step for period, step in zip(self.periods, stride, strict=True)):
-            raise ConfigError(f"Stride {stride} does not divide the periods {self.periods}.")
-        x, y, z = (period // step for period, step in zip(self.periods, stride, strict=True))
-        return x, y, z
+    def _add_level(self, step: Downsampling, keys: Tensor) -> Tensor:
+        """Make the distinct `keys` a level, and return each key's row in it."""
+        assert self.count is None, "A padded set has only the levels that it was given."
+        distinct, rows = keys.unique(return_inverse=True)
+        self.levels[step] = VoxelSet(distinct, step.periods(self.periods))
+        return rows
 
     def _build_map(self, kernel: Shape, stride: Shape) -> KernelMap:
-        target = self if stride == (1, 1, 1) else self.coarser(stride)[0]
+        target = self.strided(stride)
         centred = target is self and all(size % 2 for size in kernel)
         anchors = self.coords if target is self else target.coords * constant(stride, self.coords)
         sources = self._find_around(target.frame, anchors, kernel, centred)
@@ -136,13 +240,52 @@ class VoxelSet:
         return find_around(self.keys, self.periods, frame, anchors, kernel)
 
 
-@lru_cache(maxsize=8)
+def linked(levels: Sequence[VoxelSet], steps: Sequence[Downsampling]) -> VoxelSet:
+    """Make each of the `levels` known to the one before it, and return the finest."""
+    for finer, step, coarser in zip(levels, steps, levels[1:], strict=False):
+        finer.levels[step] = coarser
+    return levels[0]
+
+
+def _distinct(key_sets: Sequence[Tensor]) -> list[Tensor]:
+    """Return the sorted distinct keys of each set, without `_NO_VOXEL`, after a single wait."""
+    end = constant([_NO_VOXEL], key_sets[0])
+    ordered = [torch.cat([keys.flatten(), end]).sort().values for keys in key_sets]
+    ranks = [(keys.diff(prepend=keys[:1]) > 0).cumsum(0) for keys in ordered]
+    counts = torch.stack([rank[-1] for rank in ranks]).tolist()
+    return [
+        keys.new_empty(count + 1).scatter_(0, rank, keys)[:-1]
+        for keys, rank, count in zip(ordered, ranks, counts, strict=True)
+    ]
+
+
+_in_inference_mode = uncompiled(torch.is_inference_mode_enabled)
+
+
+@tensor_cache(8)
 def _cached_full(
     frames: int, shape: Shape, periods: Shape, device: torch.device, inference_mode: bool
 ) -> VoxelSet:
-    """Build a dense set. `inference_mode` only keys the cache: training cannot use such tensors."""
-    cells = torch.cartesian_prod(*(torch.arange(size, device=device) for size in (frames, *shape)))
-    return VoxelSet(pack(cells[:, 0], cells[:, 1:], periods), periods)
+    """Build a dense set. `inference_mode` keys the cache: training cannot use maps built in it."""
+    return _DenseVoxels(frames, shape, periods, device)
+
+
+class _DenseVoxels(VoxelSet):
+    """Every cell of a (frames, *shape) volume. Its levels are dense too, so their sizes are known."""
+
+    def __init__(self, frames: int, shape: Shape, periods: Shape, device: torch.device) -> None:
+        cells = torch.cartesian_prod(
+            *(torch.arange(size, device=device) for size in (frames, *shape))
+        )
+        super().__init__(pack(cells[:, 0], cells[:, 1:], periods), periods)
+        self.frames, self.shape = frames, shape
+
+    def _add_level(self, step: Downsampling, keys: Tensor) -> Tensor:
+        x, y, z = (-(-size // cell) for size, cell in zip(self.shape, step.stride, strict=True))
+        shape = step.shape or (x, y, z)
+        level = _DenseVoxels(self.frames, shape, step.periods(self.periods), keys.device)
+        self.levels[step] = level
+        return torch.searchsorted(level.keys, keys)
 
 
 class TrimmedVoxels(VoxelSet):
@@ -166,7 +309,7 @@ class TrimmedVoxels(VoxelSet):
     def coarser(self, stride: Shape) -> tuple[VoxelSet, Tensor]:
         """Return the coarser voxels in the boxes, and each voxel's parent row, or -1 for none."""
         if stride not in self._coarser:
-            untrimmed, parent = super().coarser(stride)
+            untrimmed, parent = VoxelSet(self.keys, self.periods).coarser(stride)
             lengths = self.lengths // constant(stride, self.lengths)
             kept = (untrimmed.coords < lengths[untrimmed.frame]).all(1)
             rows = (kept.cumsum(0) - 1).where(kept, -1)

@@ -12,7 +12,9 @@ from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 from ringvox.io.files import readable, write_file
 from ringvox.models import Network
+from ringvox.models.network import TwoPhases
 from ringvox.structures import Batch, Oddity
+from ringvox.training.loading import LookAheadLoader
 
 _PRINTED_ODDITIES = 10  # of each kind, by each rank
 
@@ -37,6 +39,27 @@ class Throughput(Callback):
         speed = len(batch) * trainer.world_size / (now - self.since)
         pl_module.log("train/frames_per_second", speed, batch_size=len(batch))
         self.since = now
+
+
+class IndexAhead(Callback):
+    """Indexes the next batch while the GPU computes this one.
+
+    It must come before any callback that waits for the loss, and none may change a batch.
+    """
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        loader, network = trainer.train_dataloader, pl_module.network
+        if not (isinstance(loader, LookAheadLoader) and isinstance(network, TwoPhases)):
+            return
+        if isinstance(loader.upcoming, Batch):
+            loader.upcoming = loader.upcoming.to(pl_module.device)
+            network.index_ahead(loader.upcoming)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module.network, TwoPhases):
+            pl_module.network.index_ahead(None)
 
 
 class _StageAndScores(ProgressBar):

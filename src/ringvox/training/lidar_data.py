@@ -21,6 +21,7 @@ from ringvox.structures import Oddity
 from ringvox.task_names import TaskChoice, TaskName, tasks_of
 from ringvox.training.loading import (
     FrameDataset,
+    LookAheadLoader,
     TrainingSampler,
     collate,
     outliving_signals,
@@ -285,7 +286,8 @@ class LidarData(LightningDataModule, Configurable):
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         options["pin_memory"] = on_gpu
         options["worker_init_fn"] = outliving_signals()
-        return DataLoader(frames, collate_fn=collate, num_workers=self.num_workers, **options)
+        kind = LookAheadLoader if on_gpu and frames.augment else DataLoader
+        return kind(frames, collate_fn=collate, num_workers=self.num_workers, **options)
 
     def _rank_and_ranks(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from ringvox.datasets import Reader
 from ringvox.datasets.frame_checks import scan_fault, with_usual_dtypes
@@ -195,6 +195,19 @@ def collate(items: Sequence[Frame | RingvoxError]) -> Batch | FailedBatch:
     frames = [item for item in items if isinstance(item, Frame)]
     errors = [item for item in items if isinstance(item, RingvoxError)]
     return FailedBatch(errors[0]) if errors else Batch.collate(frames)
+
+
+class LookAheadLoader(DataLoader):
+    """A loader that shows its next batch as `upcoming`, where a callback may also replace it."""
+
+    upcoming: Batch | FailedBatch | None = None
+
+    def __iter__(self) -> Iterator[Batch | FailedBatch]:  # type: ignore[override]
+        batches = super().__iter__()
+        self.upcoming = next(batches, None)
+        while (batch := self.upcoming) is not None:
+            self.upcoming = next(batches, None)
+            yield batch
 
 
 @cache

@@ -31,6 +31,7 @@ from ringvox.models import Joint, Network, OccupancyNetwork, SegmentationNetwork
 from ringvox.models.network import Predictions, point_predictions
 from ringvox.option_rules import Needs, OnlyIn, Within, already_vetted, require_effect
 from ringvox.options import UNSTORED, Config, Configurable, Free, option_types, plain, with_args
+from ringvox.replay import Replay
 from ringvox.sensors import Provenance
 from ringvox.sparse.norm import Norm
 from ringvox.structures import Batch, LabelSpace
@@ -93,6 +94,7 @@ class Task(LightningModule, Configurable):
                 )
             network = network(label_space)
         self.network: Network = network
+        self.replay = Replay(network)
         self.optimiser = optimiser if isinstance(optimiser, Optimiser) else Optimiser(optimiser)
         self.provenance = Provenance()  # of the frames that it was trained on
         self._seed = torch.initial_seed()
@@ -124,11 +126,17 @@ class Task(LightningModule, Configurable):
         steps = self.trainer.estimated_stepping_batches
         return Schedule(self.network.stages, steps, self.optimiser.warmup)
 
+    @property
+    def has_stock_step(self) -> bool:
+        """Whether a training step is just the network's own losses, and not a subclass's."""
+        return (type(self).losses, type(self).training_step) == (Task.losses, Task.training_step)
+
     def setup(self, stage: str) -> None:
         """Check that the data module's classes are the network's, and adopt its scoring rules."""
         self._command = stage
         self.class_map = None
         self._idle.restore()  # after a `fit` that failed
+        self.replay.release()
         vars(self).pop("schedule", None)
         if (data := self._data) is None:
             return
@@ -203,8 +211,7 @@ class Task(LightningModule, Configurable):
         if step == 0 or list(network.stages).index(stage) > network.stage_index:
             for task in (self, *internals.averaged_copies(self.trainer)):
                 task.network.begin_stage(stage)
-        # A subclass's own terms may reach any weight.
-        if (type(self).losses, type(self).training_step) == (Task.losses, Task.training_step):
+        if self.has_stock_step:  # a subclass's own terms may reach any weight
             self._idle.leave_out(network.idle_parts(), self.trainer)
         if step / self.schedule.steps >= 1 - self.optimiser.frozen_norm:
             norms = (each for each in network.modules() if isinstance(each, Norm))
@@ -218,9 +225,17 @@ class Task(LightningModule, Configurable):
 
     def on_train_end(self) -> None:
         self._idle.restore()
+        self.replay.release()
+
+    def on_validation_end(self) -> None:
+        self.replay.release()  # the next evaluation may have other weights
+
+    on_test_end = on_predict_end = on_validation_end
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        terms = self.losses(batch)
+        # A graph allows only one forward and one backward pass in a step.
+        with self.replay.active() if self.has_stock_step else nullcontext():
+            terms = self.losses(batch)
         loss = torch.stack(list(terms.values())).sum()
         self._log_losses(loss, terms, len(batch))
         return loss
@@ -327,7 +342,8 @@ class Task(LightningModule, Configurable):
             motion = partial(apply_pose, pose_between(source, target))
             batch = replace(batch, points=batch.points.moved(motion))
         start = self._clock()
-        predictions = self.predict(batch)
+        with self.replay.active():
+            predictions = self.predict(batch)
         self._timings.append((self._clock() - start) / len(batch))
         if "seg" not in predictions or batch.points.origin is None:
             return predictions

@@ -3,7 +3,7 @@
 import re
 import struct
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -120,10 +120,14 @@ class Bag:
         }
 
     def clouds(self, topic: str) -> Iterator[Callable[[], Cloud]]:
-        """Yield a function that decodes each scan on `topic`, so that a bad one fails alone."""
+        """Yield a function that decodes each scan on `topic`, so that a bad one fails alone.
+
+        The functions read no file, so another thread may call them.
+        """
+        remarks = self.remarks.get(topic, ())
         for number, name, header, message in self._scans(topic):
             source = f"{self.path}, message {number} of {topic}"
-            yield partial(self._cloud, source, name, header, message)
+            yield partial(self._cloud, source, name, header, message, remarks)
 
     def headers(self, topic: str) -> Iterator[tuple[str, MessageHeader]]:
         """Yield each scan's copy name (empty if it is damaged) and header, without its points."""
@@ -208,7 +212,12 @@ class Bag:
         return (store.deserialize_ros1 if self._ros1 else store.deserialize_cdr)(raw, kind)
 
     def _cloud(
-        self, source: str, name: str, header: MessageHeader, stored: tuple[Any, bytes] | None
+        self,
+        source: str,
+        name: str,
+        header: MessageHeader,
+        stored: tuple[Any, bytes] | None,
+        remarks: Sequence[str],
     ) -> Cloud:
         if stored is None:
             raise DataError(
@@ -227,7 +236,7 @@ class Bag:
         return replace(
             as_pcd(source, name, columns),
             envelope=replace(header, rows=getattr(message, "height", 1)),
-            remarks=self.remarks.get(connection.topic, ()),
+            remarks=remarks,
         )
 
 

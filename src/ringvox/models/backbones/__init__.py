@@ -1,13 +1,13 @@
 """The base class of RAPiD-Seg's backbones, and the linear head that classifies their features."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
 from ringvox.devices import uncompiled
 from ringvox.nn.sparse_layers import Linear
-from ringvox.sparse import SparseTensor, VoxelSet, sample
+from ringvox.sparse import Downsampling, SparseTensor, VoxelSet, sample
 
 
 class Backbone(nn.Module, ABC):
@@ -19,6 +19,8 @@ class Backbone(nn.Module, ABC):
     """
 
     widths: Mapping[int, int]
+    steps: Sequence[Downsampling] = ()  # to the levels that are found ahead, all at one wait
+    takes_padding = False  # whether it needs no other level or size, and heeds `VoxelSet.count`
 
     @abstractmethod
     def forward(self, x: SparseTensor) -> dict[int, Tensor]:
@@ -49,7 +51,7 @@ class LinearHead(nn.Module):
         stride = 1
         for feature_stride in sorted(features):
             while stride < feature_stride:
-                level, _ = level.coarser((2, 2, 2))
+                level = level.strided((2, 2, 2))
                 stride *= 2
             logits = self.layers[str(stride)](features[stride]).float()
             if stride > 1:

@@ -18,6 +18,7 @@ from ringvox.models.backbones import Backbone
 from ringvox.nn.pooling import group_max, group_min
 from ringvox.nn.sparse_layers import RowNorm, SparseConv
 from ringvox.sparse import SparseTensor, VoxelSet
+from ringvox.sparse.voxels import HALVING
 from ringvox.structures import MAX_FRAMES
 
 _HEAD_WIDTH = 18  # channels of an attention head: three rotary pairs for each axis
@@ -224,6 +225,7 @@ class LitePT(Backbone):
                 f"Give LitePT's attending stages multiples of {_HEAD_WIDTH} channels."
             )
         self.widths = {1: up[0]}
+        self.steps = [HALVING] * len(up)
         self.patch = patch
         self.stem = SparseConv(in_channels, down[0], kernel=5)
         self.stem_norm = _norm(down[0])

@@ -17,11 +17,10 @@ from ringvox.nn.sparse_layers import (
     TransposedConv,
     conv_norm,
     linear,
-    with_norm,
 )
 from ringvox.sparse import SparseTensor
-from ringvox.sparse.norm import folded
-from ringvox.sparse.voxels import TrimmedVoxels
+from ringvox.sparse.norm import BatchNormStep, folded
+from ringvox.sparse.voxels import HALVING, TrimmedVoxels
 
 
 @dataclass(frozen=True)
@@ -82,18 +81,18 @@ class ResidualBlock(nn.Module):
             self.shortcut = nn.Sequential(projection, RowNorm(channels))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        residual = self._residual(x.features).contiguous()
+        residual = self._residual(x).contiguous()
         first, second = self.body
         return second(first(x), residual)
 
-    def _residual(self, rows: Tensor) -> Tensor:
-        """Apply the shortcut to (V, C) rows. Outside training its norm is fused into its layer."""
+    def _residual(self, x: SparseTensor) -> Tensor:
+        """Apply the shortcut, which gives (V, C). Outside training its norm is fused in."""
         if self.shortcut is None:
-            return rows
+            return x.features
         projection, row_norm = cast(tuple[nn.Linear, RowNorm], self.shortcut)
         if row_norm.norm.training:
-            return row_norm(projection(rows))
-        return linear(rows, projection.weight, folded(row_norm.norm))
+            return row_norm(projection(x.features), x.voxels.count)
+        return linear(x.features, projection.weight, folded(row_norm.norm))
 
 
 def _blocks(options: UNetOptions, in_channels: int, channels: int, count: int) -> nn.Sequential:
@@ -118,7 +117,7 @@ class UpStage(nn.Module):
         self.blocks = blocks(channels + skip_channels, channels)
 
     def forward(self, x: SparseTensor, skip: SparseTensor) -> SparseTensor:
-        x = with_norm(partial(self.upsample, x, skip.voxels), self.norm.norm, relu=True)
+        x = self.upsample(x, skip.voxels, BatchNormStep(self.norm.norm, None, relu=True))
         return self.blocks(x.with_features(torch.cat([x.features, skip.features], 1)))
 
 
@@ -146,6 +145,9 @@ class UNet(Backbone):
         # up[-1] is the width at stride 1, up[-2] at stride 2, up[-3] at stride 4, and so on.
         self.widths = {stride: up[-stride.bit_length()] for stride in strides}
         self.trim_edges = options.trim_edges
+        if not self.trim_edges:  # which makes its own levels
+            self.steps = [HALVING] * len(self.down)
+            self.takes_padding = True
 
     @property
     def block_type(self) -> type:

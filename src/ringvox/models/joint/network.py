@@ -19,6 +19,7 @@ from ringvox.models.rapid_seg.network import RapidSeg
 from ringvox.models.rapid_seg.segmenter import Segmented
 from ringvox.option_rules import Needs, OnlyIn, Within
 from ringvox.options import plain, with_args
+from ringvox.sparse import IndexedBatch
 from ringvox.structures import NOISE, Batch, LabelSpace, Occupancy, TaskName
 
 
@@ -87,7 +88,7 @@ class Joint(Network):
 
         `occ` is left out if the batch skips that task.
         """
-        segmented = self.seg.segment(self.in_lidar_frame(batch))
+        segmented = self.seg.segment(self._index(batch))
         outputs: dict[TaskName, Any] = {"seg": segmented.point_logits()}
         if "occ" not in batch.skipped:
             outputs["occ"] = self.occ(batch, self.painter(segmented, segmented.points.voxel, batch))
@@ -105,10 +106,10 @@ class Joint(Network):
         segmented: Segmented | None
         terms_by_task: dict[TaskName, dict[str, Tensor]] = {}
         if self.backbone_rate:
-            segmented, terms_by_task["seg"] = self.seg.training_pass(self.in_lidar_frame(batch))
+            segmented, terms_by_task["seg"] = self.seg.training_pass(self._index(batch))
         else:
             with torch.no_grad():
-                segmented = self.seg.segment(self.in_lidar_frame(batch))
+                segmented = self.seg.segment(self._index(batch))
             trains_occ = True  # a step needs a loss, and a frozen `seg` has none
         if segmented is not None and trains_occ:
             terms_by_task["occ"] = self._occupancy_losses(batch, segmented)
@@ -137,6 +138,9 @@ class Joint(Network):
         if not labelled:
             return {"stand_in": 0 * torch.stack([*terms.values()]).sum()}
         return terms
+
+    def _index(self, batch: Batch) -> IndexedBatch:
+        return self.seg.index(self.in_lidar_frame(batch))
 
     def in_lidar_frame(self, batch: Batch) -> Batch:
         """Move the points from the label grid's frame to the LiDAR's, in which `seg` takes them."""

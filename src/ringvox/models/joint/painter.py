@@ -95,13 +95,12 @@ class ClassVotes(nn.Module):
             coords = cubes.coords
         return cube_votes
 
-    def forward(self, cube_votes: Sequence[SparseTensor], frame: int, xyz: Tensor) -> Tensor:
-        """Return (Q, occ classes) log-odds at (Q, 3) positions in metres, in one batch `frame`."""
+    def forward(self, cube_votes: Sequence[SparseTensor], frame: Tensor, xyz: Tensor) -> Tensor:
+        """Return (Q, occ classes) log-odds at (Q, 3) positions in metres, in the (Q,) frames."""
         position = (xyz - constant(self.grid.origin, xyz)) / self.grid.voxel_size
-        frame_index = torch.full_like(xyz[:, 0], frame, dtype=torch.long)
         total = _INITIAL_FLOOR * self.floors.exp()
         weights = self.weights.exp()
         for level, (cubes, size) in enumerate(zip(cube_votes, _CUBE_SIZES, strict=True)):
-            votes = sample(cubes, frame_index, position / size - 0.5)
+            votes = sample(cubes, frame, position / size - 0.5)
             total = torch.addcmul(total, votes, weights[level] * _INITIAL_DECAY**level)
         return total.log() * self.sharpness.exp()

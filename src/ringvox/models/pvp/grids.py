@@ -144,9 +144,13 @@ class CartesianGrid(CellGrid):
 
 def make_dense(cells: SparseTensor, num_frames: int, grid: CellGrid) -> Tensor:
     """Scatter sparse cells into a (B, R, A, Z, C) volume, which is zero where there is no cell."""
-    volume = cells.features.new_zeros(num_frames, *grid.shape, cells.features.shape[1])
-    volume[cells.voxels.frame, *cells.voxels.coords.unbind(1)] = cells.features
-    return volume
+    r, a, z = grid.shape
+    places = torch.column_stack([cells.voxels.frame, cells.voxels.coords])
+    offsets = (places * constant((r * a * z, a * z, z, 1), places)).sum(1)
+    # Padding lies in the first cell after the last frame, which is a spare row.
+    rows = cells.features.new_zeros(num_frames * r * a * z + 1, cells.features.shape[1])
+    rows[offsets] = cells.features
+    return rows[:-1].view(num_frames, r, a, z, -1)
 
 
 def as_cells(volume: Tensor, wraps: bool) -> SparseTensor:
@@ -167,17 +171,17 @@ def sample_sparse(cells: SparseTensor, frame: Tensor, position: Tensor) -> Tenso
     return sample(cells, frame, position - 0.5)
 
 
-def sample_dense(volume: Tensor, position: Tensor, wraps: bool) -> Tensor:
-    """Sample (Q, C) features trilinearly from an (R, A, Z, C) volume at (Q, 3) positions in cells.
+def sample_dense(volume: Tensor, frame: Tensor, position: Tensor, wraps: bool) -> Tensor:
+    """Sample (Q, C) features trilinearly from a (B, R, A, Z, C) volume, in the (Q,) frames.
 
-    Beyond the outermost cell centres of an axis that does not wrap, the border's value holds.
+    The (Q, 3) positions are in cells. Beyond the outermost cell centres of an axis that does not
+    wrap, the border's value holds.
     """
-    r, a, z, _ = volume.shape
+    _, r, a, z, _ = volume.shape
     first_a, last_a = (-1, a) if wraps else (0, a - 1)
     low = constant((0, first_a, 0), position)
     high = constant((r - 1, last_a, z - 1), position)
-    frame = torch.zeros_like(position[:, 0], dtype=torch.long)
-    return sample(as_cells(volume[None], wraps), frame, (position - 0.5).clamp_(low, high))
+    return sample(as_cells(volume, wraps), frame, (position - 0.5).clamp_(low, high))
 
 
 def _periods(shape: Shape, wraps: bool) -> Shape:

@@ -5,7 +5,7 @@ enters the attention only as offsets between cells.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ringvox.devices import constant, on_host, uncompiled
+from ringvox.devices import constant, on_host, tensor_cache
 from ringvox.models.pvp.grids import CellGrid
 from ringvox.sparse import Shape
 
@@ -150,9 +150,7 @@ class _WindowOffsets(NamedTuple):
     mask: Tensor  # -inf for those of the 27 that lie outside the grid, and otherwise 0
 
 
-@uncompiled
-@cache
-@torch.inference_mode(False)  # the cached tensors may be used in training later
+@tensor_cache(16)
 def _window_offsets(grid: CellGrid, window: Shape, device: torch.device) -> _WindowOffsets:
     """Compute GRP's offsets, which depend only on the grid and the window."""
 

@@ -4,16 +4,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar, cast
+from itertools import chain, product
+from typing import Generic, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from ringvox.devices import constant, on_host
+from ringvox.devices import constant, on_host, thinned
 from ringvox.errors import ConfigError
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.grids import CellGrid, sample_dense
-from ringvox.models.pvp.losses import coarse_labels, draw_voxels
+from ringvox.models.pvp.losses import coarse_labels, draw_blocks
 from ringvox.nn.sparse_layers import MLP
 from ringvox.sparse import Shape, SparseTensor
 from ringvox.structures import FREE, NOISE, Batch, Grid, Occupancy
@@ -25,10 +26,10 @@ _LARGE_VOXEL = 0.3  # metres; from this size on, `auto` blocks are 2 voxels wide
 
 
 Samples = tuple[Tensor, Tensor]
-"""(M, 1 + classes) logits, in which column 0 is free, and their (M,) labels, none of them noise."""
+"""(M, 1 + classes) logits, in which column 0 is free, and their (M,) labels. Noise is ignored."""
 
-ClassPrior = Callable[[int, Tensor], Tensor]
-"""Maps a frame's index in the batch and (Q, 3) positions in metres to (Q, classes) log-odds."""
+ClassPrior = Callable[[Tensor, Tensor], Tensor]
+"""Maps (Q,) frames of the batch and (Q, 3) positions in metres to (Q, classes) log-odds."""
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,35 @@ class OccupancyHead(nn.Module, ABC):
         """Sample one frame's (R, A, Z, C) volume trilinearly at (Q, 3) positions in metres."""
         cells = self.layout.cells
         position = cells.position(xyz) / constant(self.layout.volume_stride, xyz)
-        return sample_dense(volume, position, cells.wraps)
+        frame = torch.zeros_like(position[:, 0], dtype=torch.long)
+        return sample_dense(volume[None], frame, position, cells.wraps)
 
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """The features of one frame that `CartesianHead` reads."""
+    """The features of a batch that `CartesianHead` reads."""
 
-    volume: Tensor  # (R, A, Z, C)
+    volume: Tensor  # (B, R, A, Z, C)
+
+
+class Places(NamedTuple):
+    """Q blocks or voxels, from any frames of a batch."""
+
+    frame: Tensor  # (Q,) ascending
+    indices: Tensor  # (Q, 3) in the grid of blocks or of voxels
+
+    def select(self, rows: Tensor) -> "Places":
+        return Places(self.frame[rows], self.indices.index_select(0, rows))
+
+
+class Query(NamedTuple):
+    """Q `Places`, with their centres in each of the coordinates that the head samples in."""
+
+    frame: Tensor  # (Q,)
+    indices: Tensor  # (Q, 3)
+    centres: Tensor  # (Q, 3) in metres
+    position: Tensor  # (Q, 3) in the finest cells
+    in_volume: Tensor  # (Q, 3) in the volume's cells
 
 
 Inputs = TypeVar("Inputs", bound=HeadInputs)  # a subclass of the head may read more
@@ -136,113 +158,128 @@ class CartesianHead(OccupancyHead, Generic[Inputs]):
             self.fine = _classifier(voxel_channels, [width, width], classes, free_logit=3.0)
 
     def forward(self, features: BackboneFeatures) -> list[Occupancy]:
-        return [self.predict(inputs) for inputs in self.frame_inputs(features)]
+        return self.predict(self.inputs(features))
 
     def training_samples(
         self, features: BackboneFeatures, truths: Sequence[Occupancy]
     ) -> list[Samples]:
         """Classify random blocks of all the frames, and then random voxels if the head refines."""
-        by_frame = map(self._frame_samples, self.frame_inputs(features), truths)
-        sets = []
-        for samples in zip(*by_frame, strict=True):
-            logits, labels = zip(*samples, strict=True)
-            sets.append((torch.cat(logits), torch.cat(labels)))
-        return sets
+        inputs = self.inputs(features)
+        truth = torch.stack([each.dense() for each in truths])
 
-    def class_layers(self) -> list[nn.Module]:
-        return [self.coarse[-1], self.fine[-1]] if self.refine else [self.coarse[-1]]
-
-    def frame_inputs(self, features: BackboneFeatures) -> list[Inputs]:
-        """Split a batch's features by frame."""
-        return [cast(Inputs, HeadInputs(volume)) for volume in features.volume.unbind()]
-
-    def predict(self, inputs: Inputs) -> Occupancy:
-        """Predict one frame's occupancy at full resolution, with no cap on the refined blocks."""
-        blocks = self.all_blocks(inputs.volume.device)
-        logits = self.block_logits(inputs, blocks)
-        if not self.refine:
-            rows, classes = self.decide(inputs, blocks, logits)
-            labels = classes.repeat_interleave(self.block_size**3)
-            return Occupancy(self.grid, self._voxels_of(blocks[rows]), labels)
-
-        voxels_per_chunk = _HOST_CHUNK if on_host(blocks) else _DEVICE_CHUNK
-        blocks_per_chunk = math.ceil(voxels_per_chunk / self.block_size**3)
-        occupied_voxels = []
-        occupied_classes = []
-        for chunk in blocks[self.should_split(inputs, blocks, logits)].split(blocks_per_chunk):
-            voxels = self._voxels_of(chunk)
-            rows, classes = self.decide(inputs, voxels, self.voxel_logits(inputs, voxels))
-            occupied_voxels.append(voxels[rows])
-            occupied_classes.append(classes)
-        return Occupancy(self.grid, torch.cat(occupied_voxels), torch.cat(occupied_classes))
-
-    def _frame_samples(self, inputs: Inputs, truth: Occupancy) -> list[Samples]:
-        """Classify a frame's sampled blocks, and then its sampled voxels if the head refines."""
-        dense_truth = truth.dense()
-
-        blocks = self.all_blocks(dense_truth.device)
-        block_labels = coarse_labels(truth.grid, dense_truth, self.block_size).flatten()
-        drawn = torch.rand(len(blocks), device=blocks.device) < self.trained_blocks
-        rows = (drawn & (block_labels != NOISE)).nonzero()[:, 0]
-        blocks = blocks[rows]
-        block_labels = block_labels[rows]
+        blocks = self.all_blocks(inputs)
+        block_labels = coarse_labels(truth, *blocks, self.block_size, self.layout.num_classes)
+        left_out = torch.rand(len(block_labels), device=truth.device) >= self.trained_blocks
+        blocks, block_labels = _without_noise(blocks, block_labels.masked_fill(left_out, NOISE))
         block_logits = self.block_logits(inputs, blocks)
         if not self.refine:
             return [(self.adjust_logits(inputs, blocks, block_logits), block_labels)]
 
         # Voxels come from the blocks that a prediction would split, and from those that it should.
         split = self.should_split(inputs, blocks, block_logits) | (block_labels != FREE)
-        voxels = draw_voxels(blocks[split], self.block_size, self.trained_voxels)
-        voxel_labels = dense_truth[voxels.unbind(1)]
-        rows = (voxel_labels != NOISE).nonzero()[:, 0]
-        voxels = voxels[rows]
+        split &= block_labels != NOISE
+        rows, drawn = draw_blocks(blocks.frame, split, len(truth), self.trained_voxels)
+        frame, corners = blocks.select(rows)
+        indices = corners * self.block_size + torch.randint_like(corners, self.block_size)
+        voxel_labels = truth[frame, *indices.unbind(1)].where(drawn, NOISE)
+        voxels, voxel_labels = _without_noise(Places(frame, indices), voxel_labels)
         voxel_logits = self.adjust_logits(inputs, voxels, self.voxel_logits(inputs, voxels))
-        return [(block_logits, block_labels), (voxel_logits, voxel_labels[rows])]
+        return [(block_logits, block_labels), (voxel_logits, voxel_labels)]
 
-    def adjust_logits(self, inputs: Inputs, indices: Tensor, logits: Tensor) -> Tensor:
-        """Let a subclass change the (Q, 1 + classes) logits of (Q, 3) voxels before the losses."""
+    def class_layers(self) -> list[nn.Module]:
+        return [self.coarse[-1], self.fine[-1]] if self.refine else [self.coarse[-1]]
+
+    def inputs(self, features: BackboneFeatures) -> Inputs:
+        """Prepare what the classifiers read."""
+        return cast(Inputs, HeadInputs(features.volume))
+
+    def predict(self, inputs: Inputs) -> list[Occupancy]:
+        """Predict each frame's occupancy at full resolution, with no cap on the refined blocks."""
+        blocks = self.all_blocks(inputs)
+        logits = self.block_logits(inputs, blocks)
+        in_block = self.block_size**3
+        if not self.refine:
+            labels = self.decide(inputs, blocks, logits)[:, None].expand(-1, in_block)
+            return self._listed(blocks, labels, len(inputs.volume))
+
+        split = self.should_split(inputs, blocks, logits).nonzero()[:, 0]
+        voxels_per_chunk = _HOST_CHUNK if on_host(split) else _DEVICE_CHUNK
+        by_chunk = []
+        for chunk in split.split(math.ceil(voxels_per_chunk / in_block)):
+            voxels = self.voxels_of(blocks.select(chunk))
+            by_chunk.append(self.decide(inputs, voxels, self.voxel_logits(inputs, voxels)))
+        labels = torch.cat(by_chunk).view(-1, in_block)
+        return self._listed(blocks.select(split), labels, len(inputs.volume))
+
+    def _listed(self, blocks: Places, labels: Tensor, num_frames: int) -> list[Occupancy]:
+        """List each frame's occupied voxels, from the (Q, block_size³) labels of Q blocks."""
+        block, within = labels.nonzero().unbind(1)
+        frame, corners = blocks.select(block)
+        voxels = self._offsets(corners).index_select(0, within).add_(corners, alpha=self.block_size)
+        edges = []
+        if num_frames > 1:
+            later_frames = torch.arange(1, num_frames, device=frame.device)
+            edges = torch.searchsorted(frame, later_frames).tolist()
+        by_frame = voxels.tensor_split(edges), labels[block, within].long().tensor_split(edges)
+        return [Occupancy(self.grid, *parts) for parts in zip(*by_frame, strict=True)]
+
+    def adjust_logits(self, inputs: Inputs, places: Places, logits: Tensor) -> Tensor:
+        """Let a subclass change the (Q, 1 + classes) logits that decide the voxels' labels."""
         return logits
 
-    def all_blocks(self, device: torch.device) -> Tensor:
-        """Return the (Q, 3) indices of every block of the label grid, in C order."""
-        return self.block_grid.unflatten(torch.arange(self.block_grid.size, device=device))
+    def all_blocks(self, inputs: Inputs) -> Places:
+        """List every block of the label grid in C order, frame after frame."""
+        shape = len(inputs.volume), *self.block_grid.shape
+        axes = [torch.arange(size, device=inputs.volume.device) for size in shape]
+        places = torch.stack(torch.meshgrid(axes, indexing="ij")).flatten(1)
+        return Places(places[0], places[1:].T)
 
-    def block_logits(self, inputs: Inputs, blocks: Tensor) -> Tensor:
-        """Classify the blocks at (Q, 3) indices into (Q, 1 + classes) logits. Column 0 is free."""
-        centres = self.block_grid.centres(blocks)
-        return self.coarse(self._block_features(inputs, centres, self.cells.position(centres)))
+    def block_logits(self, inputs: Inputs, blocks: Places) -> Tensor:
+        """Classify Q blocks into (Q, 1 + classes) logits. Column 0 is free."""
+        return self.coarse(self._block_features(inputs, self._query(self.block_grid, blocks)))
 
-    def voxel_logits(self, inputs: Inputs, voxels: Tensor) -> Tensor:
-        """Classify the voxels at (Q, 3) indices into (Q, 1 + classes) logits. Column 0 is free."""
-        centres = self.grid.centres(voxels)
-        position = self.cells.position(centres)
-        return self.fine(self._voxel_features(inputs, voxels, centres, position))
+    def voxel_logits(self, inputs: Inputs, voxels: Places) -> Tensor:
+        """Classify Q voxels into (Q, 1 + classes) logits. Column 0 is free."""
+        return self.fine(self._voxel_features(inputs, self._query(self.grid, voxels)))
 
-    def should_split(self, inputs: Inputs, blocks: Tensor, logits: Tensor) -> Tensor:
-        """Return a (Q,) mask of the (Q, 3) blocks to refine: those that may be occupied."""
+    def should_split(self, inputs: Inputs, blocks: Places, logits: Tensor) -> Tensor:
+        """Return a (Q,) mask of the blocks to refine: those that may be occupied."""
         return occupied_probability(logits) > self.split_threshold
 
-    def decide(self, inputs: Inputs, indices: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Decide which voxels are occupied, from their (Q, 3) indices and (Q, 1 + classes) logits.
+    def decide(self, inputs: Inputs, places: Places, logits: Tensor) -> Tensor:
+        """Give Q voxels their (Q,) uint8 labels, from their (Q, 1 + classes) logits.
 
-        Without refinement they are blocks. Returns the (M,) occupied rows and their (M,) classes.
+        Without refinement they are blocks.
         """
-        if self.occupied_threshold == "argmax":
-            occupied = logits.argmax(1) != FREE
-        else:
-            occupied = occupied_probability(logits) > self.occupied_threshold
-        rows = occupied.nonzero()[:, 0]
-        return rows, logits.index_select(0, rows)[:, 1:].argmax(1) + 1
+        by_argmax = self.occupied_threshold == "argmax"
+        # Under `argmax`, no class can beat free unless all the classes together do.
+        threshold = 0.5 if self.occupied_threshold == "argmax" else self.occupied_threshold
+        likely = occupied_probability(logits) > threshold
+        rows = torch.arange(len(logits), device=logits.device)
+        rows, frame, indices, logits = thinned(likely, rows, *places, logits)
+        logits = self.adjust_logits(inputs, Places(frame, indices), logits)
+        classes = logits.argmax(1) if by_argmax else logits[:, 1:].argmax(1) + 1
+        return likely.byte().index_copy(0, rows, classes.byte()) * likely
 
-    def _voxels_of(self, blocks: Tensor) -> Tensor:
-        """Return the (Q block_size³, 3) voxel indices of (Q, 3) blocks, block after block."""
-        offsets = torch.cartesian_prod(*[constant(range(self.block_size), blocks)] * 3)
+    def voxels_of(self, blocks: Places) -> Places:
+        """List the voxels of some blocks, block after block."""
+        offsets = self._offsets(blocks.indices)
         # Each column of the result is contiguous, so that a CPU vectorises the arithmetic on it.
-        corners = blocks.T.contiguous()[:, :, None] * self.block_size
-        return (corners + offsets.T.contiguous()[:, None]).flatten(1).T
+        corners = blocks.indices.T.contiguous()[:, :, None] * self.block_size
+        indices = (corners + offsets.T.contiguous()[:, None]).flatten(1).T
+        return Places(blocks.frame[:, None].expand(-1, len(offsets)).flatten(), indices)
 
-    # The classifiers' inputs. Each method returns (Q, C) tensors that stand side by side. `centres`
-    # are (Q, 3) in metres, and `position` is the same in the finest cells.
+    def _offsets(self, like: Tensor) -> Tensor:
+        """Return the (block_size³, 3) indices of the voxels within a block, in C order."""
+        return constant([*chain(*product(range(self.block_size), repeat=3))], like).view(-1, 3)
+
+    def _query(self, grid: Grid, places: Places) -> Query:
+        centres = grid.centres(places.indices)
+        position = self.cells.position(centres)
+        in_volume = position / constant(self.layout.volume_stride, position)
+        return Query(*places, centres, position, in_volume)
+
+    # The classifiers' inputs. Each method returns (Q, C) tensors that stand side by side.
 
     def _set_up_features(self) -> tuple[int, int]:
         """Return the input widths of the block classifier and of the voxel classifier.
@@ -252,28 +289,29 @@ class CartesianHead(OccupancyHead, Generic[Inputs]):
         block_channels = self.layout.volume_channels + 2  # range and height
         return block_channels, block_channels + 3  # the offset in the cell
 
-    def _block_features(self, inputs: Inputs, centres: Tensor, position: Tensor) -> list[Tensor]:
+    def _block_features(self, inputs: Inputs, query: Query) -> list[Tensor]:
         """Describe each block by the volume's features at its centre, its range and its height."""
-        in_volume = position / constant(self.layout.volume_stride, position)
-        return [*self._sample_volume(inputs, in_volume), self._range_and_height(centres, position)]
+        return [*self._sample_volume(inputs, query), self._range_and_height(query)]
 
-    def _voxel_features(
-        self, inputs: Inputs, voxels: Tensor, centres: Tensor, position: Tensor
-    ) -> list[Tensor]:
+    def _voxel_features(self, inputs: Inputs, query: Query) -> list[Tensor]:
         """Describe each voxel as a block is described, and by its offset in the volume's cell."""
-        in_volume = position / constant(self.layout.volume_stride, position)
-        sampled = self._sample_volume(inputs, in_volume)
-        offset_in_cell = (in_volume - in_volume.floor()) * 2 - 1
-        return [*sampled, self._range_and_height(centres, position), offset_in_cell]
+        offset_in_cell = (query.in_volume - query.in_volume.floor()) * 2 - 1
+        return [*self._sample_volume(inputs, query), self._range_and_height(query), offset_in_cell]
 
-    def _sample_volume(self, inputs: Inputs, in_volume: Tensor) -> list[Tensor]:
-        """Sample the volume trilinearly at (Q, 3) positions, given in the volume's own cells."""
-        return [sample_dense(inputs.volume, in_volume, self.cells.wraps)]
+    def _sample_volume(self, inputs: Inputs, query: Query) -> list[Tensor]:
+        """Sample the volume trilinearly."""
+        return [sample_dense(inputs.volume, query.frame, query.in_volume, self.cells.wraps)]
 
-    def _range_and_height(self, centres: Tensor, position: Tensor) -> Tensor:
+    def _range_and_height(self, query: Query) -> Tensor:
         """Return (Q, 2) planar ranges and heights, each scaled to run from -2 to 2 on the grid."""
-        fractions = [planar_range(centres) / self.grid.radius, position[:, 2] / self.cells.shape[2]]
-        return torch.stack(fractions).T * 4 - 2
+        ranges = planar_range(query.centres) / self.grid.radius
+        return torch.stack([ranges, query.position[:, 2] / self.cells.shape[2]]).T * 4 - 2
+
+
+def _without_noise(places: Places, labels: Tensor) -> tuple[Places, Tensor]:
+    """Drop the places whose (Q,) label is noise, where that saves work. The losses ignore them."""
+    frame, indices, labels = thinned(labels != NOISE, *places, labels)
+    return Places(frame, indices), labels
 
 
 def occupied_probability(logits: Tensor) -> Tensor:

@@ -7,17 +7,18 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ringvox.devices import tally, uncompiled
+from ringvox.devices import tally, thinned, uncompiled
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.grids import CellGrid
 from ringvox.models.pvp.pd_conv import PDConv, PDResidual, Shortcut, Stacking
 from ringvox.nn.pooling import group_max, group_mean
 from ringvox.nn.sparse_layers import MLP, ConvNorm, RowNorm, SparseConv, SparseNorm, conv_norm
-from ringvox.sparse import Epilogue, Shape, SparseTensor, VoxelSet, convolve
+from ringvox.sparse import Downsampling, Epilogue, IndexedBatch, Shape, SparseTensor, VoxelSet
+from ringvox.sparse.convolution import Finish
 from ringvox.structures import Batch
 
 Pooling = Literal["mean", "max"]
-Downsampling = Literal["spreading", "tiled", "padded"]
+StridedKernel = Literal["spreading", "tiled", "padded"]
 
 _POINT_CHANNELS = 9  # the offset in the cell (3), r, x, y, z, reflectivity and time lag
 
@@ -37,32 +38,43 @@ class CellEncoder(nn.Module):
             nn.Linear(widths[-1] + 1, channels, bias=False), RowNorm(channels)
         )
 
-    def forward(self, batch: Batch, painted: Tensor | None = None) -> SparseTensor:
+    def index(self, batch: Batch, steps: Sequence[Downsampling]) -> IndexedBatch:
+        """Find the cells that hold a point, and the levels that the backbone's `steps` lead to."""
+        position = self.grid.position(batch.points.xyz)
+        corner = position.floor()
+        per_point = {"in_cell": position - corner}
+        inside = self.grid.contains(position)
+        cells, cell = VoxelSet.with_levels(
+            batch.frame_index, corner.long(), steps, self.grid.periods, inside
+        )
+        return IndexedBatch(batch, cells, cell, steps, per_point)
+
+    def forward(self, indexed: IndexedBatch, painted: Tensor | None = None) -> SparseTensor:
         """Encode the cells that hold a point.
 
         The joint network passes (N, channels) `painted` features, whose mean each cell adds.
         """
-        points = batch.points
-        position = self.grid.position(points.xyz)
-        inside = self.grid.contains(position).nonzero()[:, 0]
-        position = position[inside]
-        corner = position.floor()
-        cells, cell_index = VoxelSet.of(batch.frame_index[inside], corner.long(), self.grid.periods)
-
-        xyz = points.xyz.index_select(0, inside)
+        cells = indexed.voxels
+        points = indexed.batch.points
         point_features = [  # each scaled to about unit size
-            2 * (position - corner) - 1,
-            planar_range(xyz) / 20 - 1,
-            xyz[:, :2] / 50,
-            xyz[:, 2] + 1,
-            4 * points.reflectivity.index_select(0, inside).sqrt() - 1,  # most returns are dim
-            points.lag.index_select(0, inside) / 2,
+            2 * indexed.per_point["in_cell"] - 1,
+            planar_range(points.xyz) / 20 - 1,
+            points.xyz[:, :2] / 50,
+            points.xyz[:, 2] + 1,
+            4 * points.reflectivity.sqrt() - 1,  # most returns are dim
+            points.lag / 2,
         ]
-        pooled = self.pool(self.point(torch.column_stack(point_features)), cell_index, len(cells))
-        log_count = tally(cell_index, len(cells)).log()
-        features = self.cell(torch.column_stack([pooled, log_count]))
+        # The points outside the grid go to a spare cell. A stray one must not overflow there.
+        inside = indexed.voxel < (len(cells) if cells.count is None else cells.count)
+        rows = torch.column_stack(point_features).masked_fill_(~inside[:, None], 0)
+        rows, cell = thinned(inside, rows, indexed.voxel)
+        groups = len(cells) + 1
+        pooled = self.pool(self.point(rows), cell, groups)
+        log_count = tally(cell, groups).clamp(min=1).log()
+        projection, norm = self.cell
+        features = norm(projection(torch.column_stack([pooled, log_count])[:-1]), cells.count)
         if painted is not None:
-            mean_painted = group_mean(painted.index_select(0, inside), cell_index, len(cells))
+            mean_painted = group_mean(painted, indexed.voxel, groups)[:-1]
             features = features + mean_painted.to(features.dtype)
         return SparseTensor(features, cells)
 
@@ -75,7 +87,7 @@ class LidarEncoder(nn.Module):
         grid: CellGrid,
         widths: Sequence[int],
         z_strides: Sequence[int],
-        downsampling: Downsampling,
+        downsampling: StridedKernel,
         blocks: int,
         depth: int,
         stacking: Stacking,
@@ -84,16 +96,22 @@ class LidarEncoder(nn.Module):
         super().__init__()
         self.stages = nn.ModuleList([PDConv(conv_norm, widths[0], stacking)])
         self.strides: list[Shape] = [(1, 1, 1)]  # of each level, in the finest cells
+        self.steps: list[Downsampling] = []  # from each level to the next
         for (in_channels, channels), z_stride in zip(pairwise(widths), z_strides, strict=True):
             r, a, z = self.strides[-1]
             self.strides.append((2 * r, 2 * a, z_stride * z))
             stride = (2, 2, z_stride)
-            kernel = (3, 3, z_stride) if downsampling == "spreading" else stride
+            step = Downsampling(stride, stride)
+            if downsampling == "spreading":
+                step = Downsampling(
+                    stride, (3, 3, z_stride), grid.coarsened(self.strides[-1]).shape
+                )
+            self.steps.append(step)
+            conv: SparseConv
             if downsampling == "padded":
-                conv = SparseConv(in_channels, channels, kernel, stride)
+                conv = SparseConv(in_channels, channels, stride, stride)
             else:
-                shape = grid.coarsened(self.strides[-1]).shape
-                conv = WindowConv(in_channels, channels, kernel, stride, shape)
+                conv = WindowConv(in_channels, channels, step)
             residuals = (
                 PDResidual(conv_norm, channels, stacking, depth, shortcut) for _ in range(blocks)
             )
@@ -110,17 +128,12 @@ class LidarEncoder(nn.Module):
 
 
 class WindowConv(SparseConv):
-    """A strided sparse convolution with an output wherever the kernel's window holds an input.
+    """A strided sparse convolution with an output wherever the kernel's window holds an input."""
 
-    `shape` is the size of the output grid.
-    """
+    def __init__(self, in_channels: int, out_channels: int, step: Downsampling) -> None:
+        super().__init__(in_channels, out_channels, step.kernel, step.stride)
+        self.step = step
 
-    def __init__(
-        self, in_channels: int, out_channels: int, kernel: Shape, stride: Shape, shape: Shape
-    ) -> None:
-        super().__init__(in_channels, out_channels, kernel, stride)
-        self.shape = shape
-
-    def forward(self, x: SparseTensor, epilogue: Epilogue = Epilogue()) -> SparseTensor:
-        cells, kernel_map = x.voxels.reached(self.kernel, self.stride, self.shape)
-        return SparseTensor(convolve(x.features, self.weight, kernel_map, epilogue), cells)
+    def forward(self, x: SparseTensor, epilogue: Finish = Epilogue()) -> SparseTensor:
+        cells, kernel_map = x.voxels.level(self.step), x.voxels.window_map(self.step)
+        return x.convolved_onto(cells, kernel_map, self.weight, epilogue)

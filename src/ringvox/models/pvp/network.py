@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ringvox.devices import constant
 from ringvox.errors import ConfigError
-from ringvox.models.network import OccupancyNetwork
+from ringvox.models.network import OccupancyNetwork, TwoPhases
 from ringvox.models.pvp.additions import Additions, ExtendedHead, Painting
 from ringvox.models.pvp.camera_branch import CameraBranch, CameraOptions
 from ringvox.models.pvp.dense_encoder import DenseEncoder, Upsampling
@@ -21,19 +21,19 @@ from ringvox.models.pvp.fusion import GatedFusion
 from ringvox.models.pvp.grids import CartesianGrid, CellGrid, PolarGrid, as_cells, make_dense
 from ringvox.models.pvp.grp import GRP, HEADS
 from ringvox.models.pvp.head import BackboneFeatures, HeadLayout, OccupancyHead
-from ringvox.models.pvp.lidar_encoder import CellEncoder, Downsampling, LidarEncoder, Pooling
+from ringvox.models.pvp.lidar_encoder import CellEncoder, LidarEncoder, Pooling, StridedKernel
 from ringvox.models.pvp.losses import class_weights, occupancy_losses
 from ringvox.models.pvp.pd_conv import Shortcut, Stacking
 from ringvox.option_rules import Needs, OnlyIn, Within
-from ringvox.sparse import Shape
-from ringvox.structures import Batch, LabelSpace, Occupancy
+from ringvox.sparse import IndexedBatch, Shape, SparseTensor
+from ringvox.structures import NOISE, Batch, LabelSpace, Occupancy
 
 _VOLUME_STRIDE = 8  # the LiDAR backbone halves r and theta three times
 _ADDITIONS = ("fine_features", "returns_around", "return_spreads", "line_of_travel")
 _CAMERA_TRAINING = ("camera.weights", "camera.backbone_rate", "camera.checkpointing")
 
 
-class PVP(OccupancyNetwork):
+class PVP(OccupancyNetwork, TwoPhases):
     """The PVP occupancy network, reconstructed from the paper's abstract and supplement.
 
     The defaults are those of the paper-size recipe, `occ/openoccupancy`. A *cell* belongs to the
@@ -111,7 +111,7 @@ class PVP(OccupancyNetwork):
         point_pooling: Pooling = "max",
         lidar_widths: tuple[int, int, int, int] = (16, 32, 64, 128),
         z_strides: tuple[int, int, int] = (2, 2, 2),
-        downsampling: Downsampling = "spreading",
+        downsampling: StridedKernel = "spreading",
         blocks: int = 2,
         block_depth: int = 2,
         shortcut: Shortcut = "before_relu",
@@ -245,11 +245,30 @@ class PVP(OccupancyNetwork):
 
     def forward(self, batch: Batch, painting: Painting | None = None) -> list[Occupancy]:
         """Predict each frame's occupancy. Only the joint network passes a `painting`."""
-        features, _ = self.encode(batch, painting)
-        return self.head(features)
+        indexed = self.index(batch)
+        outputs = self.tensor_phase(partial(self.backbone_outputs, painting=painting), indexed)
+        volume, *by_level = outputs.values()
+        levels = zip(by_level, indexed.levels, strict=False)
+        lidar_levels = [SparseTensor(rows[: len(cells)], cells) for rows, cells in levels]
+        class_prior = painting.class_prior if painting else None
+        return self.head(BackboneFeatures(volume, lidar_levels, batch, class_prior))
+
+    def build_index(self, batch: Batch) -> IndexedBatch:
+        return self.cell_encoder.index(batch, self.lidar_encoder.steps)
+
+    def takes_padding(self) -> bool:
+        return self.camera is None
+
+    def backbone_outputs(
+        self, indexed: IndexedBatch, painting: Painting | None = None
+    ) -> dict[str, Tensor]:
+        """Run a prediction's tensor phase, which gives the volume and each LiDAR level's rows."""
+        features, _ = self.encode(indexed, painting)
+        levels = {f"level_{n}": level.features for n, level in enumerate(features.lidar_levels)}
+        return {"volume": features.volume} | levels
 
     def encode(
-        self, batch: Batch, painting: Painting | None = None
+        self, indexed: IndexedBatch, painting: Painting | None = None
     ) -> tuple[BackboneFeatures, dict[str, Tensor]]:
         """Run every part before the head.
 
@@ -257,9 +276,10 @@ class PVP(OccupancyNetwork):
             The features for the head, and the camera branch's depth loss if it has one.
         """
         painted_features, class_prior = painting or (None, None)
+        batch = indexed.batch
         wraps = self.cells.wraps
 
-        cells = self.cell_encoder(batch, painted_features)
+        cells = self.cell_encoder(indexed, painted_features)
         *lidar_levels, coarsest = self.lidar_encoder(cells)
         coarsest = coarsest.with_features(self.to_volume(coarsest.features))
         volume = make_dense(coarsest, len(batch), self.volume_grid)  # (B, R, A, Z, C)
@@ -282,15 +302,21 @@ class PVP(OccupancyNetwork):
 
         Each occupancy loss is the sum of its value on sampled blocks and on sampled voxels.
         """
-        truths = [truth for truth in batch.occupancy or () if truth is not None]
-        assert len(truths) == len(batch)
         if batch.cameras and self.camera is None:
             raise ConfigError(
                 "Images are read, but the network has no camera branch. Name a "
                 '--model.network.camera.backbone, or set --data.cameras "[]".'
             )
-        features, terms = self.encode(batch, painting)
+        return self.tensor_phase(partial(self._loss_terms, painting=painting), self.index(batch))
+
+    def _loss_terms(self, indexed: IndexedBatch, painting: Painting | None) -> dict[str, Tensor]:
+        truths = [truth for truth in indexed.batch.occupancy or () if truth is not None]
+        assert len(truths) == len(indexed.batch)
+        features, terms = self.encode(indexed, painting)
+        own_losses = getattr(self.class_losses, "__func__", None) is PVP.class_losses
         for logits, labels in self.head.training_samples(features, truths):
+            if not own_losses:  # another's need not expect noise
+                logits, labels = logits[labels != NOISE], labels[labels != NOISE]
             for name, term in self.class_losses(logits, labels).items():
                 terms[name] = terms.get(name, 0) + term
         terms["cross_entropy"] = self.cross_entropy_weight * terms["cross_entropy"]

@@ -1,12 +1,11 @@
 """Plane Decomposed Convolution (PD-Conv): three 2D kernels in place of one 3D kernel."""
 
-from functools import partial
 from typing import Literal, Protocol
 
 from torch import Tensor, nn
 
-from ringvox.nn.sparse_layers import with_norm
 from ringvox.sparse import Shape, SparseTensor
+from ringvox.sparse.norm import BatchNormStep
 
 Stacking = Literal["serial", "parallel", "3d"]
 Shortcut = Literal["before_relu", "after_relu"]
@@ -105,5 +104,5 @@ class DenseLayer(nn.Module):
     def forward(self, x: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
         """Convolve and normalise `x`. A (V, C) `residual` is then added, with a ReLU after it."""
         weight = self.conv.weight.flatten(2).permute(2, 1, 0)  # (taps, in, out)
-        convolution = partial(x.convolved, weight, self.kernel, self.stride)
-        return with_norm(convolution, self.norm, self.relu or residual is not None, residual)
+        norm = BatchNormStep(self.norm, residual, self.relu or residual is not None)
+        return x.convolved(weight, self.kernel, self.stride, norm)

@@ -13,7 +13,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from ringvox.devices import tally
+from ringvox.devices import tally, thinned
 from ringvox.errors import ConfigError
 from ringvox.losses import cross_entropy, lovasz_softmax
 from ringvox.models.backbones import Backbone
@@ -25,10 +25,12 @@ from ringvox.models.rapid_seg.segmenter import (
     Segmented,
     Segmenter,
     VoxelisedPoints,
+    scaled_inputs,
     voxelise,
 )
 from ringvox.models.rapid_seg.training import OPTION_RULES, StagedTraining, stage_fractions
 from ringvox.nn.pooling import group_majority
+from ringvox.sparse import IndexedBatch
 from ringvox.structures import Batch, LabelSpace
 
 _TITLES = {"unet": "U-Net", "pdd": "PDD", "ring": "R-RAPiD-Seg", "class": "C-RAPiD-Seg"}
@@ -161,32 +163,53 @@ class RapidSeg(StagedTraining):
 
     def forward(self, batch: Batch) -> Tensor:
         """Return (N, num_classes) logits for the batch's points. Column c is class c + 1."""
-        return self.segment(batch).point_logits()
+        outputs = self.tensor_phase(self.point_logits, self.index(batch))
+        return outputs["logits"][: len(batch.points)]
 
-    def segment(self, batch: Batch) -> Segmented:
+    def build_index(self, batch: Batch) -> IndexedBatch:
+        """Find the voxels and the (N, k) R-RAPiD rows. For PDD, a whole scan counts as one ring."""
+        rows = None
+        if self.has_descriptor:
+            ring = batch.points.ring
+            rows = self._rapid_rows(
+                batch, torch.zeros_like(ring) if self.variant == "pdd" else ring
+            )
+        steps = self.ring_segmenter.backbone.steps
+        return voxelise(batch, self.voxel_size, self.voxel_offset, self.raw_input, steps, rows)
+
+    def takes_padding(self) -> bool:
+        # The autoencoder's losses sample their rows, and `mix` draws on the host.
+        draws = self.autoencoder_trains or (self.stage == "class" and self.class_regions == "mix")
+        return self.ring_segmenter.backbone.takes_padding and not (self.training and draws)
+
+    def point_logits(self, indexed: IndexedBatch) -> dict[str, Tensor]:
+        """Run a prediction's tensor phase, which gives the points' (N, num_classes) `logits`."""
+        return {"logits": self.segment(indexed).point_logits()}
+
+    def segment(self, indexed: IndexedBatch) -> Segmented:
         """Run the ring pass and then, from the class stage on, the class pass. Reads no labels."""
-        points = voxelise(batch, self.voxel_size, self.voxel_offset, self.raw_input)
+        points = scaled_inputs(indexed, self.raw_input)
         if not self.has_descriptor:
             return self.ring_segmenter(points)
 
-        ring_feature = self._embed(self._ring_rows(batch), points)
+        ring_feature = self._embed(indexed.per_point["ring_rows"], points)
         ring_output = self.ring_segmenter(points, ring_feature)
         if self.class_segmenter is None or self.predicting_stage != "class":
             return ring_output
 
-        class_feature = self._embed(self._rapid_rows(batch, ring_output.pseudo_labels()), points)
+        class_feature = self._embed(self._class_rows(indexed, ring_output.pseudo_labels()), points)
         return self.class_segmenter(points, ring_feature, class_feature)
 
-    def _ring_rows(self, batch: Batch) -> Tensor:
-        """Compute the (N, k) R-RAPiD rows. For PDD, the whole scan counts as one ring."""
-        ring = batch.points.ring
-        return self._rapid_rows(batch, torch.zeros_like(ring) if self.variant == "pdd" else ring)
+    def _class_rows(self, indexed: IndexedBatch, classes: Tensor) -> Tensor:
+        """Compute the (N, k) C-RAPiD rows, given the points' (N,) classes."""
+        return self._rapid_rows(indexed.batch, classes, padded=indexed.voxels.count is not None)
 
-    def _rapid_rows(self, batch: Batch, region: Tensor) -> Tensor:
+    def _rapid_rows(self, batch: Batch, region: Tensor, padded: bool = False) -> Tensor:
         """Compute the (N, k) RAPiD rows, given each point's `region` (N,): its ring or class."""
         points = batch.points
+        frames = len(batch) + 1 if padded else len(batch)
         return self.descriptor.rows(
-            points.xyz, points.reflectivity, region, batch.frame_index, len(batch)
+            points.xyz, points.reflectivity, region, batch.frame_index, frames
         )
 
     def _embed(self, rows: Tensor, points: VoxelisedPoints) -> Tensor:
@@ -198,19 +221,22 @@ class RapidSeg(StagedTraining):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Return the current stage's weighted loss terms on a labelled batch, by name."""
-        _, terms = self.training_pass(batch)
+        return self.tensor_phase(self._loss_terms, self.index(batch))
+
+    def _loss_terms(self, indexed: IndexedBatch) -> dict[str, Tensor]:
+        _, terms = self.training_pass(indexed)
         return terms
 
-    def training_pass(self, batch: Batch) -> tuple[Segmented | None, dict[str, Tensor]]:
+    def training_pass(self, indexed: IndexedBatch) -> tuple[Segmented | None, dict[str, Tensor]]:
         """Run the current stage on a labelled batch.
 
         Returns:
             The output of the segmenter that is being trained, which is None in the autoencoder
             stage, and the loss terms by name.
         """
-        truth = batch.points.labels
+        truth = indexed.batch.points.labels
         assert truth is not None
-        points = voxelise(batch, self.voxel_size, self.voxel_offset, self.raw_input)
+        points = scaled_inputs(indexed, self.raw_input)
         labels = group_majority(
             truth, points.voxel, len(points.voxels), self.label_space.num_classes
         )
@@ -218,12 +244,12 @@ class RapidSeg(StagedTraining):
             output = self.ring_segmenter(points)
             return output, self.class_losses(output.logits, labels)
 
-        ring_rows = self._ring_rows(batch)
+        ring_rows = indexed.per_point["ring_rows"]
         terms: dict[str, Tensor] = {}
         if self.autoencoder is not None and self.autoencoder_trains:
             row_sets = [ring_rows]
             if "class" in self.stages:  # both passes use one autoencoder, so it learns both kinds
-                row_sets.append(self._rapid_rows(batch, truth))
+                row_sets.append(self._class_rows(indexed, truth))
             terms = self.autoencoder.losses(row_sets, points.voxel, points.voxels, labels)
             if self.stage == "autoencoder":
                 return None, terms
@@ -235,7 +261,7 @@ class RapidSeg(StagedTraining):
         else:
             assert self.class_segmenter is not None
             regions = self._training_regions(truth, points, ring_feature)
-            class_feature = self._embed(self._rapid_rows(batch, regions), points)
+            class_feature = self._embed(self._class_rows(indexed, regions), points)
             output = self.class_segmenter(points, ring_feature, class_feature)
         return output, terms | self.class_losses(output.logits, labels)
 
@@ -256,10 +282,10 @@ class RapidSeg(StagedTraining):
 
         `logits` is (V, num_classes) and `labels` is (V,). Voxels with the label 0 are ignored.
         """
-        labelled = labels.nonzero()[:, 0]
-        logits = logits.index_select(0, labelled).float()
-        target = labels[labelled] - 1
-        counts = tally(target, logits.shape[1]).clamp(min=1)
+        logits, labels = thinned(labels > 0, logits, labels)
+        logits = logits.float()
+        counts = tally(labels, 1 + logits.shape[1])[1:].clamp(min=1)
+        target = labels - 1  # so that the label 0 is `IGNORED`
         return {
             "cross_entropy": cross_entropy(logits, target, counts.float() ** -self.class_balance),
             "lovasz": lovasz_softmax(logits.softmax(1), target),

@@ -3,7 +3,7 @@
 Throughout, a batch has N points in V voxels.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from ringvox.models.rapid_seg.channel_attention import ChannelAttention
 from ringvox.models.rapid_seg.voxel_set_attention import VoxelSetAttention
 from ringvox.nn.pooling import group_mean, group_min
 from ringvox.nn.sparse_layers import RowNorm, SparseConv
-from ringvox.sparse import SparseTensor, VoxelSet
+from ringvox.sparse import Downsampling, IndexedBatch, SparseTensor, VoxelSet
 from ringvox.structures import Batch
 
 RawInput = Literal["round", "floor"]
@@ -52,12 +52,18 @@ class VoxelisedPoints(NamedTuple):
 
 
 def voxelise(
-    batch: Batch, voxel_size: float, offset: float, raw_input: RawInput | None
-) -> VoxelisedPoints:
-    """Sort a batch's points into voxels, and scale their coordinates and reflectivity.
+    batch: Batch,
+    voxel_size: float,
+    offset: float,
+    raw_input: RawInput | None,
+    steps: Sequence[Downsampling],
+    rows: Tensor | None,
+) -> IndexedBatch:
+    """Sort a batch's points into voxels, and find the levels that the backbone's `steps` lead to.
 
     `voxel_size` and `offset` are in metres. With `raw_input` the offset is ignored, and each scan's
-    voxels are counted from its lowest, as in the toolboxes whose weights can be imported.
+    voxels are counted from its lowest, as in the toolboxes whose weights can be imported. The
+    points' (N, k) R-RAPiD `rows` are kept with them.
     """
     points = batch.points
     frame = batch.frame_index
@@ -76,13 +82,22 @@ def voxelise(
     if raw_input is not None:
         cells = cells.clamp(-_MAX_CELL, _MAX_CELL)
         cells = cells - group_min(cells, frame, len(batch))[frame]
-    voxels, voxel = VoxelSet.of(frame, cells.long())
+    per_point = {"from_centre": from_centre.float()}
+    if rows is not None:
+        per_point["ring_rows"] = rows
+    voxels, voxel = VoxelSet.with_levels(frame, cells.long(), steps)
+    return IndexedBatch(batch, voxels, voxel, steps, per_point)
 
+
+def scaled_inputs(indexed: IndexedBatch, raw_input: RawInput | None) -> VoxelisedPoints:
+    """Scale the coordinates and reflectivity of the points that `voxelise` has sorted."""
+    points = indexed.batch.points
+    voxels, voxel = indexed.voxels, indexed.voxel
     xyz = points.xyz.clamp(-_MAX_COORDINATE, _MAX_COORDINATE)
     xy = xyz[:, :2] / _XY_SCALE
     height = xyz[:, 2].clamp(-_MAX_HEIGHT, _MAX_HEIGHT) + 1
     distance = planar_range(xyz) / _RANGE_SCALE - 1
-    coordinates = torch.column_stack([xy, height, distance, from_centre.float()])
+    coordinates = torch.column_stack([xy, height, distance, indexed.per_point["from_centre"]])
     reflectivity = points.reflectivity[:, None]
 
     first_points = None
@@ -92,7 +107,7 @@ def voxelise(
         raw_xyz = points.xyz.clamp(-_MAX_RAW_COORDINATE, _MAX_RAW_COORDINATE)
         first_points = torch.cat([raw_xyz, reflectivity], 1)[first]
     inputs = coordinates, 4 * reflectivity - 1, points.lag[:, None]
-    return VoxelisedPoints(voxels, voxel, *inputs, len(batch), first_points)
+    return VoxelisedPoints(voxels, voxel, *inputs, len(indexed.batch), first_points)
 
 
 class Segmented(NamedTuple):
@@ -172,7 +187,8 @@ class Segmenter(nn.Module):
             # Channels that a warm start may add come last: the time lag, then the class feature.
             lag = points.voxel_mean(points.lag) if self.time_lag else None
             parts = [*self._point_features(points), ring_feature, lag, class_feature]
-            fused = self.norm(torch.cat([part for part in parts if part is not None], 1))
+            fused = torch.cat([part for part in parts if part is not None], 1)
+            fused = self.norm(fused, points.voxels.count)
             if self.attention is not None:
                 fused = self.attention(fused, points.voxels.frame, points.num_frames)
             inputs = fused if inputs is None else torch.cat([inputs, fused], 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ringvox.errors import ConfigError
-from ringvox.models.network import SegmentationNetwork
+from ringvox.models.network import SegmentationNetwork, TwoPhases
 from ringvox.models.rapid_seg.nested_autoencoder import NestedAutoencoder
 from ringvox.models.rapid_seg.segmenter import Segmenter
 from ringvox.option_rules import Needs, OnlyIn, Within
@@ -24,7 +24,7 @@ def stage_fractions(autoencoder_share: float | None, class_share: float | None) 
     return {stage: fraction for stage, fraction in fractions.items() if fraction}
 
 
-class StagedTraining(SegmentationNetwork):
+class StagedTraining(SegmentationNetwork, TwoPhases):
     """The base class of `RapidSeg`, which says what each stage trains and where it starts from."""
 
     autoencoder: NestedAutoencoder | None

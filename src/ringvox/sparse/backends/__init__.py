@@ -1,6 +1,7 @@
 """The interface that each back end implements for sparse convolution, and their shared autograd."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,6 +53,11 @@ class Epilogue(NamedTuple):
             raise ValueError(f"A residual must be contiguous, and {rows} by {channels}.")
 
 
+CAST_WEIGHTS: ContextVar[dict[Any, tuple[Tensor, Tensor]] | None] = ContextVar(
+    "casts", default=None
+)
+"""The weights that have been cast so far, while the caller knows that none of them changes."""
+
 NO_EPILOGUE = Epilogue()
 Convolve = Callable[[Tensor, Tensor, KernelMap, Epilogue], Tensor]  # (features, weight, ...)
 
@@ -73,7 +79,7 @@ class Kernels:
         """Convolve in the features' dtype. The epilogue is fused only when gradients are off."""
         if torch.is_grad_enabled():
             return epilogue(_Convolution.apply(features, weight, kernel_map, self))
-        return self.forward(features, _cast(weight, features.dtype), kernel_map, epilogue)
+        return self.forward(features, cast_weight(weight, features.dtype), kernel_map, epilogue)
 
 
 class _Convolution(torch.autograd.Function):
@@ -83,11 +89,10 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap, kernels: Kernels
     ) -> Tensor:
-        dense = weight if weight.is_contiguous() else torch.empty_like(weight, device="meta")
-        ctx.strides = dense.stride()
+        ctx.strides = gradient_strides(weight)
         ctx.kernel_map = kernel_map
         ctx.kernels = kernels
-        weight = _cast(weight, features.dtype)
+        weight = cast_weight(weight, features.dtype)
         ctx.save_for_backward(features, weight)
         return kernels.forward(features, weight, kernel_map, NO_EPILOGUE)
 
@@ -100,7 +105,19 @@ class _Convolution(torch.autograd.Function):
         return *gradients, None, None
 
 
-def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def gradient_strides(weight: Tensor) -> tuple[int, ...]:
+    """Return the strides in which autograd takes a weight's gradient without copying it."""
+    return (weight if weight.is_contiguous() else torch.empty_like(weight, device="meta")).stride()
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a weight in the features' dtype. Within `CAST_WEIGHTS`, it is cast only once."""
     if weight.dtype == dtype:
         return weight
-    return weight.to(dtype, memory_format=torch.contiguous_format)
+    casts = CAST_WEIGHTS.get()
+    if casts is None:
+        return weight.to(dtype, memory_format=torch.contiguous_format)
+    key = weight.data_ptr(), weight.shape, weight.stride(), dtype
+    if key not in casts:  # the weight is held too, so that no other can take its address
+        casts[key] = weight, weight.to(dtype, memory_format=torch.contiguous_format)
+    return casts[key][1]

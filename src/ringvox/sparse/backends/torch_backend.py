@@ -3,11 +3,12 @@
 This is the reference that the other back ends are checked against.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
 from ringvox.devices import tally
 from ringvox.sparse.backends import Epilogue, Kernels
@@ -50,6 +51,20 @@ def _backward(
 
 
 KERNELS = Kernels(_forward, _backward)
+
+
+def convolve_every_tap(
+    features: Tensor, weight: Tensor, kernel_map: KernelMap, epilogue: Epilogue
+) -> Tensor:
+    """Convolve with no size that depends on the map's entries, so that `torch.export` can trace it.
+
+    An empty tap reads a row of zeros, so this does several times the work of `KERNELS`.
+    """
+    padded = pad(features, (0, 0, 1, 0))
+    multiply = torch.mul if weight.dim() == 2 else torch.mm
+    taps = zip(kernel_map.sources + 1, weight.to(features.dtype), strict=True)
+    products = (multiply(padded.index_select(0, rows), matrix) for rows, matrix in taps)
+    return epilogue(reduce(torch.add, products))
 
 
 def _apply_taps(
@@ -109,49 +124,73 @@ def interpolate(table: Tensor, corners: Tensor, position: Tensor, normalised: bo
     return embedding_bag(rows, table.float(), per_sample_weights=weights.T, mode="sum")
 
 
-def moments(rows: Tensor, centre: Tensor) -> Tensor:
+# In the four steps of a batch norm, `count` is the number of real rows, or None if all are real.
+# The other rows come out as zeros, and get no gradient.
+
+
+def moments(rows: Tensor, centre: Tensor, count: Tensor | None) -> Tensor:
     """Return the (4, C) float32 sums from which a batch norm gets its mean and variance.
 
     They are the sums over the (V, C) rows of `row - centre`, its square, 1, and `centre`. Summing
     about the running mean, and not zero, keeps a large mean from swamping the variance.
     """
-    centred = rows.float() - centre
-    count = torch.full_like(centre, len(rows))
-    return torch.stack([centred.sum(0), centred.square().sum(0), count, count * centre])
+    centred = _real(rows.float() - centre, count)
+    total = (
+        torch.full_like(centre, len(rows)) if count is None else count.to(centre).expand_as(centre)
+    )
+    return torch.stack([centred.sum(0), centred.square().sum(0), total, total * centre])
 
 
 def normalise_by(
-    rows: Tensor, sums: Tensor, epilogue: Epilogue, momentum: float, batches: Tensor
+    rows: Tensor,
+    sums: Tensor,
+    epilogue: Epilogue,
+    momentum: float,
+    batches: Tensor,
+    count: Tensor | None,
 ) -> Tensor:
     """Apply the epilogue with the batch statistics in `sums`, which are all ranks' `moments`.
 
     It also updates the epilogue's running mean and variance in place, and adds 1 to `batches`.
     """
     assert epilogue.mean is not None and epilogue.variance is not None
-    mean, variance, count = _statistics(sums)
-    step = (count > 1) * momentum  # an `if` on a tensor would wait for the GPU
+    mean, variance, total = _statistics(sums)
+    step = (total > 1) * momentum  # an `if` on a tensor would wait for the GPU
     epilogue.mean.lerp_(mean, step)
-    epilogue.variance.lerp_(variance * count / (count - 1).clamp(min=1), step)
+    epilogue.variance.lerp_(variance * total / (total - 1).clamp(min=1), step)
     batches.add_(1)
-    return epilogue._replace(mean=mean, variance=variance)(rows)
+    return _real(epilogue._replace(mean=mean, variance=variance)(rows), count)
 
 
 def gradient_sums(
-    grad: Tensor, rows: Tensor, sums: Tensor, epilogue: Epilogue, ranks: int
+    grad: Tensor, rows: Tensor, sums: Tensor, epilogue: Epilogue, ranks: int, count: Tensor | None
 ) -> Tensor:
     """Return (2, C): this rank's gradients of a batch norm's bias and scale, divided by `ranks`."""
-    grad, standardised, _ = _undo_relu(grad, rows, sums, epilogue)
+    grad, standardised, _ = _undo_relu(_real(grad, count), rows, sums, epilogue)
     return torch.stack([grad.sum(0), (grad * standardised).sum(0)]) / ranks
 
 
 def input_gradients(
-    grad: Tensor, rows: Tensor, sums: Tensor, epilogue: Epilogue, ranks: int, totals: Tensor
+    grad: Tensor,
+    rows: Tensor,
+    sums: Tensor,
+    epilogue: Epilogue,
+    ranks: int,
+    count: Tensor | None,
+    totals: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the gradients of a batch norm's rows and residual, from all ranks' `gradient_sums`."""
-    grad, standardised, factor = _undo_relu(grad, rows, sums, epilogue)
+    grad, standardised, factor = _undo_relu(_real(grad, count), rows, sums, epilogue)
     mean_grad, slope = totals * ranks / sums[2]
-    rows_grad = (grad - mean_grad - standardised * slope) * factor
+    rows_grad = _real((grad - mean_grad - standardised * slope) * factor, count)
     return rows_grad, None if epilogue.residual is None else grad
+
+
+def _real(rows: Tensor, count: Tensor | None) -> Tensor:
+    """Set the (V, C) rows after the first `count` to zero."""
+    if count is None:
+        return rows
+    return rows.where(torch.arange(len(rows), device=rows.device)[:, None] < count, 0)
 
 
 def _statistics(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:

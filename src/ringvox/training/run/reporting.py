@@ -1,6 +1,8 @@
 """A run's outputs besides checkpoints: scores, charts, prediction files and closing advice."""
 
 import shlex
+from collections import deque
+from concurrent.futures import Future, wait
 from pathlib import Path
 from statistics import median_low
 from typing import Any, cast
@@ -13,6 +15,7 @@ from ringvox.datasets import READERS, Reader
 from ringvox.metrics import Report
 from ringvox.models import Network
 from ringvox.options import Config, class_path
+from ringvox.pipeline import Worker, has_spare_cores
 from ringvox.structures import Batch
 from ringvox.task_names import TaskName, subfolder
 from ringvox.training.lightning_internals import validate_and_stop
@@ -22,6 +25,8 @@ from ringvox.training.run.tracking import Tracker
 from ringvox.training.tasks import Task
 from ringvox.viz.charts import write_charts
 from ringvox.viz.scene import heading_of, labelled_scene
+
+_UNWRITTEN_FRAMES = 4
 
 
 class Reporter(Callback):
@@ -116,14 +121,17 @@ class Reporter(Callback):
 
 
 class PredictionWriter(BasePredictionWriter):
-    """Writes each frame in the benchmark's own format as soon as it is predicted."""
+    """Writes each frame in the benchmark's own format while the next is predicted."""
 
     def __init__(self, run: RunDirectory, reader: Reader) -> None:
         super().__init__("batch")
         self.run, self.reader = run, reader
+        self._writes = deque[Future]()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.run = trainer.strategy.broadcast(self.run)  # rank 0 named it
+        on_cpu = trainer.strategy.root_device.type == "cpu"
+        self._worker = Worker(has_spare_cores() or not on_cpu, torch_threads=1)
 
     def write_on_batch_end(
         self, trainer: Trainer, _: object, predictions: Any, __: object, batch: Batch, *___: int
@@ -133,7 +141,25 @@ class PredictionWriter(BasePredictionWriter):
             folder = self.run.predictions / subfolder(task, benchmarks)
             for frame_id, labels in zip(batch.frame_ids, predictions[task], strict=True):
                 if frame_id != PADDING:
-                    benchmarks[task].write_prediction(folder, frame_id, labels)
+                    write = benchmarks[task].write_prediction
+                    self._writes.append(
+                        self._worker.submit(write, folder, frame_id, labels.to("cpu"))
+                    )
+        self._finish_writes(leave=_UNWRITTEN_FRAMES)
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with self._worker:
+            self._finish_writes(leave=0)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, _: BaseException) -> None:
+        if self._writes:
+            with self._worker:
+                wait(self._writes)
+
+    def _finish_writes(self, leave: int) -> None:
+        """Wait until at most `leave` files are unwritten, and raise any error of those written."""
+        while self._writes and (len(self._writes) > leave or self._writes[0].done()):
+            self._writes.popleft().result()
 
 
 def _device_name(trainer: Trainer) -> str:

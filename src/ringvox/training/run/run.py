@@ -22,7 +22,13 @@ from ringvox.errors import ConfigError
 from ringvox.io.files import file_digest
 from ringvox.options import Config, as_list, class_paths, plain, with_args
 from ringvox.sparse import Backend, use_backend
-from ringvox.training.callbacks import OddFrames, ProgressLines, StageProgressBar, Throughput
+from ringvox.training.callbacks import (
+    IndexAhead,
+    OddFrames,
+    ProgressLines,
+    StageProgressBar,
+    Throughput,
+)
 from ringvox.training.data import LidarData
 from ringvox.training.run import held_out, reporting, resuming, tracking
 from ringvox.training.run.directory import RunDirectory
@@ -172,6 +178,11 @@ class Run:
             )
         if self.fitting:  # before the saver, so that a checkpoint has the step's average
             callbacks += self.task.optimiser.averaging_callbacks(callbacks)
+
+        # Other code might change a batch after it has been indexed.
+        parts = self.task, self.task.network, self.data, *callbacks
+        if all(type(part).__module__.startswith(("ringvox.", "lightning.")) for part in parts):
+            callbacks.insert(0, IndexAhead())
 
         directory = None if self.dry_run else self.directory
         self.saver = None

@@ -23,7 +23,8 @@ from ringvox.models.pvp.head import (
     ClassPrior,
     HeadInputs,
     HeadLayout,
-    occupied_probability,
+    Places,
+    Query,
 )
 from ringvox.nn.sparse_layers import Linear
 from ringvox.sparse import SparseTensor
@@ -51,11 +52,10 @@ class Additions:
 
 @dataclass(frozen=True)
 class ExtendedInputs(HeadInputs):
-    """One frame's head inputs, with those of our additions. An unused one is None."""
+    """A batch's head inputs, with those of our additions. An unused one is None."""
 
-    frame_index: int  # in the batch
-    lidar_levels: Sequence[SparseTensor]  # the whole batch's features at strides 1, 2 and 4
-    unfolded: Tensor | None  # (R, A, Z', 8), the volume with layers about one voxel high
+    lidar_levels: Sequence[SparseTensor]  # the features at strides 1, 2 and 4
+    unfolded: Tensor | None  # (B, R, A, Z', 8), the volume with layers about one voxel high
     returns: Returns | None
     line: LineOfTravel | None
     class_prior: ClassPrior | None
@@ -92,112 +92,76 @@ class ExtendedHead(CartesianHead[ExtendedInputs]):
                 shared_channels += 1  # the road's rise
         return block_channels + shared_channels, voxel_channels + shared_channels
 
-    def frame_inputs(self, features: BackboneFeatures) -> list[ExtendedInputs]:
+    def inputs(self, features: BackboneFeatures) -> ExtendedInputs:
         additions = self.additions
         volume = features.volume
-        batch = features.batch
-        unfolded: Sequence[Tensor | None] = [None] * len(batch)
+        unfolded = None
         if additions.fine_features:
-            layered_shape = (*volume.shape[:3], -1, _UNFOLDED_CHANNELS)
-            unfolded = self.unfold(volume).reshape(layered_shape).unbind()
-        volumes = volume.unbind()
-
-        inputs = []
-        for index, frame in enumerate(batch.frames()):
-            returns = None
-            if additions.returns_around or additions.return_spreads:
-                returns = Returns(frame.scan.xyz, self.grid, additions.return_spreads)
-            line = LineOfTravel(frame.scan) if additions.line_of_travel else None
-            inputs.append(
-                ExtendedInputs(
-                    volumes[index],
-                    index,
-                    features.lidar_levels,
-                    unfolded[index],
-                    returns,
-                    line,
-                    features.class_prior,
-                )
-            )
-        return inputs
+            unfolded = self.unfold(volume).reshape(*volume.shape[:3], -1, _UNFOLDED_CHANNELS)
+        returns = None
+        if additions.returns_around or additions.return_spreads:
+            returns = Returns(features.batch, self.grid, additions.return_spreads)
+        line = LineOfTravel(features.batch) if additions.line_of_travel else None
+        return ExtendedInputs(
+            volume, features.lidar_levels, unfolded, returns, line, features.class_prior
+        )
 
     # Extra features
 
-    def _sample_volume(self, inputs: ExtendedInputs, in_volume: Tensor) -> list[Tensor]:
-        features = super()._sample_volume(inputs, in_volume)
+    def _sample_volume(self, inputs: ExtendedInputs, query: Query) -> list[Tensor]:
+        features = super()._sample_volume(inputs, query)
         if inputs.unfolded is not None:
-            in_layers = in_volume * constant([1, 1, self.layers_per_cell], in_volume)
-            features.append(sample_dense(inputs.unfolded, in_layers, self.cells.wraps))
+            in_layers = query.in_volume * constant([1, 1, self.layers_per_cell], query.in_volume)
+            features.append(sample_dense(inputs.unfolded, query.frame, in_layers, self.cells.wraps))
         return features
 
-    def _block_features(
-        self, inputs: ExtendedInputs, centres: Tensor, position: Tensor
-    ) -> list[Tensor]:
-        features = super()._block_features(inputs, centres, position)
-        return features + self._scan_features(inputs, centres)
+    def _block_features(self, inputs: ExtendedInputs, query: Query) -> list[Tensor]:
+        return super()._block_features(inputs, query) + self._scan_features(inputs, query)
 
-    def _voxel_features(
-        self, inputs: ExtendedInputs, voxels: Tensor, centres: Tensor, position: Tensor
-    ) -> list[Tensor]:
+    def _voxel_features(self, inputs: ExtendedInputs, query: Query) -> list[Tensor]:
         # Stored weights expect the LiDAR levels' columns before the offset's.
-        *features, offset_in_cell = super()._voxel_features(inputs, voxels, centres, position)
+        *features, offset_in_cell = super()._voxel_features(inputs, query)
         if self.additions.fine_features:
-            frame = torch.full_like(voxels[:, 0], inputs.frame_index)
             for level, stride in zip(inputs.lidar_levels, self.layout.lidar_strides, strict=True):
-                features.append(sample_sparse(level, frame, position / constant(stride, position)))
+                in_level = query.position / constant(stride, query.position)
+                features.append(sample_sparse(level, query.frame, in_level))
         features.append(offset_in_cell)
-        features += self._scan_features(inputs, centres)
+        features += self._scan_features(inputs, query)
         if inputs.returns is not None and self.additions.returns_around:
-            features.append(inputs.returns.around(voxels))
+            features.append(inputs.returns.around(query.frame, query.indices))
         return features
 
-    def _scan_features(self, inputs: ExtendedInputs, centres: Tensor) -> list[Tensor]:
-        """Describe (Q, 3) positions in metres by the line of travel and the density of returns."""
+    def _scan_features(self, inputs: ExtendedInputs, query: Query) -> list[Tensor]:
+        """Describe Q places by the line of travel and the density of returns."""
+        frame, centres = query.frame, query.centres
         features = []
         if inputs.line is not None:
-            features.append(inputs.line.features(centres))
+            features.append(inputs.line.features(frame, centres))
         if inputs.returns is not None and self.additions.return_spreads:
             if inputs.line is not None:  # look for the returns as much higher as the road has risen
-                rise = inputs.line.road_rise(centres)[:, None]
+                rise = inputs.line.road_rise(frame, centres)[:, None]
                 features.append(rise)
                 centres = centres + pad(rise, (2, 0))
-            features.append(inputs.returns.densities(centres).mul_(_DENSITY_SCALE))
+            features.append(inputs.returns.densities(frame, centres).mul_(_DENSITY_SCALE))
         return features
 
-    def should_split(self, inputs: ExtendedInputs, blocks: Tensor, logits: Tensor) -> Tensor:
+    def should_split(self, inputs: ExtendedInputs, blocks: Places, logits: Tensor) -> Tensor:
         """Return a (Q,) mask of the blocks that may be occupied, or that hold a LiDAR return."""
         split = super().should_split(inputs, blocks, logits)
         if inputs.returns is not None and self.additions.returns_around:
-            return split | inputs.returns.any_in_blocks(blocks, self.block_size)
+            return split | inputs.returns.any_in_blocks(*blocks, self.block_size)
         return split
 
     # The joint network's class prior
 
-    def adjust_logits(self, inputs: ExtendedInputs, indices: Tensor, logits: Tensor) -> Tensor:
+    def adjust_logits(self, inputs: ExtendedInputs, places: Places, logits: Tensor) -> Tensor:
         """Reweight the classes in (Q, 1 + classes) logits by the prior; P(occupied) is unchanged.
 
-        `indices` are (Q, 3) voxels, or blocks if the head does not refine.
+        The `places` are voxels, or blocks if the head does not refine.
         """
         if inputs.class_prior is None:
             return logits
-        centres = (self.grid if self.refine else self.block_grid).centres(indices)
+        centres = (self.grid if self.refine else self.block_grid).centres(places.indices)
         free, classes = logits.float().tensor_split([1], 1)
-        given_occupied = (classes + inputs.class_prior(inputs.frame_index, centres)).log_softmax(1)
+        given_occupied = (classes + inputs.class_prior(places.frame, centres)).log_softmax(1)
         return torch.cat([free, given_occupied + classes.logsumexp(1, keepdim=True)], 1)
-
-    def decide(
-        self, inputs: ExtendedInputs, indices: Tensor, logits: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the occupied rows of the logits and their classes, after any class prior."""
-        if inputs.class_prior is None:
-            return super().decide(inputs, indices, logits)
-        # The prior is computed only for the rows that can be occupied. Under `argmax`, no class
-        # can beat free unless all the classes together do.
-        threshold = 0.5 if self.occupied_threshold == "argmax" else self.occupied_threshold
-        rows = (occupied_probability(logits) > threshold).nonzero()[:, 0]
-        logits = self.adjust_logits(inputs, indices[rows], logits.index_select(0, rows))
-        if self.occupied_threshold != "argmax":
-            return rows, logits[:, 1:].argmax(1) + 1
-        classes = logits.argmax(1)
-        not_free = classes.nonzero()[:, 0]
-        return rows[not_free], classes[not_free]

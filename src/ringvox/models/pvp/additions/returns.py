@@ -14,7 +14,7 @@ from torch import Tensor
 from ringvox.devices import constant, in_threads, on_host, uncompiled
 from ringvox.jit import cached_jit
 from ringvox.sparse.simd import copy
-from ringvox.structures import Grid
+from ringvox.structures import Batch, Grid
 
 NEIGHBOURS = 27  # a voxel and those that touch it
 DENSITY_LAYERS = 13  # a voxel's own layer, six below it and six above
@@ -22,45 +22,51 @@ _ROWS_PER_THREAD = 1024  # fewer are not worth another thread
 
 
 class Returns:
-    """One frame's LiDAR returns, counted in the voxels of the label grid.
+    """A batch's LiDAR returns, counted in the voxels of the label grid.
 
     Args:
-        xyz: The (N, 3) points, in metres in the grid's frame.
+        batch: The points, in metres in the grid's frame.
         grid: The label grid.
         spreads: The widths, in voxels, of the squares over which `densities` averages.
     """
 
-    def __init__(self, xyz: Tensor, grid: Grid, spreads: Sequence[int] = ()) -> None:
+    def __init__(self, batch: Batch, grid: Grid, spreads: Sequence[int] = ()) -> None:
         self.grid = grid
+        self.num_frames = len(batch)
         # With a margin of one voxel, every voxel of `grid` has all its neighbours.
         x, y, z = grid.shape
         x0, y0, z0 = (start - grid.voxel_size for start in grid.origin)
         self.padded = Grid((x + 2, y + 2, z + 2), (x0, y0, z0), grid.voxel_size)
 
-        voxels = grid.locate(xyz) + 1
-        offsets = self.padded.flatten(voxels)[self.padded.contains(voxels)]
-        offsets, counts = offsets.unique(return_counts=True)
-        self.counts = counts.new_zeros(self.padded.size, dtype=torch.uint8)
-        self.counts[offsets] = counts.clamp(max=255).byte()
+        voxels = grid.locate(batch.points.xyz) + 1
+        spare = len(batch) * self.padded.size  # for the points outside, and for a batch's padding
+        offsets = _offsets(self.padded, batch.frame_index, voxels).clamp(max=spare)
+        offsets, counts = _count_each(offsets.where(self.padded.contains(voxels), spare))
+        self.counts = counts.new_zeros(spare + 1, dtype=torch.uint8)
+        self.counts.scatter_(0, offsets, counts.clamp(max=255).byte())
         cube = torch.cartesian_prod(*[constant(range(3), voxels)] * 3)
         self.neighbour_steps = self.padded.flatten(cube)
 
-        voxels = self.padded.unflatten(offsets) - 1
-        self.hit_voxels = voxels[grid.contains(voxels)]
+        # The voxels that hold a return. `is_hit` marks each of them once, if it is in the grid.
+        self.hit_frame = offsets // self.padded.size
+        self.hit_voxels = self.padded.unflatten(offsets % self.padded.size) - 1
+        self.is_hit = grid.contains(self.hit_voxels) & (offsets.diff(prepend=offsets[:1] - 1) > 0)
         self.density_maps = {spread: self._density_map(spread) for spread in spreads}
 
-    def any_in_blocks(self, blocks: Tensor, block_size: int) -> Tensor:
-        """Return a (Q,) mask of the blocks, at (Q, 3) indices, that hold a return."""
+    def any_in_blocks(self, frame: Tensor, blocks: Tensor, block_size: int) -> Tensor:
+        """Return a (Q,) mask of the (Q, 3) blocks of the (Q,) frames that hold a return."""
         block_grid = self.grid.coarsened(block_size)
-        hit = blocks.new_zeros(block_grid.size, dtype=torch.bool)
-        hit.index_fill_(0, block_grid.flatten(self.hit_voxels // block_size), True)
-        return hit[block_grid.flatten(blocks)]
+        spare = self.num_frames * block_grid.size
+        offsets = _offsets(block_grid, self.hit_frame, self.hit_voxels // block_size)
+        hit = blocks.new_zeros(spare + 1, dtype=torch.bool)
+        hit.index_fill_(0, offsets.where(self.is_hit, spare), True)
+        return hit[_offsets(block_grid, frame, blocks)]
 
     @uncompiled
-    def around(self, voxels: Tensor) -> Tensor:
+    def around(self, frame: Tensor, voxels: Tensor) -> Tensor:
         """Count the returns in the 3x3x3 voxels around (Q, 3) voxels, as (Q, 27) fourth roots."""
         # In the padded grid, a voxel's own index is that of its lowest neighbour.
-        corners = self.padded.flatten(voxels)
+        corners = _offsets(self.padded, frame, voxels)
         if not on_host(voxels):
             return self.counts[corners[:, None] + self.neighbour_steps].float().sqrt_().sqrt_()
         result = torch.empty(len(voxels), NEIGHBOURS)
@@ -69,7 +75,7 @@ class Returns:
         return result
 
     @uncompiled
-    def densities(self, xyz: Tensor) -> Tensor:
+    def densities(self, frame: Tensor, xyz: Tensor) -> Tensor:
         """Measure how dense the returns are around (Q, 3) positions in metres, layer by layer.
 
         Returns:
@@ -84,7 +90,8 @@ class Returns:
             result = xyz.new_empty(len(xyz), len(self.density_maps), DENSITY_LAYERS)
             by_axis = position.T.contiguous()
             for index, (spread, density) in enumerate(self.density_maps.items()):
-                arrays = [part.numpy() for part in (density, by_axis, lowest, result)]
+                in_frame = lowest.add(frame, alpha=density[0].numel())
+                arrays = [part.numpy() for part in (density, by_axis, in_frame, result)]
                 in_threads(_interpolate, *arrays, spread, index, most=len(xyz) // _ROWS_PER_THREAD)
             return result.flatten(1)
 
@@ -93,9 +100,9 @@ class Returns:
             in_squares = position[:, :2] / spread + 0.5  # the first square is the margin
             x, y = in_squares.long().unbind(1)
             weight_x, weight_y = in_squares.frac()[:, :, None].unbind(1)
-            _, width, height = density.shape
+            _, length, width, height = density.shape
             runs = density.view(-1).unfold(0, DENSITY_LAYERS, 1)  # the 13 layers from each start
-            low_x = (x * width + y) * height + lowest
+            low_x = ((frame * length + x) * width + y) * height + lowest
             high_x = low_x + width * height
             at_low_x = runs[low_x].lerp_(runs[low_x + height], weight_y)
             at_high_x = runs[high_x].lerp_(runs[high_x + height], weight_y)
@@ -105,16 +112,33 @@ class Returns:
     def _density_map(self, spread: int) -> Tensor:
         """Compute the fraction of voxels with a return in each `spread`-wide square of each layer.
 
-        The (X', Y', Z') result has a margin of zeros: one square in x and y, and 13 layers in z.
+        The (B, X', Y', Z') result has a margin of zeros: a square in x and y, and 13 layers in z.
         """
         x, y, z = self.grid.shape
         shape = (math.ceil(x / spread) + 2, math.ceil(y / spread) + 2, z + 2 * DENSITY_LAYERS)
         squares = Grid(shape, (0, 0, 0), 1)
         square_size = constant((spread, spread, 1), self.hit_voxels)
         margin = constant((1, 1, DENSITY_LAYERS), self.hit_voxels)
-        offsets = squares.flatten(self.hit_voxels // square_size + margin)
-        fractions = torch.full_like(offsets, spread**-2, dtype=torch.float32)
-        return fractions.new_zeros(squares.size).index_add_(0, offsets, fractions).view(shape)
+        offsets = _offsets(squares, self.hit_frame, self.hit_voxels // square_size + margin)
+        offsets = offsets.clamp(0, self.num_frames * squares.size - 1)
+        fractions = self.is_hit * spread**-2
+        sums = fractions.new_zeros(self.num_frames * squares.size).index_add_(0, offsets, fractions)
+        return sums.view(-1, *shape)
+
+
+def _offsets(grid: Grid, frame: Tensor, voxels: Tensor) -> Tensor:
+    """Convert (Q,) frames and (Q, 3) voxels to (Q,) offsets into a flattened (B, X, Y, Z) array."""
+    return grid.flatten(voxels).add_(frame, alpha=grid.size)
+
+
+def _count_each(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Sort (N,) values, and count how often each occurs. Only a CPU drops the repeats."""
+    if on_host(values):
+        return values.unique(return_counts=True)
+    values = values.sort().values
+    return values, torch.searchsorted(values, values, right=True) - torch.searchsorted(
+        values, values
+    )
 
 
 @cached_jit(nogil=True)
@@ -139,7 +163,7 @@ def _interpolate(
 
     The tensor code rounds differently in the last bit, so it would train to other weights.
     """
-    _, width, height = density.shape
+    _, _, width, height = density.shape
     squares = density.reshape(-1)
     output = result.reshape(-1)
     row_length = result.shape[1] * DENSITY_LAYERS

@@ -42,9 +42,9 @@ def convolve(
         weight = weight.contiguous()
     config = _convolve_config(features.shape[1], outs, features.itemsize, depthwise)
     launch(
-        _convolve, (len(tiles) * ceil_div(outs, config["OUTS"]),),
+        _convolve, (tiles.shape[0] * ceil_div(outs, config["OUTS"]),),
         features, weight, result, tiles, *epilogue,
-        tiles.shape[1], len(weight), mirrored, *_strides(weight),
+        tiles.shape[1], weight.shape[0], mirrored, *_strides(weight),
         features.shape[1], weight.shape[-1], outs, maps.TILE, _precision(), **config,
     )  # fmt: skip
     return result
@@ -58,12 +58,12 @@ def weight_gradient(
     depthwise = result.dim() == 2
     if not depthwise and (features.shape[1] % 4 or grad.shape[1] % 4):
         features, grad = _aligned(features), _aligned(grad)
-    taps = len(pairs.ends)
+    taps = pairs.ends.shape[0]
     ins = 1 if depthwise else features.shape[1]
     outs = grad.shape[1]
     config = _gradient_config(ins, outs, grad.itemsize, depthwise)
     patches = ceil_div(ins, config["INS"]) * ceil_div(outs, config["OUTS"])
-    splits = min(max(_PROGRAMS // patches, 1), ceil_div(len(pairs.inputs), _PAIRS_PER_SPLIT))
+    splits = min(max(_PROGRAMS // patches, 1), ceil_div(pairs.inputs.shape[0], _PAIRS_PER_SPLIT))
     parts = grad.new_empty(splits + taps, ins, outs, dtype=torch.float32)
     launch(
         _gradient_parts, (patches, splits),
