@@ -1,15 +1,17 @@
 """Tests of whole runs that need a real GPU."""
 
+import copy
 import json
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import occupancy_frame, small_rapid_seg
+from helpers import occupancy_frame, small_pvp, small_rapid_seg
 
 from ringvox.checkpoint.spec import ModelSpec
 from ringvox.inference.predictor import Predictor
+from ringvox.replay import Replay
 from ringvox.sensors import Provenance
 from ringvox.structures import Batch
 
@@ -28,6 +30,7 @@ def test_every_stage_learns_under_nccl(kitti_root, tmp_path, devices):
     command += ["--trainer.max_steps=120", "--trainer.strategy=ddp", f"--trainer.devices={devices}"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
+    assert ("CUDA graphs: on for training" in result.stderr) == (devices == 1), result.stderr
     assert json.loads((tmp_path / "metrics.json").read_text())["miou"] > 0.1
 
 
@@ -51,3 +54,31 @@ def test_float16_prediction_matches_the_logits_on_a_cpu(scale):
     predictor = Predictor(network, ModelSpec.of(network, Provenance()), "cuda")
     actual = predictor.forward(batch.to("cuda")).float().cpu()
     assert (actual - expected).norm() < 0.003 * expected.norm()
+
+
+@pytest.mark.parametrize("half", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("build", [small_rapid_seg, small_pvp])
+def test_replayed_steps_and_predictions_are_the_plain_ones(build, half, capsys):
+    network = build().cuda()
+    twin = copy.deepcopy(network)
+    tolerance = 0.05 if half else 0.002
+    with Replay(network).active():
+        for training in (True, False):
+            for step, size in enumerate([3000] * 6 + [2900, 5000, 3050]):
+                batch = Batch.collate([occupancy_frame(size)]).to("cuda")
+                results = []
+                for each in (network, twin):
+                    torch.manual_seed(step)
+                    with (
+                        torch.set_grad_enabled(training),
+                        torch.autocast("cuda", torch.bfloat16, half),
+                    ):
+                        output = each.losses(batch) if training else each.eval()(batch)
+                    if training:
+                        output = torch.stack([*output.values()])
+                        output.sum().backward()
+                    results.append(output if torch.is_tensor(output) else output[0].dense() + 1)
+                actual, expected = (result.float() for result in results)
+                assert (actual - expected).norm() <= tolerance * expected.norm()
+    said = capsys.readouterr().err
+    assert "on for training" in said and "on for prediction" in said and "off" not in said

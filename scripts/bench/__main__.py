@@ -50,7 +50,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1, help="spconv is only correct with 1")
     parser.add_argument("--seconds", type=float, default=3, help="the least time for each figure")
-    parser.add_argument("--models", nargs="+", default=list(calls.MODELS), help="or checkpoints")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=[m for m in calls.MODELS if m != "R-at-2"],
+        help="or checkpoints",
+    )
     options = parser.parse_args(argv)
     bench = Bench(options.data, options.device, options.threads, options.seconds, options.models)
     for model in bench.models:

@@ -17,6 +17,7 @@ from unittest.mock import patch
 from lightning import Callback, Trainer
 
 import ringvox
+from drive import label_drive
 from measure import Bench, Row, count_flops, in_new_process, recipe_config
 from ringvox.cli import main
 from ringvox.datasets import Reader
@@ -33,6 +34,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "small-PVP": ("occ/openoccupancy-cpu", {}),
     "small-joint": ("joint/nuscenes-cpu", {}),
     "R": ("seg/semantickitti", _RING),
+    "R-at-2": ("seg/semantickitti", _RING),  # one GPU's part of the batch, when there are eight
     "C": ("seg/semantickitti", _CLASS),
     "PVP": ("occ/openoccupancy", {}),
     "fusion": ("occ/openoccupancy-fusion", {"camera.weights": "random"}),
@@ -81,6 +83,8 @@ def calls(bench: Bench) -> Iterator[Row]:
         row["forward"] = _ms(figures["forward"], floor)
         row["predict"] = _ms(figures["predict"], floor)
         row["label"] = _ms(figures["label"])
+        if "drive" in figures:
+            row["label, in a drive"] = _ms(figures["drive"])
         row["label, cold"] = _ms(figures["cold"], import_torch)
         yield row
 
@@ -103,7 +107,7 @@ def _time_model(bench: Bench, name: str) -> dict[str, float]:
         figures = {}
         checkpoint = Path(name)
         if name in MODELS:
-            figures = _time_fit(bench, *MODELS[name], folder)
+            figures = _time_fit(bench, name, folder)
             checkpoint = folder / "run/checkpoints/last.ckpt"
         predictor = ringvox.load(checkpoint, bench.device)
         *_, space = predictor.label_spaces.values()
@@ -121,24 +125,32 @@ def _time_model(bench: Bench, name: str) -> dict[str, float]:
             assert result.labelled == 1, result.failed
 
         figures["forward FLOPs"] = count_flops(forward)
-        forward()  # these first calls compile the kernels
+        for _ in range(5 if bench.on_gpu else 1):  # to compile the kernels, and capture a graph
+            forward()
         label()
         figures |= bench.median_seconds({"forward": forward, "label": label})
+        if bench.on_gpu:  # where the forward pass is the least of it
+            label_a_drive = partial(label_drive, bench, predictor, out="out")
+            scans = label_a_drive()
+            figures["drive"] = bench.median_seconds({"": label_a_drive})[""] / scans
         figures["predict"] = _time_predict(bench, checkpoint, reader, folder)
         options = [f"--out={folder / 'cold'}", "--sweeps=0", f"--device={bench.device}"]
         figures["cold"] = _time_python("-m", "ringvox", "label", checkpoint, scan_file, *options)
         return figures
 
 
-def _time_fit(bench: Bench, recipe: str, changes: dict[str, Any], folder: Path) -> dict[str, float]:
+def _time_fit(bench: Bench, name: str, folder: Path) -> dict[str, float]:
     """Time training steps with the recipe's batch and augmentation, on the same frames each time.
 
     On a CPU, a paper-size model gets one frame.
     """
+    recipe, changes = MODELS[name]
     benchmark = recipe.split("/")[1].split("-")[0]
     joint = recipe.startswith("joint/")
     data = recipe_config(recipe)["data"]["init_args"]
     frames = data.get("device_batch_size") or data["batch_size"]
+    if name == "R-at-2":
+        frames = 2
     # The untimed steps let the loaders' head start run out, and pass each stage's slow first step.
     if changes is _CLASS:
         untimed = 3
@@ -147,7 +159,7 @@ def _time_fit(bench: Bench, recipe: str, changes: dict[str, Any], folder: Path) 
     else:
         untimed = 1
     if bench.on_gpu:
-        untimed, timed = 12, 16
+        untimed, timed = 16, 16  # the first steps also capture the graphs
     elif recipe.endswith("-cpu"):
         timed = 5
     else:

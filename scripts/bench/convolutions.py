@@ -5,14 +5,25 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import spconv_peer
 from measure import Bench, Row, require_agreement, times_and_ratios
+from ringvox.losses import cross_entropy
 from ringvox.models.backbones import LinearHead
 from ringvox.models.backbones.unet import UNet
 from ringvox.nn.sparse_layers import SparseConv, TransposedConv
-from ringvox.sparse import Backend, KernelMap, SparseTensor, VoxelSet, convolve, use_backend
+from ringvox.replay import Replay
+from ringvox.sparse import (
+    Backend,
+    IndexedBatch,
+    KernelMap,
+    SparseTensor,
+    VoxelSet,
+    convolve,
+    use_backend,
+)
+from ringvox.structures import Batch, Scan
 
 Convolve = Callable[[Tensor, Tensor, KernelMap], Tensor]
 
@@ -61,22 +72,20 @@ def layers(bench: Bench) -> Iterator[Row]:
             yield row | _time_layers(bench, [layer], dtype, peers)
 
 
-class _Segmenter(torch.nn.Module):
-    """U-Net 34 with a linear head for SemanticKITTI's 19 classes."""
+def _segmenter() -> nn.ModuleDict:
+    """Build U-Net 34 with a linear head for SemanticKITTI's 19 classes."""
+    backbone = UNet(4)
+    return nn.ModuleDict({"backbone": backbone, "head": LinearHead(backbone.widths, 19, False)})
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.backbone = UNet(4)
-        self.head = LinearHead(self.backbone.widths, 19, interpolate=False)
 
-    def forward(self, x: SparseTensor) -> Tensor:
-        return self.head(self.backbone(x), x.voxels)
+def _logits(segmenter: nn.ModuleDict, x: SparseTensor) -> Tensor:
+    return segmenter["head"](segmenter["backbone"](x), x.voxels)
 
 
 def unet_convolutions(bench: Bench) -> Iterator[Row]:
     """All of U-Net 34's convolutions, forward and backward, with kernel maps already built."""
     voxels = bench.voxels()
-    unet = _Segmenter().to(bench.device)
+    unet = _segmenter().to(bench.device)
     shapes = []
 
     def record(layer: torch.nn.Module, inputs: tuple, output: SparseTensor) -> None:
@@ -90,7 +99,7 @@ def unet_convolutions(bench: Bench) -> Iterator[Row]:
         if isinstance(layer, SparseConv | TransposedConv):
             layer.register_forward_hook(record)
     with torch.no_grad():
-        unet(SparseTensor(torch.randn(len(voxels), 4, device=bench.device), voxels))
+        _logits(unet, SparseTensor(torch.randn(len(voxels), 4, device=bench.device), voxels))
     for dtype in bench.dtypes:
         each = [Layer.random(kernel_map, channels, dtype) for kernel_map, channels in shapes]
         row = {"dtype": _name(dtype), "GFLOPs": f"{sum(layer.flops for layer in each) / 1e9:,.0f}"}
@@ -99,32 +108,50 @@ def unet_convolutions(bench: Bench) -> Iterator[Row]:
 
 def unet_step(bench: Bench) -> Iterator[Row]:
     """U-Net 34's whole training step: maps, forward, backward and AdamW."""
-    # Triton recompiles if a size becomes divisible by 16, which an odd number of scans avoids.
-    for scans in (7, 1) if bench.on_gpu else (1,):
+    for scans in (1, 2, 7) if bench.on_gpu else (1,):
         yield {"scans": str(scans)} | _time_steps(bench, scans)
 
 
 def _time_steps(bench: Bench, scans: int) -> Row:
     """Check that the back ends and the other libraries give the same logits, and time a step."""
     source = bench.voxels(scans)
-    unet = _Segmenter().to(bench.device)
+    unet = _segmenter().to(bench.device)
     features = torch.randn(len(source), 4, device=bench.device)
-    target = torch.randint(19, (len(source),), device=bench.device)
+    labels = 1 + torch.randint(19, (len(source),), device=bench.device)
+    # Each voxel is a point of this batch, whose x, y, z and reflectivity are the features.
+    points = Scan(features[:, :3], features[:, 3], labels, features[:, 3], labels, labels)
+    batch = Batch(("",) * scans, (), points, source.frame)
 
-    def ours(backend: Backend) -> Tensor:
+    def index() -> IndexedBatch:
+        steps = unet["backbone"].steps
+        return IndexedBatch(batch, *VoxelSet.with_levels(source.frame, source.coords, steps), steps)
+
+    def our_logits(indexed: IndexedBatch) -> Tensor:
+        inputs = torch.column_stack([indexed.batch.points.xyz, indexed.batch.points.reflectivity])
+        return _logits(unet, SparseTensor(inputs, indexed.voxels))
+
+    def our_loss(indexed: IndexedBatch) -> dict[str, Tensor]:
+        return {"loss": cross_entropy(our_logits(indexed), indexed.batch.points.labels - 1)}
+
+    def plain(backend: Backend) -> Tensor:
         use_backend(backend)
-        return unet(SparseTensor(features, VoxelSet(source.keys, source.periods)))
+        return our_logits(index())
 
-    def step(network: torch.nn.Module, forward: Callable, dtype: torch.dtype) -> Callable:
+    def replayed(replay: Replay) -> Tensor:
+        use_backend("triton")
+        return replay.run(our_loss, index())["loss"]
+
+    def step(network: nn.Module, forward: Callable, dtype: torch.dtype) -> Callable:
+        """Make a step from a function that gives the logits, or else the loss."""
         optimiser = torch.optim.AdamW(network.parameters(), lr=0, fused=True)
 
         def run() -> Tensor:
             optimiser.zero_grad()
             with bench.autocast(dtype):
-                logits = forward()
-            torch.nn.functional.cross_entropy(logits.float(), target).backward()
+                output = forward()
+            (cross_entropy(output, labels - 1) if output.dim() else output).backward()
             optimiser.step()
-            return logits.detach()
+            return output.detach()
 
         return run
 
@@ -134,18 +161,36 @@ def _time_steps(bench: Bench, scans: int) -> Row:
         if not bench.on_gpu:  # the others would take minutes, and `convolutions` times them
             backends = backends[:1]
         for backend in backends:
-            runners[f"{backend}, {_name(dtype)}"] = step(unet, partial(ours, backend), dtype), dtype
+            runners[f"{backend}, {_name(dtype)}"] = (
+                step(unet, partial(plain, backend), dtype),
+                dtype,
+            )
     for name, library in spconv_peer.installed(bench.on_gpu).items():
         converted = spconv_peer.converted(unet, library)
-        forward = partial(spconv_peer.run, converted, library, features, source)
-        dtype = torch.bfloat16 if bench.on_gpu else torch.float32  # all that spconv has on a CPU
+        forward = partial(spconv_peer.run, partial(_logits, converted), library, features, source)
+        # spconv has no bfloat16 kernels, and on a CPU only float32 ones.
+        dtype = torch.float16 if bench.on_gpu else torch.float32
         runners[f"{name}, {_name(dtype)}"] = step(converted, forward, dtype), dtype
+
     expected = None
+    timed = {}
     for name, (run, dtype) in runners.items():
-        logits = run()
+        try:
+            logits = run()
+        except Exception as error:  # another library's fault should not cost the other figures
+            if expected is None:
+                raise
+            print(f"{name} failed: {str(error).strip().splitlines()[0]}", flush=True)
+            continue
         expected = logits if expected is None else expected
         require_agreement(name, [logits], [expected], dtype)
-    seconds = bench.median_seconds({name: run for name, (run, _) in runners.items()})
+        timed[name] = run
+    if bench.on_gpu:  # a `Replay` checks itself against the plain path, and prints the verdict
+        run = step(unet, partial(replayed, Replay(unet)), torch.bfloat16)
+        for _ in range(5):
+            run()
+        timed = {"triton with graphs": run} | timed
+    seconds = bench.median_seconds(timed)
     use_backend("auto")
     return times_and_ratios(seconds)
 

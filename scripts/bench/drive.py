@@ -1,4 +1,4 @@
-"""Times what `ringvox label` adds to the forward passes on a drive whose poses it estimates.
+"""Times `ringvox label` on a drive whose poses it estimates.
 
 The drive is DATA/drive, or else the sample's three scans.
 """
@@ -7,9 +7,9 @@ import io
 import tempfile
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ringvox
 from measure import Bench, Row
@@ -25,42 +25,27 @@ _OUTPUTS = {
 
 
 def drive(bench: Bench) -> Iterator[Row]:
-    """The time that `label` adds to each scan of a drive, for the --models that are checkpoints."""
+    """`label` on a drive, in ms a scan, for the --models that are checkpoints."""
+    for checkpoint in (name for name in bench.models if Path(name).is_file()):
+        predictor = ringvox.load(checkpoint, bench.device)
+        runners = {
+            name: partial(label_drive, bench, predictor, **_OUTPUTS[name]) for name in _OUTPUTS
+        }
+        scans = runners["MCAP and map"]()  # which compiles the kernels
+        seconds = bench.median_seconds(runners)
+        yield {"model": checkpoint} | {
+            n: f"{1000 * each / scans:,.0f}" for n, each in seconds.items()
+        }
+
+
+def label_drive(bench: Bench, predictor: Predictor, **outputs: Any) -> int:
+    """Label the drive into files of these names in a temporary folder, and count its scans."""
     scans = Path(bench.data or "", "drive")
     if not (bench.data and scans.exists()):
         scans = resolve_root(SAMPLE, SemanticKittiReader) / "sequences/08/velodyne"
-    for checkpoint in (name for name in bench.models if Path(name).is_file()):
-        predictor = ringvox.load(checkpoint, bench.device)
-        _time_label(bench, predictor, scans, _OUTPUTS["MCAP and map"])  # compile the kernels
-        row = {"model": checkpoint}
-        for column, outputs in _OUTPUTS.items():
-            total, passes = _time_label(bench, predictor, scans, outputs)
-            row.setdefault("forward", f"{1000 * sum(passes) / len(passes):,.0f} ms")
-            added = total - sum(passes)
-            row[column] = f"+{1000 * added / len(passes):,.0f} ms ({added / sum(passes):.0%})"
-        yield row
-
-
-def _time_label(
-    bench: Bench, predictor: Predictor, scans: Path, outputs: dict[str, str]
-) -> tuple[float, list[float]]:
-    """Label the drive. Return the seconds of the whole call, and those of each forward pass."""
-    passes = []
-    forward = predictor.forward
-
-    def timed_forward(batch: Any) -> Any:
-        start = bench.now()
-        result = forward(batch)
-        passes.append(bench.now() - start)
-        return result
-
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        redirect_stdout(io.StringIO()),
-        patch.object(predictor, "forward", timed_forward),
-    ):
-        paths = {argument: Path(folder, name) for argument, name in outputs.items()}
-        start = bench.now()
-        result = ringvox.label(predictor, scans, poses="estimate", **paths)
-        assert not result.failed, result.failed
-        return bench.now() - start, passes
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        paths: dict[str, Any] = {option: Path(folder, name) for option, name in outputs.items()}
+        sweeps = predictor.spec.inputs.sweeps if predictor.spec.inputs.cameras else None
+        result = ringvox.label(predictor, scans, poses="estimate", sweeps=sweeps, **paths)
+    assert not result.failed, result.failed
+    return result.labelled

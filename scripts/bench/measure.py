@@ -60,7 +60,9 @@ class Bench:
 
     def autocast(self, dtype: torch.dtype) -> torch.autocast:
         kind = torch.device(self.device).type
-        return torch.autocast(kind, torch.bfloat16, enabled=dtype == torch.bfloat16)
+        return torch.autocast(
+            kind, None if dtype == torch.float32 else dtype, dtype != torch.float32
+        )
 
     def backends(self, dtype: torch.dtype) -> list[Backend]:
         """Return the sparse back ends that can run here in `dtype`, the default first."""

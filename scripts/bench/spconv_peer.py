@@ -36,7 +36,7 @@ def converted(unet: nn.Module, library: ModuleType) -> nn.Module:
     return network
 
 
-def run(network: nn.Module, library: ModuleType, features: Tensor, voxels: VoxelSet) -> Tensor:
+def run(network: Callable, library: ModuleType, features: Tensor, voxels: VoxelSet) -> Tensor:
     """Run a `converted` network. It uses torch's own batch norms, as the library's users do."""
     with using_backend("torch"):
         return network(SparseTensor(features, _Level(_tensor(library, features, voxels))))

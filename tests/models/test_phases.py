@@ -137,7 +137,7 @@ def test_a_bucket_has_spare_rows_but_not_many(batches):
         bucket = choose_bucket(sizes, known)
         known.add(bucket)
         assert all(size < rows for size, rows in zip(sizes, bucket, strict=True))
-        assert sum(bucket) <= 1.25 * sum(sizes) + 258
+        assert sum(bucket) <= 1.15 * sum(sizes) + 258
         assert choose_bucket(sizes, known) in known
 
 

@@ -106,4 +106,5 @@ def switch_on():
     cuda.graph_pool_handle = lambda: (set(), {})
     cuda.stream = cuda.device = nullcontext
     cuda.synchronize = cuda.get_rng_state = cuda.set_rng_state = lambda *_: None
+    cuda.mem_get_info = lambda _: (9, 10)
     cuda.get_sync_debug_mode, cuda.set_sync_debug_mode = int, _watch_waits

@@ -28,7 +28,8 @@ SWITCH = "RINGVOX_CUDA_GRAPHS"
 ACTIVE: ContextVar["Replay | None"] = ContextVar("replay", default=None)
 
 _PLAIN_CALLS = 3  # before the first capture, which a scan or two would not repay
-_MOST_GRAPHS = 24
+_MOST_GRAPHS = 32
+_GROWTH = 1.15  # of the largest bucket, whenever a batch outgrows it
 _MOST_POINTS = 1_000_000  # a larger batch keeps a GPU busy as it is, and padding would slow it
 _TOLERANCE = 0.05  # the relative error of an output
 
@@ -42,7 +43,7 @@ class Replay:
     def __init__(self, network: nn.Module) -> None:
         self.network = network
         self._lock = threading.RLock()
-        self._session: _Session | None = None
+        self._sessions: dict[bool, _Session] = {}  # by whether they train
         self._refused: set[str] = set()  # `training`, `prediction`, or both
         self._announced: set[str] = set()
 
@@ -55,21 +56,30 @@ class Replay:
         with self._lock, _holding(ACTIVE, self):
             yield
 
-    def release(self) -> None:
-        """Free the graphs, their memory, and the weights that were cast for them."""
-        self._session = None
+    def release(self, training: bool = True) -> None:
+        """Free the graphs with their memory and cast weights; a step's only with `training`."""
+        self._sessions.pop(False, None)
+        if training:
+            self._sessions.pop(True, None)
 
     def run(self, phase: Phase, indexed: IndexedBatch) -> dict[str, Tensor]:
         """Return `phase(indexed)`, from a graph if one can be used."""
         if not indexed.voxel.is_cuda or torch.is_grad_enabled() != self.network.training:
             return phase(indexed)
-        if self._session is None or not self._session.is_current():
-            self.release()
-            self._session = _Session(self.network)
-        session = self._session
+        session = self._session(indexed.voxel.device)
         with session.caches(), torch.cuda.device(indexed.voxel.device):
             graph = self._graph(session, phase, indexed)
             return phase(indexed) if graph is None else graph(indexed)
+
+    def _session(self, device: torch.device) -> "_Session":
+        trains = self.network.training
+        if trains not in self._sessions or not self._sessions[trains].is_current():
+            self._sessions.pop(trains, None)
+            if self._sessions:  # a step's graphs outlast a validation, if the GPU has room for both
+                free, total = torch.cuda.mem_get_info(device)
+                self.release(training=free < total / 2)
+            self._sessions[trains] = _Session(self.network)
+        return self._sessions[trains]
 
     def _graph(self, session: "_Session", phase: Phase, indexed: IndexedBatch) -> Graph | None:
         """Find or capture the graph for a batch. None means the plain path."""
@@ -168,6 +178,8 @@ class _Session:
             return self._graphs[kind, bucket]
         # A pool's blocks serve smaller tensors but not larger ones, so the largest graph is first.
         if is_full or all(sum(bucket) > sum(other) for _, other in self._graphs):
+            if self._graphs:
+                bucket = choose_bucket([int(_GROWTH * size) for size in sizes], known=())
             self.forget_graphs()
         recorder = self._recorder = self._recorder or Recorder(self.network)
         if kind in self._checked:
@@ -192,7 +204,8 @@ class _Session:
             expected = recorder.eager(phase, indexed)
         # A batch without a label has no gradient, and half precision may overflow.
         total = torch.stack([each.float().norm() for each in expected]).sum()
-        if self.largest([not 0 < total < torch.inf], indexed.voxel)[0]:
+        says_nothing = not total.isfinite() or (self.trains and not total)
+        if self.largest([says_nothing], indexed.voxel)[0]:
             return None
         with self._leaving_no_trace(indexed):
             rehearsed = recorder.rehearse(phase, indexed, bucket)

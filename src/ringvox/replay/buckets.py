@@ -10,10 +10,10 @@ from math import ceil
 
 Bucket = tuple[int, ...]
 
-_MOST_PADDING = 0.25  # of a batch's rows; beyond this, a new bucket is worth its capture
+_MOST_PADDING = 0.15  # of a batch's rows; beyond this, a new bucket is worth its capture
 _MULTIPLE = 128  # of every size, so that all buckets suit the same compiled kernels
 # A new bucket's room above its first batch. Coarse levels vary most, and cost the fewest rows.
-_FINE_ROOM, _COARSE_ROOM = 0.06, 0.2
+_FINE_ROOM, _COARSE_ROOM = 0.04, 0.15
 
 
 def choose_bucket(sizes: Sequence[int], known: Collection[Bucket], may_add: bool = True) -> Bucket:

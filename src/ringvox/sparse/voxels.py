@@ -271,7 +271,7 @@ def _cached_full(
 
 
 class _DenseVoxels(VoxelSet):
-    """Every cell of a (frames, *shape) volume. Its levels are dense too, so their sizes are known."""
+    """Every cell of a (frames, *shape) volume. Its levels are dense too, and so of known size."""
 
     def __init__(self, frames: int, shape: Shape, periods: Shape, device: torch.device) -> None:
         cells = torch.cartesian_prod(

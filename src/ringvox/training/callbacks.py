@@ -17,6 +17,10 @@ from ringvox.structures import Batch, Oddity
 from ringvox.training.loading import LookAheadLoader
 
 _PRINTED_ODDITIES = 10  # of each kind, by each rank
+_BATCH_HOOKS = (
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+    *("on_train_batch_start", "training_step", "losses"),
+)
 
 
 class Throughput(Callback):
@@ -51,7 +55,7 @@ class IndexAhead(Callback):
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
         loader, network = trainer.train_dataloader, pl_module.network
-        if not (isinstance(loader, LookAheadLoader) and isinstance(network, TwoPhases)):
+        if not isinstance(loader, LookAheadLoader) or not isinstance(network, TwoPhases):
             return
         if isinstance(loader.upcoming, Batch):
             loader.upcoming = loader.upcoming.to(pl_module.device)
@@ -60,6 +64,14 @@ class IndexAhead(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module.network, TwoPhases):
             pl_module.network.index_ahead(None)
+
+
+def may_change_batches(part: object) -> bool:
+    """Tell whether a task, data module or callback has a user's hook that sees a batch first."""
+    methods = (getattr(part, name, None) for name in _BATCH_HOOKS)
+    return any(
+        not each.__module__.startswith(("ringvox.", "lightning.")) for each in methods if each
+    )
 
 
 class _StageAndScores(ProgressBar):

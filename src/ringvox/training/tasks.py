@@ -228,7 +228,7 @@ class Task(LightningModule, Configurable):
         self.replay.release()
 
     def on_validation_end(self) -> None:
-        self.replay.release()  # the next evaluation may have other weights
+        self.replay.release(training=False)  # the next evaluation may have other weights
 
     on_test_end = on_predict_end = on_validation_end
 

@@ -28,6 +28,7 @@ from ringvox.training.callbacks import (
     ProgressLines,
     StageProgressBar,
     Throughput,
+    may_change_batches,
 )
 from ringvox.training.data import LidarData
 from ringvox.training.run import held_out, reporting, resuming, tracking
@@ -179,9 +180,8 @@ class Run:
         if self.fitting:  # before the saver, so that a checkpoint has the step's average
             callbacks += self.task.optimiser.averaging_callbacks(callbacks)
 
-        # Other code might change a batch after it has been indexed.
         parts = self.task, self.task.network, self.data, *callbacks
-        if all(type(part).__module__.startswith(("ringvox.", "lightning.")) for part in parts):
+        if not any(map(may_change_batches, parts)):
             callbacks.insert(0, IndexAhead())
 
         directory = None if self.dry_run else self.directory
