@@ -10,6 +10,7 @@ from ringvox.datasets.nuscenes.classes import NUSCENES, OPENOCCUPANCY
 from ringvox.datasets.semantickitti.classes import SEMANTICKITTI
 from ringvox.models import PVP, Backbone, Joint, RapidSeg
 from ringvox.models.backbones.unet import UNetOptions
+from ringvox.models.pvp.head import Places
 from ringvox.models.rapid_seg.nested_autoencoder import AutoencoderOptions
 from ringvox.option_rules import already_vetted
 from ringvox.structures import Frame, Grid, Occupancy, Scan
@@ -100,3 +101,10 @@ def run_in_own_group(arguments):
     os.setsid()
     wandb.setup = None  # the run goes on without W&B, whose service would take a second to start
     main(arguments)
+
+
+def voxel_logits(pvp, batch, voxels):
+    """Return PVP's logits for (Q, 3) voxels of a batch's first frame."""
+    features, _ = pvp.encode(pvp.index(batch))
+    places = Places(voxels.new_zeros(len(voxels)), voxels)
+    return pvp.head.voxel_logits(pvp.head.inputs(features), places)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import occupancy_frame, small_pvp, small_rapid_seg
+from helpers import occupancy_frame, small_pvp, small_rapid_seg, voxel_logits
 
 from ringvox import devices
 from ringvox.models import RapidSeg
@@ -47,9 +47,7 @@ def test_threaded_cpu_loops_give_the_same_logits_as_tensor_operations(
     def logits():
         if isinstance(network.eval(), RapidSeg):
             return network(batch)
-        return network.head.voxel_logits(
-            network.head.frame_inputs(network.encode(batch)[0])[0], batch.occupancy[0].voxels
-        )
+        return voxel_logits(network, batch, batch.occupancy[0].voxels)
 
     with torch.no_grad():
         actual = logits()

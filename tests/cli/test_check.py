@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import occupancy_frame, small_pvp, small_rapid_seg
+from helpers import occupancy_frame, small_pvp, small_rapid_seg, voxel_logits
 
 from ringvox.datasets import NuScenesReader, OpenOccupancyReader, SemanticKittiReader
 from ringvox.errors import DataError
@@ -155,9 +155,7 @@ def test_tiny_or_degenerate_scans_do_not_crash_or_change_other_frames_outputs(bu
         batch = Batch.collate([Frame("", scan) for scan in scans])
         if build is small_rapid_seg:
             return network(batch)[:2000]
-        return network.head.voxel_logits(
-            network.head.frame_inputs(network.encode(batch)[0])[0], frame.occupancy.voxels
-        )
+        return voxel_logits(network, batch, frame.occupancy.voxels)
 
     few = [frame.scan.map(lambda column, n=n: column[:n]) for n in (0, 1, 3)]
     twins = frame.scan.map(lambda column: column[[0] * 50])

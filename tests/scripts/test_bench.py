@@ -1,6 +1,7 @@
 """Checks that the benchmarks run, and refuse to time wrong results. No test looks at a time."""
 
 import importlib
+import re
 import runpy
 from functools import partial
 from pathlib import Path
@@ -49,7 +50,9 @@ def test_labelling_a_drive_is_timed_for_each_kind_of_output(bench, kitti_root, t
     (tmp_path / "drive").symlink_to(kitti_root / "sequences/08/velodyne")
     checkpoint = BENCH.parents[1] / "tests/released/0.2.0/seg/checkpoints/last.ckpt"
     bench("drive", "--models", str(checkpoint))
-    assert capsys.readouterr().out.splitlines()[-1].count("%)") == 3
+    header, _, row = capsys.readouterr().out.splitlines()[-3:]
+    assert header == "| model | folder | MCAP | MCAP and map |"
+    assert re.fullmatch(r"\| \S+( \| [\d,]+){3} \|", row)
 
 
 def test_a_sparse_convolution_counts_two_flops_for_each_multiply_add(bench):

@@ -188,17 +188,20 @@ class Verdict(NamedTuple):
 
 
 def choose_candidate(
-    candidates: list[PoseCandidate], clouds: Iterable[tuple[int, Cloud]], conventions: Conventions
+    candidates: list[PoseCandidate],
+    scans: Iterable[tuple[int, Cloud, RangeImage]],
+    conventions: Conventions,
 ) -> Verdict:
-    """Test all pose candidates in one pass over the numbered clouds. Choose the first candidate
-    that fits, unless another covers more scans, jumps less or fits clearly better."""
+    """Test all pose candidates in one pass over the numbered clouds and their range images.
+
+    Choose the first that fits, unless another covers more scans, jumps less or fits clearly better.
+    """
     if not candidates:
         return Verdict(None, [], {})
     checks = {each: PoseCheck(AXES[conventions.up]) for each in candidates}
     coverage = Counter[PoseCandidate]()
     alive = candidates
-    for number, cloud in clouds:
-        as_stored = range_image_of(cloud, conventions)
+    for number, cloud, as_stored in scans:
         for each in alive:
             pose = each.poses[number]
             if np.isfinite(pose).all():

@@ -1,7 +1,7 @@
 """Finds the poses of a recording's scans: in a file, in its bag, or else by odometry."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from ringvox.drives.pose_check import (
     range_image_of,
     with_storage_frames,
 )
+from ringvox.drives.range_image import RangeImage
 from ringvox.drives.recording import Recording, Seconds, are_frame_numbers, are_times, to_seconds
 from ringvox.drives.tf import BagFrames, Trajectory, are_known, poses_from_rows
 from ringvox.errors import ConfigError, DataError
@@ -31,6 +32,7 @@ from ringvox.io.pose_files import (
     read_rows,
     says_w_first,
 )
+from ringvox.pipeline import Worker, ahead, has_spare_cores
 from ringvox.scans.conventions import AXES
 from ringvox.sensors import Conventions
 
@@ -38,6 +40,7 @@ from ringvox.sensors import Conventions
 ESTIMATE = "estimate"
 NONE = "none"
 
+_SCANS_AHEAD = 2
 _TRIAL_SCANS = 5  # the first files, of which two must register for a folder to be a drive
 _MIN_IN_ONE_FRAME = 0.9  # the fraction of a topic's messages that must share a frame id
 _MAX_LEADING_COLUMNS = 2  # of stamps or frame numbers, before the pose on a file's line
@@ -79,7 +82,7 @@ class PoseFinder:
         candidates = list(with_storage_frames(candidates, self.samples, self.conventions))
         if estimating:  # only scans that are stored in a map's frame would stand in the way
             candidates = [each for each in candidates if each.in_map]
-        verdict = choose_candidate(candidates, self._clouds("Checking"), self.conventions)
+        verdict = choose_candidate(candidates, self._scans("Checking"), self.conventions)
         if verdict.best and estimating:
             raise ConfigError(
                 f"{recording} is in a map's frame, so it needs its own poses. Leave out --poses."
@@ -186,8 +189,7 @@ class PoseFinder:
         is_drive = bool(self.recording.bags) or self.requested == ESTIMATE
         found: dict[int, ScanPose] = {}
         part_sizes = Counter[int]()
-        for number, cloud in self._clouds("Estimating"):
-            image = range_image_of(cloud, self.conventions)
+        for number, _, image in self._scans("Estimating"):
             found[number] = estimate = odometry.place(image, self.recording.seconds[number])
             if estimate.pose is not None:
                 part_sizes[estimate.part] += 1
@@ -203,13 +205,28 @@ class PoseFinder:
                 found[number] = ScanPose(None, 0, estimate.break_cause or "no scan fits it")
         return found
 
-    def _clouds(self, activity: str) -> Iterator[tuple[int, Cloud]]:
-        """Yield the numbered clouds that can be read and are the sensor's, with a progress bar."""
-        clouds = self.recording.readable(self.conventions.columns, self.numbers)
-        bar = tqdm(clouds, f"{activity} poses", len(self.numbers), False, disable=None, delay=1)
-        for number, cloud in bar:
-            if not self.frames or self.frames.other_frame(cloud) is None:
-                yield number, cloud
+    def _scans(self, activity: str) -> Iterator[tuple[int, Cloud, RangeImage]]:
+        """Yield the numbered clouds that can be read and are the sensor's, with their range images.
+
+        Another thread prepares the next few meanwhile, and a progress bar counts them.
+        """
+
+        def prepare(number: int, read: Callable[[], Cloud]) -> tuple[int, Cloud, RangeImage]:
+            cloud = read()
+            return number, cloud, range_image_of(cloud, self.conventions).prepared()
+
+        readers = self.recording.clouds(self.conventions.columns, self.numbers)
+        with Worker(has_spare_cores(), torch_threads=1) as worker:
+            jobs = ahead((worker.submit(prepare, *each) for each in readers), _SCANS_AHEAD)
+            for job in tqdm(
+                jobs, f"{activity} poses", len(self.numbers), False, disable=None, delay=1
+            ):
+                try:
+                    number, cloud, image = job.result()
+                except DataError:  # which is reported when the scan is labelled
+                    continue
+                if not self.frames or self.frames.other_frame(cloud) is None:
+                    yield number, cloud, image
 
 
 def _file_candidates(path: Path, recording: Recording) -> list[PoseCandidate]:

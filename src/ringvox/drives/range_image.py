@@ -7,6 +7,7 @@ and it favours no pose along a tunnel or across an open field.
 
 import math
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import scipy  # which imports a part on its first use
@@ -48,6 +49,12 @@ class RangeImage:
         self._pixels, self._ranges = _pixels_and_ranges(self.xyz)
         reach = np.quantile(self._ranges, 0.95) if len(self.xyz) else 0
         self.scale = float(np.clip(reach / _OUTDOOR_RANGE, _MIN_SCALE, 1))
+
+    def prepared(self) -> Self:
+        """Compute now what every test of a pose reads, and return the image."""
+        if len(self.xyz) >= MIN_POINTS:
+            _ = self._weights
+        return self
 
     def violation(self, other: "RangeImage", pose: Pose) -> float:
         """Return the fraction of both scans' surfaces that lie in the other scan's free space.

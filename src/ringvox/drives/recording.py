@@ -93,16 +93,14 @@ class Recording:
         readers = (read for bag in self.bags for read in bag.clouds(self.topic))
         return ((n, read) for n, read in enumerate(islice(readers, numbers[-1] + 1)) if n in wanted)
 
-    def readable(self, columns: str | None, numbers: Sequence[int]) -> Iterator[tuple[int, Cloud]]:
-        """Yield the numbered clouds that can be read. A later pass reports the others."""
-        for number, read in self.clouds(columns, numbers):
-            with suppress(DataError):
-                yield number, read()
-
     def samples(self, columns: str | None, numbers: Sequence[int]) -> dict[int, Cloud]:
-        """Read a few evenly spaced scans among `numbers`, and return their clouds by number."""
+        """Read a few evenly spaced scans among `numbers`. A later pass reports any that fail."""
         indices = np.unique(np.linspace(0, len(numbers) - 1, _SAMPLE_SCANS).round().astype(int))
-        return dict(self.readable(columns, [numbers[index] for index in indices]))
+        clouds = {}
+        for number, read in self.clouds(columns, [numbers[index] for index in indices]):
+            with suppress(DataError):
+                clouds[number] = read()
+        return clouds
 
     @cached_property
     def times(self) -> Seconds | None:
