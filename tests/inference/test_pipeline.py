@@ -49,6 +49,20 @@ def test_two_threads_write_and_say_what_one_does(source, out, predictor, threads
     assert results[0][0] == {"scans": 5, "sqlite": 6}[source]
 
 
+def test_separate_files_are_shared_among_the_models_too(predictor, threads):
+    for name, scan in zip("abcd", generated().scans, strict=False):
+        save_folder("scans", [scan], f"{name}.bin")
+    Path("scans/b.bin").write_bytes(b"cut off")
+    expected = package.label(predictor, "scans", "one")
+    used = set()
+    hook = predictor.network.register_forward_hook(lambda *_: used.add(threading.get_ident()))
+    threads(2)
+    with hook:
+        result = package.label(predictor, "scans", "two")
+    assert (result.labelled, result.failed, len(used)) == (3, expected.failed, 2)
+    assert contents("two") == contents("one")
+
+
 @pytest.mark.usefixtures("seen")
 def test_label_reads_only_a_few_scans_ahead_and_stops_its_threads(predictor, threads, monkeypatch):
     save_folder("scans", generated().scans * 4)

@@ -7,11 +7,14 @@ A capture refuses a wait, and a replay refuses to read a tensor that has been fr
 import warnings
 import weakref
 from contextlib import contextmanager, nullcontext
+from itertools import cycle
 
 import torch
 from pretend_device import DEVICE, OnGpu
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+LIVING = weakref.WeakSet()  # the graphs that have been captured
 
 
 class PretendGraph:
@@ -57,6 +60,10 @@ class PretendGraph:
 @contextmanager
 def capture(graph, pool, stream, capture_error_mode):
     PretendGraph.captured += 1
+    graph.pool, graph.stream = pool, stream
+    shared = any(each.stream == stream and each.pool is not pool for each in LIVING)
+    assert not shared, "Freeing one pool's graphs would free the other's cuBLAS workspace."
+    LIVING.add(graph)
     waits = DEVICE.waits.total()
     DEVICE.graph = graph
     graph.made, graph.read = pool
@@ -101,7 +108,7 @@ def _watch_waits(mode, since=[]):  # noqa: B006
 def switch_on():
     cuda = torch.cuda
     cuda.CUDAGraph, cuda.graph = PretendGraph, capture
-    cuda.Stream = object
+    cuda.Stream = cycle(range(2)).__next__  # torch too hands out a few in turn
     # A pool has the storages that its graphs made, and a tensor of each other one that they read.
     cuda.graph_pool_handle = lambda: (set(), {})
     cuda.stream = cuda.device = nullcontext

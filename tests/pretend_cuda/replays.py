@@ -1,6 +1,7 @@
 """Cases that train and predict from graphs, with real arithmetic, beside a plain twin."""
 
 import copy
+import gc
 import io
 import os
 import re
@@ -16,6 +17,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from pretend_device import CUDA, DEVICE
 from pretend_graphs import PretendGraph, as_kernel
+from torch.nn.utils import prune
 
 from ringvox.models.backbones.unet import ResidualBlock, UNetOptions
 from ringvox.models.rapid_seg import descriptor
@@ -47,6 +49,7 @@ def _convolve(features, weight, kernel_map, epilogue=NO_EPILOGUE):
 def kernels_that_never_wait():
     """Stand in for Triton with torch's arithmetic, and yield what is printed meanwhile."""
     use_backend("torch")
+    gc.collect()  # the graphs of earlier cases hold streams
     with (
         patch("ringvox.replay.uses_triton", return_value=True),
         patch.object(convolution, "load_convolution", lambda _: _convolve),
@@ -200,6 +203,27 @@ def change_setting(network, step):
     network.class_balance = 0.5 if step else 0.0
 
 
+def change_list(network, step):
+    network.class_weights[1] *= 3
+
+
+def prune_a_layer(network, step):
+    if step == 1:
+        prune.l1_unstructured(network.ring_segmenter.head.layers["1"], "weight", 0.5)
+
+
+def with_torchs_norm():
+    network = unet()
+    layers = network.ring_segmenter.head.layers
+    layers["1"] = torch.nn.Sequential(torch.nn.BatchNorm1d(8), layers["1"])
+    return network
+
+
+def reversed_if_padded(*args, gradients=torch_backend.input_gradients):
+    rows, residual = gradients(*args)
+    return -rows, residual
+
+
 def add_hook(network, step):
     if step == 1:
         network.ring_segmenter.head.register_forward_hook(lambda _, __, logits: logits * 2)
@@ -232,6 +256,12 @@ CASES = {
     "replayed with a new setting": partial(short, change_setting),
     "replayed under Lightning": fit,
     "refused hook": partial(short, add_hook),
+    "replayed with a changed list": partial(train, predicts_voxels, "all", SIZES[:2], change_list),
+    "refused pruning": partial(short, prune_a_layer),
+    "refused norm": partial(train, with_torchs_norm, "ring", SIZES[:1]),
+    "refused padded gradient": partial(
+        with_fault, f"{torch_backend.__name__}.input_gradients", reversed_if_padded, short
+    ),
     "refused block": partial(
         train,
         partial(

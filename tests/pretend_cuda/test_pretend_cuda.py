@@ -78,7 +78,8 @@ def checked(outcome, tolerance=1e-4):
     "case",
     [
         *("ring", "class", "pvp", "C's prediction", "PVP's prediction"),
-        *("with new weights", "with a new setting", "under Lightning", "on several ranks"),
+        *("with new weights", "with a new setting", "with a changed list"),
+        *("under Lightning", "on several ranks"),
     ],
 )
 def test_replay_gives_the_plain_results_on_batches_that_it_did_not_capture(outcomes, case):
@@ -102,6 +103,9 @@ def test_several_ranks_replay_only_if_asked_and_pad_to_the_largest_batch(outcome
     [
         ("hook", "a module has a hook"),
         ("block", "OwnBlock is not ringvox's own"),
+        ("pruning", "a module has a hook"),
+        ("norm", "a BatchNorm1d in Sequential is not ringvox's own"),
+        ("padded gradient", "they disagree"),
         ("wait", "waits for the GPU"),
         ("result", "they disagree"),
         ("gradient", "they disagree"),

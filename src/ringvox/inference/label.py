@@ -1,10 +1,11 @@
 """`ringvox.label`: run a model on files, folders and bags, and write the labelled scans."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, get_args
 
@@ -26,11 +27,13 @@ from ringvox.inference.outputs import OutputManifest
 from ringvox.inference.outputs.folder import FolderOutput, GridFormat
 from ringvox.inference.outputs.voxel_map import DriveMap, MapOutput
 from ringvox.inference.predictor import Predictor, load
+from ringvox.inference.results import PointLabels, VoxelLabels
 from ringvox.inference.workers import Workers
-from ringvox.io.clouds import find_clouds, is_bag, read_cloud
+from ringvox.io.clouds import Cloud, find_clouds, is_bag, read_cloud
 from ringvox.io.clouds.cloud import explaining
 from ringvox.io.manifest import MANIFEST, Facts, made_within, state_of
 from ringvox.options import plain
+from ringvox.pipeline import ahead
 
 if TYPE_CHECKING:  # it needs the extra `scans`
     from ringvox.inference.outputs.mcap import McapOutput
@@ -180,11 +183,11 @@ class _LabelJob:
         with walker.progress_bar("Labelling", " scans"), ExitStack() as stack:
             output = self._open_output(stack)
             self.workers = stack.enter_context(Workers(predictor, spare_devices))
-            for group in walker.groups:
+            for group, job in self._with_lone_scans_begun(output):
                 # Among several inputs, one that the options do not suit fails alone.
                 with walker.catching_errors(*group) if len(walker.groups) > 1 else nullcontext():
                     if isinstance(output, FolderOutput) and self._is_lone_scan(group):
-                        self._label_lone_scan(group[0], output)
+                        self._label_lone_scan(group[0], job, output)
                     else:
                         self._label_group(group, output)
             self.result.notes += output.finish(walker.failures.total())
@@ -198,16 +201,40 @@ class _LabelJob:
         is_one_file = len(group) == 1 and not is_bag(group[0])
         return is_one_file and not self.walker.drive_options and not self.map
 
-    def _label_lone_scan(self, path: Path, output: FolderOutput) -> None:
-        """Label one scan file, which needs no poses, sweeps or map."""
+    def _with_lone_scans_begun(
+        self, output: "FolderOutput | McapOutput"
+    ) -> Iterator[tuple[list[Path], Future | None]]:
+        """Yield each group. Several lone scans that have no copy yet are begun ahead, as jobs."""
+        groups = self.walker.groups
+        new = set()
+        if isinstance(output, FolderOutput) and len(groups) > 1:
+            new = {g[0] for g in groups if self._is_lone_scan(g) and not output.has_copy(g[0])}
+        self._expect(len(new))
+
+        def begin(path: Path) -> Future | None:
+            return self.workers.submit(partial(self._predict_file, path)) if path in new else None
+
+        return ahead(((group, begin(group[0])) for group in groups), self.workers.in_flight)
+
+    def _expect(self, scans: int) -> None:
+        for note in self.workers.expect(scans):
+            self.walker.bar.write(note)
+
+    def _predict_file(
+        self, path: Path, model: Predictor
+    ) -> tuple[Cloud, PointLabels | VoxelLabels]:
+        cloud = read_cloud(path, self.conventions.columns)
+        return cloud, model.predict_cloud(cloud, self.conventions)
+
+    def _label_lone_scan(self, path: Path, job: Future | None, output: FolderOutput) -> None:
+        """Label one scan file, which needs no poses, sweeps or map. Its `job` may have begun."""
         self.predictor.sensor(self.conventions)  # raises if the model cannot take a mount
         if path.exists():
             self.predictor.require_inputs(self.sweeps, drive=False, source=path)
         output.start_lone_scan(path, self.conventions)
         if output.needs(0):
             with self.walker.catching_errors(path):
-                cloud = read_cloud(path, self.conventions.columns)
-                result = self.predictor.predict_cloud(cloud, self.conventions)
+                cloud, result = job.result() if job else self._predict_file(path, self.predictor)
                 output.write_scan(0, cloud, result)
                 self.walker.say_once(cloud.source, result.notes)
                 self.result.labelled += 1
@@ -267,8 +294,7 @@ class _LabelJob:
         self.result.already_labelled += len(drive.wanted) - len(to_write)
         self.mounts.append(plain(drive.mount.conventions))
         workers = self.workers
-        for note in workers.expect(len(to_predict)):
-            self.walker.bar.write(note)
+        self._expect(len(to_predict))
 
         def begin(number: int, read: Callable[[], DriveScan]) -> tuple[Future, Future | None]:
             taken = workers.reader.submit(lambda: labeller.take(read(), number in to_predict))

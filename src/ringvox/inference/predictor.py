@@ -208,7 +208,7 @@ class Predictor:
                 if math.isfinite(total.item()):
                     return result
         result = finish(self.network(batch))
-        torch.cuda.synchronize(self.device)
+        self._logit_sum.item()  # waits for this stream alone, so another thread may be capturing
         return result
 
     @property

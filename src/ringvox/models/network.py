@@ -137,7 +137,10 @@ class TwoPhases(nn.Module, ABC):
     def tensor_phase(self, phase: Phase, indexed: IndexedBatch) -> dict[str, Tensor]:
         """Return `phase(indexed)`. Under a `Replay`, the results may end in padded rows."""
         replay = None if torch.compiler.is_compiling() else ACTIVE.get()
-        if replay is None or replay.network is not self or not self.takes_padding():
+        if replay is None or replay.network is not self:
+            return phase(indexed)
+        if not self.takes_padding():
+            replay.release()  # an earlier stage's graphs, whose memory the plain path cannot use
             return phase(indexed)
         return replay.run(phase, indexed)
 

@@ -41,6 +41,7 @@ class Replay:
     """
 
     def __init__(self, network: nn.Module) -> None:
+        _is_switched_on()  # which refuses a wrong value before any work is done
         self.network = network
         self._lock = threading.RLock()
         self._sessions: dict[bool, _Session] = {}  # by whether they train
@@ -64,7 +65,8 @@ class Replay:
 
     def run(self, phase: Phase, indexed: IndexedBatch) -> dict[str, Tensor]:
         """Return `phase(indexed)`, from a graph if one can be used."""
-        if not indexed.voxel.is_cuda or torch.is_grad_enabled() != self.network.training:
+        is_usual = torch.is_grad_enabled() == self.network.training
+        if not (indexed.voxel.is_cuda and is_usual and _is_switched_on()):
             return phase(indexed)
         session = self._session(indexed.voxel.device)
         with session.caches(), torch.cuda.device(indexed.voxel.device):
@@ -77,21 +79,22 @@ class Replay:
             self._sessions.pop(trains, None)
             if self._sessions:  # a step's graphs outlast a validation, if the GPU has room for both
                 free, total = torch.cuda.mem_get_info(device)
-                self.release(training=free < total / 2)
+                self.release(training=free < total / 2 or _has_several_ranks())
             self._sessions[trains] = _Session(self.network)
         return self._sessions[trains]
 
     def _graph(self, session: "_Session", phase: Phase, indexed: IndexedBatch) -> Graph | None:
         """Find or capture the graph for a batch. None means the plain path."""
         work = "training" if session.trains else "prediction"
-        if work in self._refused or not _is_switched_on():
+        if work in self._refused:
             return None
         kind = _kind_of(indexed)
         session.calls[kind] += 1
-        if session.calls[kind] <= _PLAIN_CALLS:
-            return None
         sizes = session.largest(indexed.sizes, indexed.voxel)
-        if min(sizes) < 2 or (sizes[0] > _MOST_POINTS and not session.trains):
+        if min(sizes) < 2:
+            return None
+        if session.calls[kind] <= _PLAIN_CALLS or (sizes[0] > _MOST_POINTS and not session.trains):
+            session.forget_graphs()  # the plain path cannot use their memory
             return None
 
         obstacle = session.obstacle(sizes, indexed.voxel)
@@ -207,11 +210,15 @@ class _Session:
         says_nothing = not total.isfinite() or (self.trains and not total)
         if self.largest([says_nothing], indexed.voxel)[0]:
             return None
+        jittered = expected
+        if self.trains:
+            with self._leaving_no_trace(indexed):
+                jittered = recorder.eager(phase, indexed, _rounding_error())
         with self._leaving_no_trace(indexed):
-            rehearsed = recorder.rehearse(phase, indexed, bucket)
+            recorder.rehearse(phase, indexed, bucket)
             graph = Graph(recorder, phase, indexed, bucket)
         with self._leaving_no_trace(indexed):
-            agrees = _agree(graph.trial(indexed), expected, rehearsed, outputs=len(graph.names))
+            agrees = _agree(graph.trial(indexed), expected, jittered, outputs=len(graph.names))
         if self.largest([not agrees], indexed.voxel)[0]:
             raise _Disagreement
         return graph
@@ -244,19 +251,20 @@ def _kind_of(indexed: IndexedBatch) -> tuple[Any, ...]:
 
 
 def _agree(
-    replayed: Sequence[Tensor], plain: Sequence[Tensor], rehearsed: Sequence[Tensor], outputs: int
+    replayed: Sequence[Tensor], plain: Sequence[Tensor], jittered: Sequence[Tensor], outputs: int
 ) -> bool:
     """Compare a replay with the plain path. Each list has `outputs` outputs, and then gradients.
 
     In half precision, another order of the same sums can change a deep layer's gradient by its
-    whole size. So the yardstick for a gradient is the error of a padded pass without a graph.
+    whole size. So its yardstick is how much it changes when the plain path's weights are `jittered`
+    by a rounding error.
     """
 
     def sizes(tensors: Iterable[Tensor]) -> Tensor:
         return torch.stack([each.float().norm() for each in tensors])
 
-    def errors(padded: Sequence[Tensor]) -> Tensor:
-        pairs = zip(padded, plain, strict=True)
+    def errors(others: Sequence[Tensor]) -> Tensor:
+        pairs = zip(others, plain, strict=True)
         return sizes((a[: len(b)] if b.dim() else a).float() - b for a, b in pairs)
 
     error, allowed = errors(replayed), _TOLERANCE * sizes(plain)
@@ -264,9 +272,15 @@ def _agree(
         return False
     if len(plain) == outputs:
         return True
-    is_close = (error <= allowed + 3 * errors(rehearsed))[outputs:]
+    is_close = (error <= allowed + 3 * errors(jittered))[outputs:]
     growth = sizes(replayed[outputs:]).norm() / sizes(plain[outputs:]).norm()
     return bool(is_close.float().mean() > 0.9 and 0.5 < growth < 2)
+
+
+def _rounding_error() -> float:
+    """Return the relative rounding error of a product's inputs. TF32's is that of float16."""
+    half = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return torch.finfo(half or torch.float16).eps / 2
 
 
 def _is_switched_on() -> bool:

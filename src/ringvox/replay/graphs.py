@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ Phase = Callable[[IndexedBatch], dict[str, Tensor]]
 
 _ONE_AT_A_TIME = threading.RLock()  # torch allows one capture in a process
 _WAIT_WARNING = "called a synchronizing CUDA operation"
+_STREAMS = 32  # that torch hands out in turn
+_RECORDERS = WeakSet["Recorder"]()
 
 
 class Recorder:
@@ -31,46 +34,54 @@ class Recorder:
         trained = network.named_parameters() if torch.is_grad_enabled() else ()
         self.weights = {name: weight for name, weight in trained if weight.requires_grad}
         self.gradients = [torch.empty_like(weight) for weight in self.weights.values()]
-        self.stream = torch.cuda.Stream()
         self.pool = torch.cuda.graph_pool_handle()
+        with _ONE_AT_A_TIME:
+            self.stream = _unused_stream()
+            _RECORDERS.add(self)
 
     def forward(
-        self, phase: Phase, indexed: IndexedBatch
+        self, phase: Phase, indexed: IndexedBatch, jitter: float = 0
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Run a phase on aliases of the weights, and return its outputs and the aliases.
 
         The weights' own autograd nodes belong to another stream, which a capture may not touch.
+        With `jitter`, each is first changed by up to that fraction, with no random draw.
         """
-        aliases = {f"network.{n}": w.detach().requires_grad_() for n, w in self.weights.items()}
+        aliases = {}
+        for name, weight in self.weights.items():
+            alias = weight.detach()
+            if jitter:
+                alias = alias * (1 + jitter * (alias * 1e6).sin())
+            aliases[f"network.{name}"] = alias.requires_grad_()
         # A cached cast would be made once, and not in each replay.
         dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         with torch.autocast("cuda", dtype, enabled, cache_enabled=False):
             outputs = torch.func.functional_call(_Holder(self.network), aliases, (phase, indexed))
         return outputs, list(aliases.values())
 
-    def eager(self, phase: Phase, indexed: IndexedBatch) -> list[Tensor]:
+    def eager(self, phase: Phase, indexed: IndexedBatch, jitter: float = 0) -> list[Tensor]:
         """Run a phase without a graph. Return its outputs, and then any gradients of their sum."""
-        outputs, aliases = self.forward(phase, indexed)
+        outputs, aliases = self.forward(phase, indexed, jitter)
         terms = list(outputs.values())
         gradients = _gradients(terms, aliases, None) if aliases else ()
         return [each.detach() for each in (*terms, *gradients) if each is not None]
 
-    def rehearse(self, phase: Phase, indexed: IndexedBatch, bucket: Bucket) -> list[Tensor]:
+    def rehearse(self, phase: Phase, indexed: IndexedBatch, bucket: Bucket) -> None:
         """Do what `eager` does, padded and on the capture's stream. Raise if the host waits.
 
         The first run compiles the kernels and fills the caches. A wait would spoil a capture, and
         torch does not recover well from that.
         """
         tensors = indexed.padded(bucket)
-        torch.cuda.synchronize()
-        try:
-            with _ONE_AT_A_TIME, torch.cuda.stream(self.stream):
-                results = self.eager(phase, indexed.holding(tensors))
-                with _refusing_waits():
-                    self.eager(phase, indexed.holding(tensors))
-        finally:
+        with _ONE_AT_A_TIME:  # since waiting for the device would spoil another thread's capture
             torch.cuda.synchronize()
-        return results
+            try:
+                with torch.cuda.stream(self.stream):
+                    self.eager(phase, indexed.holding(tensors))
+                    with _refusing_waits():
+                        self.eager(phase, indexed.holding(tensors))
+            finally:
+                torch.cuda.synchronize()
 
     @contextmanager
     def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
@@ -80,6 +91,7 @@ class Recorder:
             _ONE_AT_A_TIME,
             # The random generator's own tensors are made here, and training changes them in place.
             torch.inference_mode(False),
+            torch.cuda.stream(self.stream),  # a capture that fails does not leave it by itself
             torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
             torch.inference_mode(inference),
             torch.set_grad_enabled(grad),
@@ -97,6 +109,7 @@ class Graph:
     def __init__(
         self, recorder: Recorder, phase: Phase, indexed: IndexedBatch, bucket: Bucket
     ) -> None:
+        self.recorder = recorder  # whose stream stays taken for as long as this graph lives
         self.bucket = bucket
         self.weights = list(recorder.weights.values())
         self.inputs = indexed.padded(bucket)
@@ -166,6 +179,18 @@ class _Holder(nn.Module):
 
     def forward(self, phase: Phase, indexed: IndexedBatch) -> dict[str, Tensor]:
         return phase(indexed)
+
+
+def _unused_stream() -> torch.cuda.Stream:
+    """Return a stream on which no living graph was captured.
+
+    Freeing a graph frees its stream's cuBLAS workspace, which that stream's other graphs use.
+    """
+    taken = [each.stream for each in _RECORDERS]
+    for _ in range(_STREAMS):
+        if (stream := torch.cuda.Stream()) not in taken:
+            return stream
+    raise RuntimeError("other networks' graphs have all the streams")
 
 
 def _gradients(

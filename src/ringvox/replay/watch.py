@@ -1,16 +1,18 @@
 """Notices the changes to a network that a captured graph would miss."""
 
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 
+from ringvox.sparse.norm import Norm
+
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
-_TRUSTED = (
-    "ringvox.",
-    "torch.nn.modules.",
-)  # whose modules are known to heed padding, or not to see it
+# The packages whose modules heed padding, or do not see it.
+_TRUSTED = "ringvox.", "torch.nn.modules."
+_SETTINGS = None | int | float | str | tuple | list | nn.Module
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -31,7 +33,7 @@ class NetworkWatch:
             for module in modules
             for table in (vars(module), module._modules)
             for name, value in table.items()
-            if isinstance(value, bool | int | float | str | nn.Module)
+            if not name.startswith("_") and (isinstance(value, _SETTINGS) or is_dataclass(value))
         ]
         tables = [table for module in modules for table in (module._parameters, module._buffers)]
         self._tensors = [
@@ -40,8 +42,9 @@ class NetworkWatch:
 
     def state(self, with_values: bool) -> list[Any]:
         """List all that a graph holds fixed. `with_values` adds each tensor's count of changes."""
-        tensors: list[Any] = [table[name] for table, name in self._tensors]
-        state = [table.get(name) for table, name in self._settings]
+        tensors = [each for table, name in self._tensors if (each := table.get(name)) is not None]
+        values = (table.get(name) for table, name in self._settings)
+        state = [value.copy() if type(value) is list else value for value in values]
         state += [(each.data_ptr(), each.requires_grad) for each in tensors]
         if with_values:
             state += [each._version for each in tensors if not each.is_inference()]
@@ -59,4 +62,9 @@ class NetworkWatch:
             is_patched = any(callable(getattr(kind, name, None)) for name in vars(module))
             if is_patched or not kind.__module__.startswith(_TRUSTED):
                 return kind.__name__
+            for name, child in module.named_children():
+                if (
+                    isinstance(child, Norm) and name != "norm"
+                ):  # our layers apply theirs with a mask
+                    return f"a {type(child).__name__} in {kind.__name__}"
         return None

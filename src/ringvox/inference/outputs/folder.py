@@ -106,6 +106,10 @@ class FolderOutput:
         """Begin a single file that has no pose, in place of `start`. Its number is 0."""
         self._begin({0: (path, copy_name(path))}, [path.parent], conventions, None)
 
+    def has_copy(self, path: Path) -> bool:
+        """Whether any file stands where the results of a lone scan would go."""
+        return any(each.exists() for each in self._files_for(path, copy_name(path)).values())
+
     def needs(self, number: int) -> bool:
         """Whether a scan is still to be written: no earlier run of the same job wrote its copy."""
         return number not in self._done
