@@ -11,7 +11,7 @@ install: $(READY)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[scans,dashboard,dev]"
+	$(BIN)/python -m pip install --editable ".[scans,export,dashboard,dev]"
 	$(BIN)/python -m pip install --no-deps "nuscenes-devkit>=1.2,<2"  # see pyproject.toml
 	touch $@
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ringvox.inference.densify import densify
+    from ringvox.inference.export import export
     from ringvox.inference.label import label
     from ringvox.inference.predictor import load
     from ringvox.inference.show import show
@@ -13,10 +14,11 @@ if TYPE_CHECKING:
     from ringvox.training.run.command import run
 
 __version__ = version("ringvox")
-__all__ = ["densify", "label", "load", "rapid", "run", "show"]
+__all__ = ["densify", "export", "label", "load", "rapid", "run", "show"]
 
 _MODULES = {
     "densify": "ringvox.inference.densify",
+    "export": "ringvox.inference.export",
     "label": "ringvox.inference.label",
     "load": "ringvox.inference.predictor",
     "rapid": "ringvox.models.rapid_seg.descriptor",

@@ -116,6 +116,11 @@ def thinned(wanted: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
     return [tensor.index_select(0, rows) for tensor in tensors]
 
 
+def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
+    """Apply a function to `size` of the (N,) `rows` at a time, and join its results for each."""
+    return torch.cat([function(chunk) for chunk in rows.split(size)])
+
+
 def in_threads(kernel: Callable[..., _Result], *args: Any, most: int) -> list[_Result]:
     """Call `kernel(*args, thread, threads)` on each thread, and return the results in order.
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "submit": ("benchmarks", "check saved predictions and zip them for a leaderboard"),
     "label": ("label", "label your scans and drives: ringvox label CKPT INPUT... --out DIR"),
     "import": ("import_", "convert another toolbox's checkpoint: ringvox import FILE --out CKPT"),
+    "export": ("export", "write a model as one ONNX file: ringvox export CKPT --out MODEL.onnx"),
     "show": ("show", "draw a scan, a prediction or a grid, as PNG or HTML"),
     "check": ("benchmarks", "read a dataset, and list its faults"),
     "report": ("research", "tabulate and chart several runs' scores"),

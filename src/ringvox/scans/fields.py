@@ -24,7 +24,7 @@ from ringvox.sensors import Conventions
 # An Ouster gives both of the first two, and only reflectivity is calibrated.
 _INTENSITY_NAMES = ("reflectivity", "intensity", "intensities", "i", "reflectance", "remission")
 _RING_NAMES = ("ring", "channel", "laser_id", "laser_number", "laser", "beam", "line")
-_TYPICAL_REFLECTIVITY = 0.2  # given to every point of a scan that has no intensity
+TYPICAL_REFLECTIVITY = 0.2  # given to every point of a scan that has no intensity
 _MAX_CLIPPED = 0.5  # fraction of the points that a stated intensity_max may clip
 _MIN_SCENE_SPREAD = 5.0  # metres from a scan's middle, for half of its points
 _MAX_IDS = 32  # in a column of labels; a real scan has over a hundred intensities
@@ -62,7 +62,7 @@ def read_reflectivity(
     if not candidates:
         if stated == "none":
             notes.append("there is no intensity")
-        return torch.full((len(rows),), _TYPICAL_REFLECTIVITY)
+        return torch.full((len(rows),), TYPICAL_REFLECTIVITY)
     field, *others = candidates
     values = np.nan_to_num(cloud.columns[field][rows].astype(np.float64), posinf=0, neginf=0)
     with heuristic():

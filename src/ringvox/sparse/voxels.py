@@ -22,7 +22,7 @@ from ringvox.sparse.kernel_map import (
 )
 from ringvox.structures import MAX_FRAMES
 
-_NO_VOXEL = 2**63 - 1  # sorts after every key
+NO_VOXEL = 2**63 - 1  # sorts after every key
 
 
 class Downsampling(NamedTuple):
@@ -59,7 +59,7 @@ class Downsampling(NamedTuple):
             return coords // stride
         shifts = [*chain(*product(*({0, before} for before in self.padding)))]
         limits = zip(self.shape, periods, strict=True)
-        last = [_NO_VOXEL if wraps else size - 1 for size, wraps in limits]
+        last = [NO_VOXEL if wraps else size - 1 for size, wraps in limits]
         cells = (coords + constant(shifts, coords).view(-1, 3)) // stride
         return cells.minimum(constant(last, coords))
 
@@ -145,7 +145,7 @@ class VoxelSet:
             keys.append(pack(frame[:, None], cells, periods))
             all_periods.append(periods)
         if wanted is not None:
-            keys = [each.where(wanted[:, None], _NO_VOXEL) for each in keys]
+            keys = [each.where(wanted[:, None], NO_VOXEL) for each in keys]
         levels = list(map(cls, _distinct(keys), all_periods))
         return linked(levels, steps), torch.searchsorted(levels[0].keys, keys[0].flatten())
 
@@ -248,8 +248,8 @@ def linked(levels: Sequence[VoxelSet], steps: Sequence[Downsampling]) -> VoxelSe
 
 
 def _distinct(key_sets: Sequence[Tensor]) -> list[Tensor]:
-    """Return the sorted distinct keys of each set, without `_NO_VOXEL`, after a single wait."""
-    end = constant([_NO_VOXEL], key_sets[0])
+    """Return the sorted distinct keys of each set, without `NO_VOXEL`, after a single wait."""
+    end = constant([NO_VOXEL], key_sets[0])
     ordered = [torch.cat([keys.flatten(), end]).sort().values for keys in key_sets]
     ranks = [(keys.diff(prepend=keys[:1]) > 0).cumsum(0) for keys in ordered]
     counts = torch.stack([rank[-1] for rank in ranks]).tolist()
@@ -285,7 +285,7 @@ class _DenseVoxels(VoxelSet):
         shape = step.shape or (x, y, z)
         level = _DenseVoxels(self.frames, shape, step.periods(self.periods), keys.device)
         self.levels[step] = level
-        return torch.searchsorted(level.keys, keys)
+        return level.around(*unpack(keys), (1, 1, 1))[0].long()
 
 
 class TrimmedVoxels(VoxelSet):

@@ -63,7 +63,9 @@ class GRP(nn.Module):
         # over it.
         index = cells.mean(-1, keepdim=True).argmax(-2, keepdim=True)
         chosen = cells.take_along_dim(index, -2)
-        from_chosen = offsets.within.take_along_dim(index[..., None], -3)
+        _, rings, _, layers, size, _ = cells.shape
+        first = torch.arange(0, rings * layers * size, size, device=index.device)
+        from_chosen = offsets.within.flatten(0, 4)[first.view(rings, 1, layers, 1) + index[..., 0]]
         representatives = (chosen + self.condense(chosen, cells, from_chosen)).squeeze(-2)
 
         # 2. Global decomposed attention: among the representatives, along one axis at a time.
@@ -129,7 +131,8 @@ class OffsetAttention(nn.Module):
 def _attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     """Compute `softmax(q k^T / sqrt(width) + bias) v` on (..., heads, rows, width) tensors."""
     *groups, _, _, width = q.shape
-    if on_host(q):  # with the keys down the columns, since a CPU's softmax is slow on short rows
+    if on_host(q) or torch.compiler.is_exporting():
+        # The keys go down the columns, since a CPU's softmax is slow on short rows.
         scores = (k * width**-0.5) @ q.mT + bias.mT.contiguous()
         return (v.mT @ scores.softmax(-2).to(v.dtype)).mT
     # The fused kernels take four axes, and only widths that are multiples of 8.

@@ -10,7 +10,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ringvox.devices import constant, on_host, thinned
+from ringvox.devices import constant, in_chunks, thinned
 from ringvox.errors import ConfigError
 from ringvox.geometry import planar_range
 from ringvox.models.pvp.grids import CellGrid, sample_dense
@@ -202,13 +202,13 @@ class CartesianHead(OccupancyHead, Generic[Inputs]):
             labels = self.decide(inputs, blocks, logits)[:, None].expand(-1, in_block)
             return self._listed(blocks, labels, len(inputs.volume))
 
+        def refined(rows: Tensor) -> Tensor:
+            voxels = self.voxels_of(blocks.select(rows))
+            return self.decide(inputs, voxels, self.voxel_logits(inputs, voxels)).view(-1, in_block)
+
         split = self.should_split(inputs, blocks, logits).nonzero()[:, 0]
-        voxels_per_chunk = _HOST_CHUNK if on_host(split) else _DEVICE_CHUNK
-        by_chunk = []
-        for chunk in split.split(math.ceil(voxels_per_chunk / in_block)):
-            voxels = self.voxels_of(blocks.select(chunk))
-            by_chunk.append(self.decide(inputs, voxels, self.voxel_logits(inputs, voxels)))
-        labels = torch.cat(by_chunk).view(-1, in_block)
+        voxels_per_chunk = _HOST_CHUNK if split.is_cpu else _DEVICE_CHUNK
+        labels = in_chunks(refined, split, math.ceil(voxels_per_chunk / in_block))
         return self._listed(blocks.select(split), labels, len(inputs.volume))
 
     def _listed(self, blocks: Places, labels: Tensor, num_frames: int) -> list[Occupancy]:

@@ -113,15 +113,18 @@ def interpolate(table: Tensor, corners: Tensor, position: Tensor, normalised: bo
     """Return (Q, C) float32 trilinear samples of a (V, C) `table` at (Q, 3) positions, in voxels.
 
     `corners` (8, Q) holds the rows of the voxels around each position, or -1 for an empty one.
-    With `normalised`, the weights of the occupied corners are rescaled to sum to 1.
     """
+    weights = trilinear_weights(corners, position, normalised)
+    rows = corners.T.clamp(min=0)
+    return embedding_bag(rows, table.float(), per_sample_weights=weights.T, mode="sum")
+
+
+def trilinear_weights(corners: Tensor, position: Tensor, normalised: bool) -> Tensor:
+    """Return the (8, Q) weights of `interpolate`. With `normalised`, each column sums to 1."""
     fraction = (position - position.floor()).T
     along_x, along_y, along_z = torch.stack([1 - fraction, fraction], 1)
     weights = (along_x[:, None, None] * along_y[:, None] * along_z).flatten(0, 2) * (corners >= 0)
-    if normalised:
-        weights = weights / weights.sum(0)
-    rows = corners.T.clamp(min=0)
-    return embedding_bag(rows, table.float(), per_sample_weights=weights.T, mode="sum")
+    return weights / weights.sum(0) if normalised else weights
 
 
 # In the four steps of a batch norm, `count` is the number of real rows, or None if all are real.

@@ -41,7 +41,7 @@ class Returns:
         voxels = grid.locate(batch.points.xyz) + 1
         spare = len(batch) * self.padded.size  # for the points outside, and for a batch's padding
         offsets = _offsets(self.padded, batch.frame_index, voxels).clamp(max=spare)
-        offsets, counts = _count_each(offsets.where(self.padded.contains(voxels), spare))
+        offsets, counts = count_each(offsets.where(self.padded.contains(voxels), spare))
         self.counts = counts.new_zeros(spare + 1, dtype=torch.uint8)
         self.counts.scatter_(0, offsets, counts.clamp(max=255).byte())
         cube = torch.cartesian_prod(*[constant(range(3), voxels)] * 3)
@@ -68,7 +68,7 @@ class Returns:
         # In the padded grid, a voxel's own index is that of its lowest neighbour.
         corners = _offsets(self.padded, frame, voxels)
         if not on_host(voxels):
-            return self.counts[corners[:, None] + self.neighbour_steps].float().sqrt_().sqrt_()
+            return self.counts.take(corners[:, None] + self.neighbour_steps).float().sqrt_().sqrt_()
         result = torch.empty(len(voxels), NEIGHBOURS)
         arrays = [part.numpy() for part in (self.counts, corners, self.neighbour_steps, result)]
         in_threads(_count_around, *arrays, most=len(voxels) // _ROWS_PER_THREAD)
@@ -131,7 +131,7 @@ def _offsets(grid: Grid, frame: Tensor, voxels: Tensor) -> Tensor:
     return grid.flatten(voxels).add_(frame, alpha=grid.size)
 
 
-def _count_each(values: Tensor) -> tuple[Tensor, Tensor]:
+def count_each(values: Tensor) -> tuple[Tensor, Tensor]:
     """Sort (N,) values, and count how often each occurs. Only a CPU drops the repeats."""
     if on_host(values):
         return values.unique(return_counts=True)
