@@ -19,6 +19,7 @@ import torch
 import calls
 import convolutions
 import drive
+import exported
 import parts
 import tables
 import twins
@@ -29,6 +30,7 @@ from ringvox.errors import RingvoxError
 SECTIONS = {
     "calls": calls.calls,
     "drive": drive.drive,
+    "onnx": exported.onnx,
     "layers": convolutions.layers,
     "convolutions": convolutions.unet_convolutions,
     "unet": convolutions.unet_step,

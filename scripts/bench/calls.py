@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -95,8 +95,12 @@ def _ms(seconds: float, unit: float | None = None) -> str:
     return f"{text} ({seconds / unit:.2f}x)" if unit else text
 
 
-def _time_model(bench: Bench, name: str) -> dict[str, float]:
-    """Measure one of `MODELS`, or a checkpoint, for which no training step is timed."""
+@contextmanager
+def fitted(bench: Bench, name: str) -> Iterator[tuple[Path, Path, dict[str, float]]]:
+    """Fit one of `MODELS` for a few steps, or take a checkpoint as it is.
+
+    Yields the checkpoint, a temporary folder, and the figures of a training step if there was one.
+    """
     bench.prepare()
     Clock.bench = bench
     for library in ("lightning.fabric", "lightning.pytorch"):
@@ -104,11 +108,14 @@ def _time_model(bench: Bench, name: str) -> dict[str, float]:
     os.environ |= {"WANDB_MODE": "disabled", "OMP_NUM_THREADS": str(bench.threads)}
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         folder = Path(scratch)
-        figures = {}
-        checkpoint = Path(name)
         if name in MODELS:
-            figures = _time_fit(bench, name, folder)
-            checkpoint = folder / "run/checkpoints/last.ckpt"
+            yield folder / "run/checkpoints/last.ckpt", folder, _time_fit(bench, name, folder)
+        else:
+            yield Path(name), folder, {}
+
+
+def _time_model(bench: Bench, name: str) -> dict[str, float]:
+    with fitted(bench, name) as (checkpoint, folder, figures):
         predictor = ringvox.load(checkpoint, bench.device)
         *_, space = predictor.label_spaces.values()
         inputs = vars(predictor.spec.inputs) if space.task == "occ" else {}

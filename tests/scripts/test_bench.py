@@ -55,6 +55,20 @@ def test_labelling_a_drive_is_timed_for_each_kind_of_output(bench, kitti_root, t
     assert re.fullmatch(r"\| \S+( \| [\d,]+){3} \|", row)
 
 
+def test_an_onnx_file_is_timed_beside_ringvox_and_in_a_new_process(bench, capsys, monkeypatch):
+    pytest.importorskip("onnxscript")
+    exported = importlib.import_module("exported")
+    monkeypatch.setattr(exported, "in_new_process", lambda function, *args: function(*args))
+    monkeypatch.setenv("WANDB_MODE", "offline")  # so that it is restored
+    released = BENCH.parents[1] / "tests/released"
+    models = "0.2.0/cameras", "0.3.0/imported"
+    bench("onnx", "--models", *(str(released / each / "checkpoints/last.ckpt") for each in models))
+    printed = capsys.readouterr()
+    header, _, row = printed.out.splitlines()[-3:]
+    assert header == "| model | ringvox | ONNX | first label, cold | peak GB | file MB |"
+    assert "imported" in row and row.count(" ms") == 3 and "has cameras" in printed.err
+
+
 def test_a_sparse_convolution_counts_two_flops_for_each_multiply_add(bench):
     voxels = VoxelSet.full(1, (1, 1, 4), (0, 0, 0), torch.device("cpu"))
     job = partial(convolve, torch.ones(4, 5), torch.ones(27, 5, 7), voxels.kernel_map((3, 3, 3)))

@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringvox import __version__
 from ringvox.datasets.street import Street
 from ringvox.errors import ConfigError, DataError
 from ringvox.geometry import Pose, moved
@@ -191,7 +191,7 @@ def _metadata(predictor: Predictor, input_from_model: Pose) -> dict[str, Any]:
     """Describe the file's classes, grid and sensor as plain data; see docs/export.md."""
     sensor = predictor.spec.sensor
     facts: dict[str, Any] = {
-        "ringvox": __version__,
+        "ringvox": version("ringvox"),
         "model": predictor.network.title,
         "sensor": sensor and asdict(sensor),
         "conventions": asdict(predictor.conventions),
