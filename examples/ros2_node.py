@@ -7,6 +7,7 @@ It publishes `labelled_points` and `occupied_voxels`, in the frame and with the 
 
 import json
 from array import array
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -108,7 +109,7 @@ def rings_of(rows: np.ndarray, xyz: np.ndarray, height: int) -> np.ndarray:
 
 
 def main() -> None:
-    import rclpy
+    import rclpy.executors
     from rcl_interfaces.msg import ParameterDescriptor
     from rclpy.qos import QoSProfile, ReliabilityPolicy
     from sensor_msgs.msg import PointCloud2, PointField
@@ -140,7 +141,8 @@ def main() -> None:
     # With a depth of 1, a new scan replaces one that is still waiting.
     latest = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
     node.create_subscription(PointCloud2, "points", label, latest)
-    rclpy.spin(node)
+    with suppress(KeyboardInterrupt, rclpy.executors.ExternalShutdownException):
+        rclpy.spin(node)
 
 
 if __name__ == "__main__":
