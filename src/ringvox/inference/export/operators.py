@@ -269,6 +269,36 @@ def _shift_right(self: Value, other: Value) -> Value:
     return op.Cast(op.BitShift(*unsigned, direction="RIGHT"), to=INT64.dtype)
 
 
+@translates(aten.sort.default)
+def _sort(self: Value, dim: int = -1, descending: bool = False) -> tuple[Value, Value]:
+    """Sort with a spare row, since onnxruntime 1.23's `TopK` crashes on a matrix that has none."""
+    count = op.Gather(op.Shape(self), [dim])
+    if dim % len(self.shape) == 0:
+        return op.TopK(self, count, axis=0, largest=descending)
+    results = op.TopK(op.Pad(self, [0, 1], None, [0]), count, axis=dim, largest=descending)
+    values, order = (op.Slice(each, [0], [-1]) for each in results)
+    return values, order
+
+
+def _at_least(axes: int, tensors: Sequence[Value]) -> list[Value]:
+    """Add leading axes for `vstack` and its kin, whose `SequenceMap` cannot be in a `Loop`."""
+    new_axes = [list(range(axes - len(each.shape))) for each in tensors]
+    return [
+        op.Unsqueeze(t, new) if new else op.Identity(t)
+        for t, new in zip(tensors, new_axes, strict=True)
+    ]
+
+
+@translates(aten.atleast_1d.Sequence)
+def _at_least_1d(tensors: Sequence[Value]) -> list[Value]:
+    return _at_least(1, tensors)
+
+
+@translates(aten.atleast_2d.Sequence)
+def _at_least_2d(tensors: Sequence[Value]) -> list[Value]:
+    return _at_least(2, tensors)
+
+
 @translates(aten.take.default)
 def _take_flat(self: Value, index: Value) -> Value:
     return _take(_flat(self), index)

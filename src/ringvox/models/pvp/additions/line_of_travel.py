@@ -55,7 +55,7 @@ class LineOfTravel:
         near_unit = [along / 25, (along / 5).tanh(), (-beside / 8).exp() * 2, above / 2 + 1]
         # Sinusoids of the height let a small MLP tell one layer of voxels from the next.
         phases = above * math.tau / constant(_WAVELENGTHS, above)[:, None]
-        return torch.cat([torch.stack(near_unit), phases.sin(), phases.cos()]).T
+        return torch.vstack([*near_unit, phases.sin(), phases.cos()]).T
 
     def road_rise(self, frame: Tensor, xyz: Tensor) -> Tensor:
         """Return the (Q,) metres by which the road has risen off the line, abreast of (Q, 3) xyz.
