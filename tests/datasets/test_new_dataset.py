@@ -4,6 +4,7 @@ import importlib
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,16 @@ def test_a_new_dataset_is_densified_and_checked(root, ringvox, capsys):
     (findings,) = datasets.check_dataset(root)
     (fault,) = findings.faults
     assert "val/a, YardPointsReader.truth gave 2 labels" in fault
+
+
+def test_a_dataset_of_points_alone_is_not_densified(root, ringvox):
+    *_, yard = datasets.DATASETS
+    datasets.DATASETS[-1] = replace(yard, readers=yard.readers[:1])
+    try:
+        with pytest.raises(SystemExit, match="no occupancy reader"):
+            ringvox("densify", root, "--out", root / "voxels")
+    finally:
+        datasets.DATASETS[-1] = yard
 
 
 @pytest.mark.parametrize(("task", "benchmark"), [("seg", "yard"), ("occ", "yard-voxels")])

@@ -139,6 +139,8 @@ def _densify_dataset(root: Path, out: Path, split: str, benchmark: str | None) -
     """Write a dataset's labels in the layout of one of its benchmarks, by default the first."""
     dataset, *_ = recognise(root)
     own = {each.label_space.benchmark: each for each in dataset.readers if each.label_space.grid}
+    if not own:
+        raise ConfigError(f"{root} is {dataset.name}, which has no occupancy reader. Add one.")
     name = benchmark or next(iter(own))
     if name not in own:
         raise ConfigError(f"{root} is {dataset.name}. Give --benchmark {' or '.join(own)}.")
