@@ -24,6 +24,7 @@ from ringvox.datasets import NuScenesReader
 from ringvox.datasets.street import Street
 from ringvox.errors import ConfigError
 from ringvox.inference.export import tracing
+from ringvox.inference.export.ring_search import nearest_in_ring
 from ringvox.inference.predictor import Predictor
 from ringvox.models import LitePT
 from ringvox.models.backbones.unet import UNetOptions
@@ -147,6 +148,32 @@ def test_the_file_gives_ringvoxs_results_on_a_scan_of_any_size(name, joint, run)
         assert len(np.unique(labels)) > 3 and len(np.unique(occupancy)) > 3
 
 
+@pytest.mark.parametrize(("k", "max_distance"), [(10, 2.0), (40, np.inf)])
+def test_the_ring_search_is_exact_where_its_window_is_too_narrow(k, max_distance):
+    class Search(torch.nn.Module):
+        input_names, output_names = ("points", "ring"), ("distances", "differences")
+
+        def forward(self, points, ring):
+            return nearest_in_ring(points[:, :3], points[:, 3], ring, ring, k, max_distance)
+
+    rng = np.random.default_rng(0)
+    ring = rng.choice([0, 1, 2, 5, 9], 2000, p=[0.6, 0.33, 0.04, 0.027, 0.003])
+    angle, radius = rng.uniform(-np.pi, np.pi, 2000), np.where(ring, 9, rng.uniform(0.1, 3, 2000))
+    points = np.stack([radius * np.cos(angle), radius * np.sin(angle), *rng.random((2, 2000))], 1)
+    points[ring == 1, 2] = 0  # a smooth ring, for which the window is enough
+    points = points.astype("f4")
+    session = tracing.session_of(tracing.trace(Search(), "it").SerializeToString())
+    distances, differences = session.run(None, {"points": points, "ring": ring})
+
+    squares = np.square(points[:, None] - points)
+    every = squares[..., :3].sum(2)
+    every[(ring[:, None] != ring) | np.eye(2000, dtype=bool) | (every > max_distance**2)] = np.inf
+    nearest = every.argsort(1)[:, :k]
+    np.testing.assert_allclose(distances, np.take_along_axis(every, nearest, 1), rtol=1e-4)
+    expected = np.take_along_axis(squares[..., 3], nearest, 1)
+    assert np.isclose(differences, expected)[np.isfinite(distances)].mean() > 0.999  # but for ties
+
+
 def test_intensity_may_be_from_0_to_1_and_a_stray_point_gets_no_label(run):
     scan = in_centimetres(street_scan(60))
     labels, *_ = run(scan)
@@ -169,6 +196,9 @@ def test_the_command_proves_an_imported_minkunet_and_keeps_an_older_file_if_it_c
         assert "takes points and gives labels, confidence" in printed.out and not printed.err
 
         shutil.copy("unet.onnx", "older.onnx")
+        np.full((5, 4), np.nan, "f4").tofile("nothing.bin")
+        with pytest.raises(SystemExit, match="proves nothing"):
+            ringvox("export", "unet.ckpt", "--out=unet.onnx", "--scan=nothing.bin")
         monkeypatch.setattr(tracing, "trace", lambda *_: onnx.load("older.onnx"))
         network.ring_segmenter.head.layers["1"].weight.data.neg_()
         with pytest.raises(SystemExit, match="nothing is written"):
@@ -255,6 +285,29 @@ def test_the_node_applies_its_mount_and_publishes_in_the_sensors_frame(joint, ru
     assert len(voxels) == pytest.approx((occupancy > 0).sum(), rel=0.01)
 
 
+def test_the_node_skips_constant_fields_and_takes_a_cloud_on_the_road(joint, run):
+    scan = street_scan(100)
+    labels, *_ = run(in_centimetres(scan))
+    names = "x", "y", "z", "intensity", "ring", "reflectivity"  # the last is the padding
+    on_road = message_of(scan + np.float32([0, 0, 1.2, 0, 0]), names)
+    points = NODE["Labeller"](joint[1].path, height=0)(on_road)["labelled_points"]
+    assert (points["label"] == labels).mean() > 0.99
+    for scale, cause in ((16, "as intensity_max"), (0, "no intensity that varies")):
+        with pytest.raises(ValueError, match=cause):
+            NODE["Labeller"](joint[1].path)(message_of(scan * [1, 1, 1, scale, 1]))
+
+
+def test_the_node_converts_metres_for_a_model_that_keeps_its_own_frame(joint, run):
+    model = onnx.load(joint[1].path)
+    next(each for each in model.metadata_props if each.key == "input_from_vehicle").value = "null"
+    scan = in_centimetres(street_scan(60))
+    in_metres = message_of(scan / [100, 100, 100, 1, 1])
+    points = NODE["Labeller"](model.SerializeToString())(in_metres)["labelled_points"]
+    assert (points["label"] == run(scan)[0]).mean() > 0.99
+    with pytest.raises(ValueError, match="Give no mount"):
+        NODE["Labeller"](model.SerializeToString(), height=0)
+
+
 def test_the_node_finds_rings_without_a_field_or_says_that_it_cannot():
     scan = street_scan(100)
     scan = scan[scan[:, 4] >= 6]  # the beams that always return
@@ -265,6 +318,9 @@ def test_the_node_finds_rings_without_a_field_or_says_that_it_cannot():
         return NODE["rings_of"](rows, xyz_of(rows), height)
 
     assert (rings(scan) == scan[:, 4] - 6).all()
+    gaps = scan.copy()
+    gaps[::4, :3] = np.nan
+    assert (rings(gaps) == scan[:, 4] - 6)[~np.isnan(gaps[:, 0])].all()
     assert (rings(scan[::-1], height=10) == 15 - scan[::-1, 4]).all()
     with pytest.raises(ValueError, match="`ring` field"):
         rings(np.random.default_rng(0).permutation(street_scan(400)))

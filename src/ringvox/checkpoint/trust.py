@@ -41,7 +41,7 @@ def require_known(path: Path, config: Any, known: Iterable[type]) -> None:
     for name in _unknown(config, object, names):
         raise DataError(
             f"{path} names {name}, which is not one of ringvox's classes. If you trust the file, "
-            "add --trust_checkpoint, or in Python trust=True."
+            "add --trust_checkpoint, or trust=True to `ringvox.load`."
         )
 
 

@@ -251,7 +251,7 @@ def _label_space(old: Config, source: object, trusted: bool) -> LabelSpace:
         return next(alike, None) or label_space_of(names[1:], [0])
     raise DataError(
         f"{source} takes its grid from {data['class_path']}, which is not one of ringvox's "
-        "classes. Put it on PYTHONPATH and add --trust_checkpoint, or in Python trust=True."
+        "classes. Put it on PYTHONPATH and add --trust_checkpoint, or trust=True to `ringvox.load`."
     )
 
 

@@ -21,6 +21,7 @@ from ringvox.io.clouds import read_cloud
 from ringvox.io.files import write_file
 from ringvox.models import PVP, LitePT, RapidSeg
 from ringvox.scans.conventions import adapt_scan, level_axes
+from ringvox.sensors import UNITS
 from ringvox.structures import Scan
 
 _LIBRARIES = "onnx", "onnxruntime", "onnxscript"
@@ -77,6 +78,11 @@ def export(
     input_from_model = _input_from_model(predictor)
     feed = _as_inputs(_proof_scan(predictor, scan), predictor, input_from_model)
     expected = _ringvox_outputs(predictor, feed)
+    if not any(labels.any() for labels in expected.values()):
+        raise DataError(
+            f"{checkpoint} labels nothing in {scan or 'a generated scan'}, which proves nothing. "
+            "Give a whole scan of its sensor with --scan."
+        )
 
     model = WholeModel(predictor, np.linalg.inv(input_from_model))
     graph = trace(model, checkpoint)
@@ -196,6 +202,7 @@ def _metadata(predictor: Predictor, input_from_model: Pose) -> dict[str, Any]:
         "sensor": sensor and asdict(sensor),
         "conventions": asdict(predictor.conventions),
         "intensity_max": _intensity_max(predictor),
+        "units_per_metre": 1 / UNITS[predictor.conventions.units],
         "input_from_vehicle": None,
     }
     if sensor and predictor.knows_mount:

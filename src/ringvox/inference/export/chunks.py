@@ -10,7 +10,7 @@ from onnxscript import ir
 from onnxscript import opset20 as op
 from torch import Tensor
 
-from ringvox.inference.export.operators import Value, operator, some_rows
+from ringvox.inference.export.forms import Value, operator, some_rows
 
 _BEGIN, _END = "the number of a chunk", "the results so far"
 

@@ -22,6 +22,7 @@ from ringvox.errors import ConfigError
 from ringvox.geometry import Pose, apply_pose
 from ringvox.inference.export import operators
 from ringvox.inference.export.chunks import add_loops
+from ringvox.inference.export.forms import OPSET, TRANSLATIONS
 from ringvox.inference.export.stand_ins import standing_in
 from ringvox.inference.predictor import Predictor
 from ringvox.scans.fields import TYPICAL_REFLECTIVITY
@@ -101,8 +102,8 @@ def trace(model: WholeModel, source: object) -> onnx.ModelProto:
                 program,
                 input_names=model.input_names,
                 output_names=model.output_names,
-                opset_version=operators.OPSET,
-                custom_translation_table=operators.TRANSLATIONS,
+                opset_version=OPSET,
+                custom_translation_table=TRANSLATIONS,
                 optimize=False,  # onnxruntime does it in a tenth of the time
                 verbose=False,
             )
@@ -155,7 +156,7 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
             session_of(model.SerializeToString(), path := Path(folder, "model.onnx"))
             model = onnx.load(path)
     del model.opset_import[:], model.graph.value_info[:]
-    model.opset_import.add(domain="", version=operators.OPSET)
+    model.opset_import.add(domain="", version=OPSET)
     return model
 
 
