@@ -117,8 +117,17 @@ class Bench:
         size = 8192 if self.on_gpu else 2048
         usual = torch.bfloat16 if self.on_gpu else torch.float32
         square = torch.randn(size, size, device=self.device, dtype=dtype or usual)
-        square @ square  # warm up
-        return 2 * size**3 / self.median_seconds({"": lambda: square @ square})[""]
+        products = {"BLAS": lambda: square @ square}
+        if (
+            not self.on_gpu
+            and square.dtype == torch.float32
+            and torch.backends.mkldnn.is_available()
+        ):
+            blocked = square.to_mkldnn()  # on AMD's CPUs, torch's BLAS has half of oneDNN's speed
+            products["oneDNN"] = lambda: torch.nn.functional.linear(blocked, blocked)
+        for product in products.values():  # warm up
+            product()
+        return 2 * size**3 / min(self.median_seconds(products).values())
 
     def peak_bytes(self) -> int:
         if self.on_gpu:

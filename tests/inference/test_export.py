@@ -224,6 +224,23 @@ def test_a_network_without_an_onnx_form_is_refused_by_name(build, cause):
         package.export("my.ckpt", "my.onnx")
 
 
+def test_a_pvp_that_finds_nothing_is_exported_and_says_so(monkeypatch):
+    network = small_pvp()
+    patched, _ = loading(network)
+    for layer in network.class_layers():
+        for name, weight in layer.named_parameters():
+            weight.data.zero_()
+            if "bias" in name:
+                weight.data[0] = 9
+    free = SMALL_OCCUPANCY.grid.shape  # spares a trace, which takes half a minute
+    monkeypatch.setattr(
+        tracing.WholeModel, "forward", lambda _, points: (points.new_zeros(free).byte(),)
+    )
+    with patched:
+        result = package.export("my.ckpt", "my.onnx")
+    assert result.agreement == {"occupancy": (0, 0)} and "no occupied voxel" in result.notes[-1]
+
+
 def test_a_failed_trace_gives_a_short_error_and_leaves_ringvox_as_it_was():
     network = small_rapid_seg(variant="unet")
     patched, predictor = loading(network)

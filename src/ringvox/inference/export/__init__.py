@@ -77,12 +77,11 @@ def export(
     notes = _prepare(predictor, checkpoint)
     input_from_model = _input_from_model(predictor)
     feed = _as_inputs(_proof_scan(predictor, scan), predictor, input_from_model)
+    if not len(feed["points"]):
+        raise DataError(f"{scan} has no returns, which proves nothing. Give a whole scan.")
     expected = _ringvox_outputs(predictor, feed)
-    if not any(labels.any() for labels in expected.values()):
-        raise DataError(
-            f"{checkpoint} labels nothing in {scan or 'a generated scan'}, which proves nothing. "
-            "Give a whole scan of its sensor with --scan."
-        )
+    if "occupancy" in expected and not expected["occupancy"].any():
+        notes.append("The model finds no occupied voxel in the scan, so the proof says little.")
 
     model = WholeModel(predictor, np.linalg.inv(input_from_model))
     graph = trace(model, checkpoint)
