@@ -113,7 +113,7 @@ class Bench:
         return {name: statistics.median(each) for name, each in times.items()}
 
     def dense_flops_per_second(self, dtype: torch.dtype | None = None) -> float:
-        """Measure one large matrix product, by default in the dtype that training uses here."""
+        """Return the FLOP/s of the fastest large matrix product, by default in training's dtype."""
         size = 8192 if self.on_gpu else 2048
         usual = torch.bfloat16 if self.on_gpu else torch.float32
         square = torch.randn(size, size, device=self.device, dtype=dtype or usual)

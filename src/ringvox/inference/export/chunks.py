@@ -16,7 +16,7 @@ _BEGIN, _END = "the number of a chunk", "the results so far"
 
 
 def in_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, size: int) -> Tensor:
-    """Trace `devices.in_chunks`."""
+    """Apply `function` to `size` of the (N,) `rows` at a time, as a loop of the ONNX graph."""
     return _join_chunks(function(_one_chunk(rows, size)), rows, size)
 
 
